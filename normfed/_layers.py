@@ -1,0 +1,82 @@
+"""What the Linen and NNX layers share. Flax gives both sets the same attribute names."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from normfed.ops._arguments import (
+    Shape,
+    as_axes,
+    check_divides,
+    check_limits,
+    check_not_negative,
+    other_axes,
+)
+from normfed.ops._moments import Moments
+from normfed.ops._normalize import Layout, Renorm
+
+
+def layer_layout(layer: Any, shape: Shape, *, subtract_mean: bool = True) -> Layout:
+    """The layout of a `LayerNorm` or an `RMSNorm`."""
+    return Layout(
+        as_axes("reduction_axes", layer.reduction_axes, shape),
+        as_axes("feature_axes", layer.feature_axes, shape),
+        subtract_mean=subtract_mean,
+    )
+
+
+def group_layout(reduction_axes: Any, num_groups: int, shape: Shape) -> Layout:
+    """The layout of a `GroupNorm`, whose channels are last."""
+    channel_axes = (len(shape) - 1,)
+    if reduction_axes is None:
+        return Layout(other_axes([0], shape) or channel_axes, channel_axes, num_groups)
+    axes = as_axes("reduction_axes", reduction_axes, shape)
+    if axes[-1:] != channel_axes:
+        raise ValueError(
+            f"reduction_axes={reduction_axes} leaves out the channels, the last axis of shape "
+            f"{shape}: add -1."
+        )
+    return Layout(axes, channel_axes, num_groups)
+
+
+def count_groups(num_groups: int | None, group_size: int | None, channels: int) -> int:
+    """The number of groups, from whichever of Flax's two arguments is set."""
+    if num_groups is not None and group_size is None:
+        check_divides("num_groups", num_groups, channels)
+        return num_groups
+    if num_groups is None and group_size is not None:
+        check_divides("group_size", group_size, channels)
+        return channels // group_size
+    raise ValueError(
+        f"num_groups={num_groups} and group_size={group_size}: set exactly one. To use "
+        "group_size, pass num_groups=None, since it defaults to 32."
+    )
+
+
+def running_moments(mean: jax.Array, var: jax.Array) -> Moments:
+    """Running statistics have no count, and normalizing with a biased variance needs none."""
+    return Moments(jnp.ones(()), mean, var)
+
+
+def moving_average(running: Moments, batch: Moments, momentum: float) -> Moments:
+    """Keeps the share `momentum` of the running moments; all, where the batch was empty."""
+
+    def move(old: jax.Array, new: jax.Array) -> jax.Array:
+        return jnp.where(batch.count > 0, momentum * old + (1 - momentum) * new, old)
+
+    return running_moments(move(running.mean, batch.mean), move(running.var, batch.var))
+
+
+def ramped_renorm(layer: Any, running: Moments, steps: ArrayLike) -> Renorm:
+    """A `BatchRenorm`'s limits, which open linearly from plain batch norm's (1, 0)."""
+    check_not_negative(ramp_steps=layer.ramp_steps)
+    check_limits(layer.r_max, layer.d_max)
+    progress = jnp.minimum(steps / layer.ramp_steps, 1) if layer.ramp_steps else 1.0
+    return Renorm(running, 1 + progress * (layer.r_max - 1), progress * layer.d_max)
+
+
+def count_step(steps: jax.Array, batch: Moments) -> jax.Array:
+    """Counts a batch as a step unless it was fully masked."""
+    return steps + jnp.any(batch.count > 0).astype(steps.dtype)

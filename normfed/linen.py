@@ -1,0 +1,225 @@
+"""Flax Linen layers over `normfed.ops`.
+
+`BatchNorm`, `LayerNorm`, `InstanceNorm`, `GroupNorm` and `RMSNorm` subclass Flax's layers and
+replace only the computation, so arguments, defaults, variables and dtypes are Flax's.
+`use_fast_variance` is accepted and ignored, and statistics are always taken in at least float32.
+"""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax.linen.dtypes import canonicalize_dtype
+from jax.typing import ArrayLike
+
+from normfed import _layers, ops
+from normfed.ops._activations import batch_layout, instance_layout
+from normfed.ops._arguments import wide_dtype
+from normfed.ops._normalize import Layout, normalize
+
+__all__ = [
+    "BatchNorm",
+    "BatchRenorm",
+    "FeatureNorm",
+    "GroupNorm",
+    "InstanceNorm",
+    "LayerNorm",
+    "RMSNorm",
+    "StandardizedConv",
+    "StandardizedDense",
+]
+
+
+class BatchNorm(nn.BatchNorm):
+    """`flax.linen.BatchNorm`, with exact masks.
+
+    Under `axis_name` each device weighs as much as it has valid values, and a fully masked batch
+    leaves the running statistics as they are.
+    """
+
+    @nn.compact
+    def __call__(
+        self,
+        x: ArrayLike,
+        use_running_average: bool | None = None,
+        *,
+        mask: ArrayLike | None = None,
+    ) -> jax.Array:
+        return _batch_norm(self, jnp.asarray(x), use_running_average, mask)
+
+
+class BatchRenorm(nn.BatchNorm):
+    """`ops.batch_renorm` as a layer, with the arguments and variables of `BatchNorm`.
+
+    It starts as batch norm, and its limits open linearly as `batch_stats` counts the `steps`:
+    a float32 scalar, so that it can be averaged over clients with the other statistics.
+
+    Attributes:
+      r_max: the final limit on the correction of the standard deviation.
+      d_max: the final limit on the correction of the mean.
+      ramp_steps: the training steps until the limits are final; 0 for no ramp.
+    """
+
+    r_max: float = 3.0
+    d_max: float = 5.0
+    ramp_steps: int = 1000
+
+    @nn.compact
+    def __call__(
+        self,
+        x: ArrayLike,
+        use_running_average: bool | None = None,
+        *,
+        mask: ArrayLike | None = None,
+    ) -> jax.Array:
+        steps = self.variable("batch_stats", "steps", jnp.zeros, (), jnp.float32)
+        return _batch_norm(self, jnp.asarray(x), use_running_average, mask, steps)
+
+
+class LayerNorm(nn.LayerNorm):
+    """`flax.linen.LayerNorm`. Unlike `ops.layer_norm`, it reduces only the last axis by default."""
+
+    @nn.compact
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+        x = jnp.asarray(x)
+        return _normalize(self, x, _layers.layer_layout(self, x.shape), mask, self.axis_name)[0]
+
+
+class RMSNorm(nn.RMSNorm):
+    """`flax.linen.RMSNorm`. Unlike `ops.rms_norm`, it reduces only the last axis by default."""
+
+    @nn.compact
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+        x = jnp.asarray(x)
+        layout = _layers.layer_layout(self, x.shape, subtract_mean=False)
+        return _normalize(self, x, layout, mask, self.axis_name)[0]
+
+
+class InstanceNorm(nn.InstanceNorm):
+    """`flax.linen.InstanceNorm`. It raises on 1x1 maps, where it would erase its input."""
+
+    @nn.compact
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+        x = jnp.asarray(x)
+        layout = instance_layout("feature_axes", self.feature_axes, x.shape)
+        return _normalize(self, x, layout, mask, self.axis_name)[0]
+
+
+class GroupNorm(nn.GroupNorm):
+    """`flax.linen.GroupNorm`, for a mask of any shape that broadcasts."""
+
+    @nn.compact
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+        x = jnp.asarray(x)
+        num_groups = _layers.count_groups(self.num_groups, self.group_size, x.shape[-1])
+        layout = _layers.group_layout(self.reduction_axes, num_groups, x.shape)
+        return _normalize(self, x, layout, mask, self.axis_name)[0]
+
+
+class FeatureNorm(nn.Module):
+    """`ops.feature_norm` over the last axis. It has no variables."""
+
+    epsilon: float = 1e-6
+
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+        return ops.feature_norm(x, mask=mask, epsilon=self.epsilon)
+
+
+class StandardizedConv(nn.Conv):
+    """`flax.linen.Conv` with `ops.weight_standardization`. The stored `kernel` stays raw.
+
+    Attributes:
+      rho: None for FedWon's form, with a learned `gain` per output channel; a number for FedWS's.
+    """
+
+    rho: float | None = None
+
+    # Flax's `__call__` fetches its kernel through this method, and does all the rest unchanged.
+    @nn.nowrap
+    def param(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        value = super().param(name, *args, **kwargs)
+        return _standardize(self, value, self.mask) if name == "kernel" else value
+
+
+class StandardizedDense(nn.Dense):
+    """`flax.linen.Dense` with a standardized kernel, as in `StandardizedConv`."""
+
+    rho: float | None = None
+
+    @nn.nowrap
+    def param(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        value = super().param(name, *args, **kwargs)
+        return _standardize(self, value) if name == "kernel" else value
+
+
+def _normalize(
+    layer: Any, x: jax.Array, layout: Layout, mask: ArrayLike | None, axis_name: Any, **options: Any
+) -> tuple[jax.Array, ops.Moments]:
+    """Declares the layer's scale and bias, and normalizes with them."""
+    shape = tuple(x.shape[axis] for axis in layout.channel_axes)
+    scale = bias = None
+    if layer.use_scale:
+        scale = layer.param("scale", layer.scale_init, shape, layer.param_dtype)
+    if getattr(layer, "use_bias", False):  # RMSNorm has none
+        bias = layer.param("bias", layer.bias_init, shape, layer.param_dtype)
+    dtype = canonicalize_dtype(x, scale, bias, dtype=layer.dtype)
+    if layer.dtype is not None:  # a float64 layer takes float64 statistics of a narrower input
+        x = x.astype(jnp.promote_types(wide_dtype(x.dtype), wide_dtype(dtype)))
+    return normalize(
+        x,
+        scale,
+        bias,
+        layout,
+        epsilon=layer.epsilon,
+        mask=mask,
+        axis_name=axis_name,
+        axis_index_groups=layer.axis_index_groups,
+        dtype=dtype,
+        **options,
+    )
+
+
+def _batch_norm(
+    layer: nn.BatchNorm,
+    x: jax.Array,
+    use_running_average: bool | None,
+    mask: ArrayLike | None,
+    steps: nn.Variable | None = None,
+) -> jax.Array:
+    """Batch norm with its running statistics; batch renormalization if there are `steps`."""
+    inference = nn.merge_param(
+        "use_running_average", layer.use_running_average, use_running_average
+    )
+    layout = batch_layout("axis", layer.axis, x.shape)
+    shape = tuple(x.shape[axis] for axis in layout.channel_axes)
+    stored_dtype = jnp.float32 if layer.force_float32_reductions else layer.param_dtype
+    mean = layer.variable("batch_stats", "mean", jnp.zeros, shape, stored_dtype)
+    var = layer.variable("batch_stats", "var", jnp.ones, shape, stored_dtype)
+    running = _layers.running_moments(mean.value, var.value)
+    if inference:
+        return _normalize(layer, x, layout, mask, None, statistics=running)[0]
+
+    renorm = None if steps is None else _layers.ramped_renorm(layer, running, steps.value)
+    # `init` may run outside the mapped axis, and must not count as a step.
+    axis_name = None if layer.is_initializing() else layer.axis_name
+    y, batch = _normalize(layer, x, layout, mask, axis_name, renorm=renorm)
+    if not layer.is_initializing():
+        _, new_mean, new_var = _layers.moving_average(running, batch, layer.momentum)
+        if not layer.force_float32_reductions:
+            dtype = jnp.result_type(mean.value, layer.dtype or x.dtype)
+            new_mean, new_var = new_mean.astype(dtype), new_var.astype(jnp.finfo(dtype).dtype)
+        mean.value, var.value = new_mean, new_var
+        if steps is not None:
+            steps.value = _layers.count_step(steps.value, batch)
+    return y
+
+
+def _standardize(
+    layer: StandardizedConv | StandardizedDense, kernel: jax.Array, mask: ArrayLike | None = None
+) -> jax.Array:
+    gain = None
+    if layer.rho is None:
+        # `variable` draws no random key, so a seed gives the kernel and bias of the plain layer.
+        gain = layer.variable("params", "gain", jnp.ones, layer.features, layer.param_dtype).value
+    return ops.weight_standardization(kernel, gain, rho=layer.rho, mask=mask)

@@ -1,0 +1,35 @@
+"""Normalization as pure functions of `jax.numpy` arrays.
+
+>>> from normfed import ops
+>>> y, batch = ops.batch_norm([[1.0], [3.0]])
+>>> print(batch.count, batch.mean, batch.var)
+[2.] [2.] [1.]
+"""
+
+from normfed.ops._activations import (
+    batch_norm,
+    batch_renorm,
+    feature_norm,
+    group_norm,
+    instance_norm,
+    layer_norm,
+    rms_norm,
+)
+from normfed.ops._inputs import standardize
+from normfed.ops._moments import Moments, moments, pool_moments
+from normfed.ops._weights import weight_standardization
+
+__all__ = [
+    "Moments",
+    "batch_norm",
+    "batch_renorm",
+    "feature_norm",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "moments",
+    "pool_moments",
+    "rms_norm",
+    "standardize",
+    "weight_standardization",
+]

@@ -1,0 +1,251 @@
+"""The norms of activations. Each only chooses its axes; `normalize` does the arithmetic."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from normfed.ops._arguments import (
+    Axes,
+    AxisName,
+    Shape,
+    as_axes,
+    check_divides,
+    check_limits,
+    other_axes,
+)
+from normfed.ops._moments import Moments
+from normfed.ops._normalize import Layout, Renorm, normalize
+
+
+def batch_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    statistics: Moments | None = None,
+    axis_name: AxisName | None = None,
+    mask: ArrayLike | None = None,
+    channel_axis: int = -1,
+    epsilon: float = 1e-5,
+    ddof: int = 0,
+) -> tuple[jax.Array, Moments]:
+    """Batch norm (Ioffe and Szegedy 2015): one mean and variance per channel.
+
+        y = scale * (x - mean) / sqrt(var + epsilon) + bias
+
+    Args:
+      x: the input, of any rank. A floating type is kept, and integers become float32.
+      scale: one factor per channel.
+      bias: one offset per channel.
+      statistics: per-channel moments to use instead of the batch's, as in inference. Gradients
+        reach them. Their count matters only if `ddof` is not 0.
+      axis_name: the mapped axis, or a tuple of them, whose batches count as one.
+      mask: true where a value counts; broadcasts against `x`. Masked values affect nothing, and
+        their outputs are finite but unspecified.
+      channel_axis: -1 for channels last, 1 for channels first.
+      epsilon: added to the variance.
+      ddof: the variance divides by `count - ddof`. The returned one is always biased.
+
+    Returns:
+      The output, and the moments it was normalized with.
+    """
+    x = jnp.asarray(x)
+    return normalize(
+        x,
+        scale,
+        bias,
+        batch_layout("channel_axis", channel_axis, x.shape),
+        statistics=statistics,
+        axis_name=axis_name,
+        mask=mask,
+        epsilon=epsilon,
+        ddof=ddof,
+    )
+
+
+def batch_renorm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    running: Moments,
+    r_max: ArrayLike = 3.0,
+    d_max: ArrayLike = 5.0,
+    axis_name: AxisName | None = None,
+    mask: ArrayLike | None = None,
+    channel_axis: int = -1,
+    epsilon: float = 1e-5,
+    ddof: int = 0,
+) -> tuple[jax.Array, Moments]:
+    """Batch renormalization (Ioffe 2017): batch norm, corrected towards the running moments.
+
+    With `std = sqrt(var + epsilon)`, and no gradient through `r` and `d`:
+
+        r = clip(std / running_std, 1 / r_max, r_max)
+        d = clip((mean - running_mean) / running_std, -d_max, d_max)
+        y = scale * (r * (x - mean) / std + d) + bias
+
+    At `r_max=1, d_max=0` this is batch norm. While neither limit binds, the output is that of
+    inference, `batch_norm(x, statistics=running)`. Other arguments are as in `batch_norm`.
+
+    Returns:
+      The output, and the batch's moments.
+    """
+    check_limits(r_max, d_max)
+    x = jnp.asarray(x)
+    return normalize(
+        x,
+        scale,
+        bias,
+        batch_layout("channel_axis", channel_axis, x.shape),
+        renorm=Renorm(running, r_max, d_max),
+        axis_name=axis_name,
+        mask=mask,
+        epsilon=epsilon,
+        ddof=ddof,
+    )
+
+
+def layer_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    axes: Axes | None = None,
+    mask: ArrayLike | None = None,
+    channel_axis: int = -1,
+    epsilon: float = 1e-5,
+    ddof: int = 0,
+) -> jax.Array:
+    """Layer norm (Ba et al. 2016): one mean and variance per example.
+
+        y = scale * (x - mean) / sqrt(var + epsilon) + bias
+
+    `axes` defaults to every axis but the first. At rank 3 it is required, because the default
+    would mix the time steps of a sequence. Other arguments are as in `batch_norm`.
+    """
+    x = jnp.asarray(x)
+    layout = Layout(_example_axes(axes, x.shape), as_axes("channel_axis", channel_axis, x.shape))
+    return normalize(x, scale, bias, layout, mask=mask, epsilon=epsilon, ddof=ddof)[0]
+
+
+def instance_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    mask: ArrayLike | None = None,
+    channel_axis: int = -1,
+    epsilon: float = 1e-5,
+    ddof: int = 0,
+) -> jax.Array:
+    """Instance norm (Ulyanov et al. 2016): one mean and variance per example and channel.
+
+        y = scale * (x - mean) / sqrt(var + epsilon) + bias
+
+    The first axis is the batch. The arguments are as in `batch_norm`.
+    """
+    x = jnp.asarray(x)
+    layout = instance_layout("channel_axis", channel_axis, x.shape)
+    return normalize(x, scale, bias, layout, mask=mask, epsilon=epsilon, ddof=ddof)[0]
+
+
+def group_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    num_groups: int,
+    mask: ArrayLike | None = None,
+    channel_axis: int = -1,
+    epsilon: float = 1e-5,
+    ddof: int = 0,
+) -> jax.Array:
+    """Group norm (Wu and He 2018): one mean and variance per example and group of channels.
+
+        y = scale * (x - mean) / sqrt(var + epsilon) + bias
+
+    The first axis is the batch, and a group is a run of neighbouring channels. One group gives
+    layer norm; one channel a group, instance norm. Other arguments are as in `batch_norm`.
+    """
+    x = jnp.asarray(x)
+    channel_axes = _channels_after_batch("channel_axis", channel_axis, x.shape)
+    check_divides("num_groups", num_groups, x.shape[channel_axis])
+    layout = Layout(other_axes([0], x.shape), channel_axes, num_groups)
+    return normalize(x, scale, bias, layout, mask=mask, epsilon=epsilon, ddof=ddof)[0]
+
+
+def rms_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    *,
+    axes: Axes | None = None,
+    mask: ArrayLike | None = None,
+    channel_axis: int = -1,
+    epsilon: float = 1e-5,
+) -> jax.Array:
+    """RMS norm (Zhang and Sennrich 2019): layer norm that leaves the mean in.
+
+        y = scale * x / sqrt(mean(x^2) + epsilon)
+
+    The arguments are as in `layer_norm`.
+    """
+    x = jnp.asarray(x)
+    channel_axes = as_axes("channel_axis", channel_axis, x.shape)
+    layout = Layout(_example_axes(axes, x.shape), channel_axes, subtract_mean=False)
+    return normalize(x, scale, None, layout, mask=mask, epsilon=epsilon)[0]
+
+
+def feature_norm(
+    x: ArrayLike,
+    *,
+    mask: ArrayLike | None = None,
+    channel_axis: int = -1,
+    epsilon: float = 1e-5,
+) -> jax.Array:
+    """Feature norm (Zhang et al. 2024): gives each vector of `d` channels the length `sqrt(d)`.
+
+        y = sqrt(d) * x / sqrt(|x|^2 + d * epsilon)
+
+    It has no parameters, and goes once in a model, in front of the classifier.
+    """
+    axes = as_axes("channel_axis", channel_axis, jnp.asarray(x).shape)
+    return rms_norm(x, axes=axes, mask=mask, channel_axis=channel_axis, epsilon=epsilon)
+
+
+def batch_layout(name: str, channel_axes: Axes, shape: Shape) -> Layout:
+    """Reduces all but the channels, which the caller knows as the argument `name`."""
+    channels = as_axes(name, channel_axes, shape)
+    return Layout(other_axes(channels, shape), channels, per_example=False)
+
+
+def instance_layout(name: str, channel_axes: Axes, shape: Shape) -> Layout:
+    """Reduces all but the batch and the channels."""
+    channels = _channels_after_batch(name, channel_axes, shape)
+    return Layout(other_axes([0, *channels], shape), channels)
+
+
+def _channels_after_batch(name: str, channel_axes: Axes, shape: Shape) -> Shape:
+    channels = as_axes(name, channel_axes, shape)
+    if 0 in channels:
+        raise ValueError(
+            f"{name}={channel_axes} takes in axis 0 of shape {shape}, which is the batch. Name "
+            "another axis, or give a single example a batch axis with x[None]."
+        )
+    return channels
+
+
+def _example_axes(axes: Axes | None, shape: Shape) -> Shape:
+    if axes is not None:
+        return as_axes("axes", axes, shape)
+    if len(shape) == 3:
+        raise ValueError(
+            f"axes=None is ambiguous for shape {shape}. Pass axes=-1 to normalize each step of "
+            "(batch, time, features) alone, or axes=(1, 2) to normalize each example as a whole."
+        )
+    if len(shape) < 2:
+        raise ValueError(
+            f"axes=None means every axis but the batch, and shape {shape} has no other. Pass "
+            "axes=0 to normalize a single vector."
+        )
+    return other_axes([0], shape)

@@ -1,0 +1,56 @@
+"""Standardization of a model's input features."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from normfed.ops._arguments import (
+    Axes,
+    as_axes,
+    as_mask,
+    check_not_negative,
+    output_dtype,
+    widen,
+)
+from normfed.ops._moments import Moments, Reduction, per_channel_moments, variance
+
+
+def standardize(
+    x: ArrayLike,
+    statistics: Moments,
+    *,
+    mask: ArrayLike | None = None,
+    channel_axis: Axes | None = None,
+    ddof: int = 0,
+) -> jax.Array:
+    """Gives each input feature zero mean and unit variance: `(x - mean) / sqrt(var)`.
+
+    There is no epsilon, so the result does not depend on a feature's unit. A feature that was
+    constant is only centered. To fit on data that no one holds whole, pool each part's moments:
+
+    >>> from normfed import ops
+    >>> clients = jnp.array([[[0.0], [0.0]], [[4.0], [4.0]]])  # client, example, feature
+    >>> fitted = ops.pool_moments(ops.moments(clients, axes=1))
+    >>> print(standardize(clients[0], fitted).ravel())
+    [-1. -1.]
+
+    Args:
+      x: the features.
+      statistics: their moments, from `moments` or `pool_moments`.
+      mask: true where a value counts; broadcasts against `x`. The others become 0.
+      channel_axis: the axis or axes of `x` that the moments vary along. By default the last
+        ones, so that moments per channel and per pixel both fit.
+      ddof: the variance divides by `count - ddof`.
+    """
+    check_not_negative(ddof=ddof)
+    x = jnp.asarray(x)
+    if channel_axis is None:
+        channel_axis = tuple(range(-min(jnp.asarray(statistics.mean).ndim, x.ndim), 0))
+    channel_axes = as_axes("channel_axis", channel_axis, x.shape)
+    fitted = per_channel_moments("statistics", statistics, channel_axes, x.shape)
+    var = variance(fitted, ddof)
+    # A spread far below the spacing of floats at the mean is rounding noise, not signal.
+    constant = jnp.sqrt(var) <= jnp.finfo(var.dtype).eps ** 1.5 * jnp.abs(fitted.mean)
+    centered = Reduction((), as_mask(mask, x.shape)).valid(widen(x) - fitted.mean)
+    return (centered * lax.rsqrt(jnp.where(constant, 1, var))).astype(output_dtype(x))

@@ -1,0 +1,141 @@
+"""The general normalizing function, which every activation norm and every layer calls."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from normfed.ops._arguments import (
+    AxisName,
+    IndexGroups,
+    Shape,
+    as_mask,
+    check_divides,
+    check_not_negative,
+    output_dtype,
+    per_channel,
+    widen,
+)
+from normfed.ops._moments import (
+    Moments,
+    Reduction,
+    about_zero,
+    center,
+    drop_axes,
+    per_channel_moments,
+    variance,
+)
+
+
+class Layout(NamedTuple):
+    """What tells one norm from another. All axes are sorted and not negative.
+
+    Attributes:
+      axes: the axes that a statistic is taken over.
+      channel_axes: the axes that scale and bias vary along.
+      num_groups: cuts the one channel axis, which is among `axes`, into groups with statistics
+        of their own.
+      subtract_mean: false for RMS norm.
+      per_example: false for batch norm, which has to accept a last batch of one value.
+    """
+
+    axes: Shape
+    channel_axes: Shape
+    num_groups: int | None = None
+    subtract_mean: bool = True
+    per_example: bool = True
+
+
+class Renorm(NamedTuple):
+    """The running moments that batch renormalization corrects towards, and its limits."""
+
+    running: Moments
+    r_max: ArrayLike
+    d_max: ArrayLike
+
+
+def normalize(
+    x: jax.Array,
+    scale: ArrayLike | None,
+    bias: ArrayLike | None,
+    layout: Layout,
+    *,
+    epsilon: float,
+    ddof: int = 0,
+    mask: ArrayLike | None = None,
+    axis_name: AxisName | None = None,
+    axis_index_groups: IndexGroups | None = None,
+    statistics: Moments | None = None,
+    renorm: Renorm | None = None,
+    dtype: DTypeLike | None = None,
+) -> tuple[jax.Array, Moments]:
+    """Returns `scale * (x - mean) / sqrt(var + epsilon) + bias` and the moments it used.
+
+    The moments are `statistics`, one per channel, if given, and those of `x` otherwise. The
+    arithmetic is in at least float32, and only the result is rounded to `dtype`.
+    """
+    check_not_negative(epsilon=epsilon, ddof=ddof)
+    shape, dtype = x.shape, output_dtype(x) if dtype is None else dtype
+    if scale is not None:
+        scale = per_channel("scale", scale, layout.channel_axes, shape)
+    if bias is not None:
+        bias = per_channel("bias", bias, layout.channel_axes, shape)
+    x, mask, axes = widen(x), as_mask(mask, shape), layout.axes
+
+    if layout.num_groups is not None:
+        (channel,) = layout.channel_axes
+        check_divides("num_groups", layout.num_groups, shape[channel])
+        x = _split(x, channel, layout.num_groups)
+        mask, scale, bias = (
+            None if a is None else _split(a, channel, layout.num_groups)
+            for a in (mask, scale, bias)
+        )
+        axes = tuple(axis + (axis >= channel) for axis in axes)
+
+    over = Reduction(axes, mask, axis_name, axis_index_groups)
+    if layout.per_example and over.size(x.shape) == 1:
+        raise _single_value_error(shape, layout)
+
+    if statistics is None:
+        y, used = center(x, over) if layout.subtract_mean else about_zero(x, over)
+        var = variance(used, ddof)
+        if mask is not None:
+            var = jnp.where(used.count > 0, var, 1)  # finite with epsilon=0 too
+    else:
+        used = per_channel_moments("statistics", statistics, layout.channel_axes, shape)
+        y, var = over.valid(x - used.mean), variance(used, ddof)
+
+    # The factors meet each other first, while they are small.
+    factor = lax.rsqrt(var + epsilon)
+    if renorm is not None:
+        running = per_channel_moments("running", renorm.running, layout.channel_axes, shape)
+        running_factor = lax.rsqrt(variance(running, ddof) + epsilon)
+        r = jnp.clip(running_factor / factor, 1 / renorm.r_max, renorm.r_max)
+        d = jnp.clip((used.mean - running.mean) * running_factor, -renorm.d_max, renorm.d_max)
+        r, d = lax.stop_gradient((r, d))
+        factor, shift = factor * r, d if scale is None else d * scale
+        bias = shift if bias is None else shift + bias
+    y = y * (factor if scale is None else factor * scale)
+    if bias is not None:
+        y = y + bias
+    return y.reshape(shape).astype(dtype), drop_axes(used, axes)
+
+
+def _split(a: jax.Array, axis: int, num_groups: int) -> jax.Array:
+    """Cuts `axis` into (group, channel in the group). An axis that broadcasts still does."""
+    size = a.shape[axis]
+    parts = (1, 1) if size == 1 else (num_groups, size // num_groups)
+    return a.reshape(*a.shape[:axis], *parts, *a.shape[axis + 1 :])
+
+
+def _single_value_error(shape: Shape, layout: Layout) -> ValueError:
+    if layout.num_groups is None:
+        cause, cure = "", "Reduce over more values (layer norm takes all the channels)"
+    else:
+        cause, cure = f" with num_groups={layout.num_groups}", "Use fewer groups"
+    return ValueError(
+        f"Normalizing shape {shape} over axes {layout.axes}{cause} takes each statistic from a "
+        f"single element, which erases the input. {cure}, or leave this norm out."
+    )
