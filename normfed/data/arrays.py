@@ -1,0 +1,197 @@
+"""Checks and cleans arrays. Every source passes through here."""
+
+import numpy as np
+from absl import logging
+from numpy.typing import ArrayLike
+
+from normfed.data import labels
+from normfed.data.dataset import Dataset, Split, hold_out
+from normfed.data.limits import check_size
+from normfed.errors import InputError
+
+_TEST_FRACTION = 0.2
+_USUAL_CHANNELS = (1, 3, 4)
+
+_Arrays = dict[str, np.ndarray]
+
+
+def from_arrays(
+    x_train: ArrayLike,
+    y_train: ArrayLike,
+    x_test: ArrayLike | None = None,
+    y_test: ArrayLike | None = None,
+    client_train: ArrayLike | None = None,
+    client_test: ArrayLike | None = None,
+    *,
+    channel_axis: int | None = None,
+) -> Dataset:
+    """Makes a data set from arrays, or says what is wrong with them.
+
+    Args:
+      x_train: images, with or without a channel axis, or rows of features. Integers that all lie
+        in 0..255 become uint8, and other numbers float32.
+      y_train: whole numbers, strings or one-hot rows. The classes are renumbered from 0.
+      x_test: without it, a fixed 20% of the training examples become the test split.
+      y_test: the labels of `x_test`.
+      client_train: each example's owner, a number or a string, for the `natural` partition.
+      client_test: the owners of the test examples.
+      channel_axis: 1 or -1, for examples with a channel axis. By default it is the last,
+        unless only axis 1 has size 1, 3 or 4.
+    """
+    if channel_axis not in (None, 1, -3, 3, -1):
+        raise InputError(f"data.channel_axis={channel_axis} must be 1 (first) or -1 (last).")
+    xs = _given(x_train=x_train, x_test=x_test)
+    ys = _given(y_train=y_train, y_test=y_test)
+    owners = _given(client_train=client_train, client_test=client_test)
+    _check_complete({*xs, *ys, *owners})
+
+    xs = {key: _channels_last(key, x, channel_axis) for key, x in xs.items()}
+    if len({x.shape[1:] for x in xs.values()}) > 1:
+        raise InputError(
+            f"Training examples have shape {xs['x_train'].shape[1:]} but test examples "
+            f"{xs['x_test'].shape[1:]}. Save both splits alike."
+        )
+    xs = _stored_type(xs)
+    ys, class_names = labels.encode(ys)
+    owners, _ = labels.encode(owners)
+    _check_lengths(xs, ys | owners)
+    _check_classes(ys, class_names)
+
+    train = Split(xs["x_train"], ys["y_train"], owners.get("client_train"))
+    if "x_test" in xs:
+        test = Split(xs["x_test"], ys["y_test"], owners.get("client_test"))
+    else:
+        train, test = hold_out(train, _TEST_FRACTION, seed=0)
+        logging.warning(
+            "The data has no test split: holding out %d of its %d examples, the same in every run.",
+            len(test.y),
+            len(ys["y_train"]),
+        )
+    return Dataset(train, test, class_names)
+
+
+def _given(**values: ArrayLike | None) -> _Arrays:
+    arrays = {}
+    for key, value in values.items():
+        if value is None:
+            continue
+        try:
+            array = np.asarray(value)
+            if array.dtype == object:  # as pandas hands over strings and mixed columns
+                array = np.array(array.tolist())
+        except ValueError:
+            raise InputError(f"The items of {key} differ in size; make them one size.") from None
+        if array.dtype == object:
+            raise InputError(f"{key} holds missing values or objects, not numbers or strings.")
+        if array.size == 0:
+            raise InputError(f"{key} is empty: it has shape {array.shape}.")
+        arrays[key] = array
+    return arrays
+
+
+def _check_complete(keys: set[str]) -> None:
+    for key, needed in [
+        ("x_train", "y_train"),
+        ("y_train", "x_train"),
+        ("x_test", "y_test"),
+        ("y_test", "x_test"),
+        ("client_test", "x_test"),
+        ("client_test", "client_train"),
+    ]:
+        if key in keys and needed not in keys:
+            raise InputError(f"The data has {key} but no {needed}.")
+
+
+def _channels_last(key: str, x: np.ndarray, channel_axis: int | None) -> np.ndarray:
+    if not 1 <= x.ndim <= 4:
+        raise InputError(
+            f"{key} has shape {x.shape}; it must be (examples, features), (examples, height, "
+            "width), or the latter with a channel axis."
+        )
+    if x.ndim in (1, 3):
+        return x[..., None]
+    if x.ndim == 2:
+        return x
+    if channel_axis is None:
+        first = x.shape[1] in _USUAL_CHANNELS and x.shape[3] not in _USUAL_CHANNELS
+        channel_axis = 1 if first else -1
+    return np.moveaxis(x, channel_axis, -1)
+
+
+def _stored_type(xs: _Arrays) -> _Arrays:
+    """Casts all splits to one type, since the type decides how they are scaled."""
+    for key, x in xs.items():
+        if not np.can_cast(x.dtype, np.float32, "same_kind"):
+            raise InputError(f"{key} has type {x.dtype}; examples must be real numbers.")
+    if len({x.dtype.kind in "iu" for x in xs.values()}) > 1:
+        raise InputError(
+            f"x_train is {xs['x_train'].dtype} but x_test is {xs['x_test'].dtype}, so they may be "
+            "on different scales. Save both with one type."
+        )
+    check_size(sum(x.size for x in xs.values()), "The data")
+    if all(x.dtype == bool for x in xs.values()):
+        xs = {key: x * np.uint8(255) for key, x in xs.items()}
+    if all(x.dtype.kind in "iu" and x.min() >= 0 and x.max() <= 255 for x in xs.values()):
+        xs = {key: np.ascontiguousarray(x, np.uint8) for key, x in xs.items()}
+    else:
+        check_size(sum(4 * x.size for x in xs.values()), "The data")
+        xs = {key: _finite_float32(key, x) for key, x in xs.items()}
+    _warn_of_odd_range(xs["x_train"])
+    return xs
+
+
+def _finite_float32(key: str, x: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        x = np.ascontiguousarray(x, np.float32)
+    finite = np.isfinite(x).reshape(len(x), -1).all(axis=1)
+    if not finite.all():
+        raise InputError(
+            f"{key} has non-finite values (NaN or infinity in float32) in {np.sum(~finite)} of "
+            f"{len(x)} examples, first at index {finite.argmin()}. Remove or fill them."
+        )
+    return x
+
+
+def _warn_of_odd_range(x: np.ndarray) -> None:
+    """Both cases train badly under the default scaling, with nothing else to show why."""
+    largest = x.max()
+    if x.dtype == np.uint8 and largest < 32:
+        cause = "integers are taken to span 0..255"
+    elif x.dtype == np.float32 and largest > 100:
+        cause = "floats are used as they are"
+    else:
+        return
+    logging.warning(
+        "The largest value in x_train is %g, and by default %s. Consider data.scaling=standard.",
+        largest,
+        cause,
+    )
+
+
+def _check_lengths(xs: _Arrays, columns: _Arrays) -> None:
+    for key, column in columns.items():
+        x_key = "x_" + key.partition("_")[2]
+        if len(column) != len(xs[x_key]):
+            raise InputError(
+                f"{x_key} has {len(xs[x_key])} examples but {key} has {len(column)}; "
+                "the lengths of their first axes must agree."
+            )
+
+
+def _check_classes(ys: _Arrays, names: tuple[str, ...]) -> None:
+    trained = np.unique(ys["y_train"])
+    if len(trained) < 2:
+        raise InputError(
+            f"Every training example has the label {names[trained[0]]!r}; "
+            "classification needs at least two classes."
+        )
+    tested = np.unique(ys.get("y_test", trained))
+    unseen = np.setdiff1d(tested, trained)
+    listed = labels.abridge(names[code] for code in unseen)
+    if len(unseen) == len(tested):
+        raise InputError(
+            f"The test labels ({listed}) are none of the training labels "
+            f"({labels.abridge(names[code] for code in trained)}). Label both splits alike."
+        )
+    if len(unseen):
+        logging.warning("These test labels occur in no training example: %s.", listed)

@@ -1,0 +1,78 @@
+"""The form that every data set takes once it is loaded."""
+
+import hashlib
+from typing import NamedTuple
+
+import numpy as np
+
+from normfed.errors import InputError
+
+
+class Split(NamedTuple):
+    """Labelled examples.
+
+    Attributes:
+      x: (examples, height, width, channels) or (examples, features); uint8 or float32.
+      y: int32 labels from 0 to classes - 1.
+      client: the int32 id of each example's owner, numbered alike in all splits, or None.
+    """
+
+    x: np.ndarray
+    y: np.ndarray
+    client: np.ndarray | None = None
+
+
+class Dataset(NamedTuple):
+    """A training and a test split. Label `i` stands for `class_names[i]`."""
+
+    train: Split
+    test: Split
+    class_names: tuple[str, ...]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.class_names)
+
+
+def fingerprint(dataset: Dataset) -> str:
+    """Returns a hash of every example, label and client id, in order."""
+    digest = hashlib.sha256(str(dataset.num_classes).encode())
+    for array in (*dataset.train, *dataset.test):
+        if array is None:
+            digest.update(b"none")
+        else:
+            digest.update(f"{array.dtype}{array.shape}".encode())
+            digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()[:32]
+
+
+def hold_out(split: Split, fraction: float, seed: int) -> tuple[Split, Split]:
+    """Returns `(rest, held)`, where `held` is a random `fraction` of the examples.
+
+    Every class gives that fraction, to within rounding, and keeps at least one example. If the
+    split has client ids, the same holds for every client instead. Both parts keep their order.
+    """
+    if not 0 <= fraction < 1:
+        raise InputError(f"The fraction to hold out must be from 0 to below 1, not {fraction}.")
+    rng = np.random.default_rng([seed, *b"hold_out"])
+    owners = split.y if split.client is None else split.client
+    _, group, sizes = np.unique(owners, return_inverse=True, return_counts=True)
+    order = np.lexsort((rng.random(len(group)), group))
+    group = group[order]
+    rank = np.arange(len(group)) - (np.cumsum(sizes) - sizes)[group]
+    # Each group's examples are spread evenly over [0, 1), so the lowest take a fair share of each.
+    position = (rank + rng.random(len(sizes))[group]) / sizes[group]
+    position[rank == sizes[group] - 1] = np.inf
+
+    spare = len(group) - len(sizes)
+    if fraction and not spare:
+        kind = "class" if split.client is None else "client"
+        raise InputError(f"No example can be held out, because each {kind} has only one.")
+    count = min(max(round(fraction * len(group)), 1), spare) if fraction else 0
+    held = np.zeros(len(group), bool)
+    held[order[np.argsort(position, kind="stable")[:count]]] = True
+    return _select(split, ~held), _select(split, held)
+
+
+def _select(split: Split, mask: np.ndarray) -> Split:
+    return Split(split.x[mask], split.y[mask], None if split.client is None else split.client[mask])

@@ -1,0 +1,138 @@
+"""Reads images kept as `{train,test}/<class>/...`, or as `<class>/...` alone."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+from absl import logging
+
+from normfed.data.labels import abridge
+from normfed.data.limits import check_size
+from normfed.data.sources import cache, files
+from normfed.errors import InputError
+
+_EXTENSIONS = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
+    *(".pbm", ".pgm", ".ppm", ".pnm"),
+)
+
+_Listing = dict[str, str]  # the class of each image, by path
+
+
+def read(folder: Path) -> dict[str, np.ndarray]:
+    """Returns the folder's images and class names under the names that `from_arrays` takes."""
+    folder = folder.resolve()
+    train, test = _list_splits(folder)
+    paths = [*train, *test]
+    x = cache.cached(f"images {folder}", paths, lambda: {"x": _decode_all(folder, paths)})["x"]
+    arrays = {"x_train": x[: len(train)], "y_train": np.array([*train.values()])}
+    if test:
+        arrays |= {"x_test": x[len(train) :], "y_test": np.array([*test.values()])}
+    return arrays
+
+
+def _list_splits(folder: Path) -> tuple[_Listing, _Listing]:
+    inner = files.subfolders(folder)
+    splits = {split: path for path in inner if (split := files.split_of(path.name))}
+    # Images straight inside `train`, beside `car` and `ship`, make it a class.
+    if "train" in splits and not files.subfolders(splits["train"]):
+        splits = splits if len(splits) == len(inner) else {}
+    if "train" not in splits:
+        if any(files.subfolders(path) for path in splits.values()):
+            raise InputError(f"{folder} has {abridge(p.name for p in inner)}, but no train folder.")
+        splits = {"train": folder}
+
+    train = _list_classes(splits["train"])
+    if not train:
+        raise InputError(
+            f"Found no images in class folders in {splits['train']}. data.name takes a folder of "
+            "train/<class>/ and test/<class>/ images, a folder of IDX files, or an .npz file."
+        )
+    if splits["train"] == folder:
+        return train, {}
+    test: _Listing = {}
+    unused = [path for path in inner if path != splits["train"]]
+    for split in ("test", "validation"):
+        if split in splits and (test := _list_classes(splits[split])):
+            unused.remove(splits[split])
+            break
+    if unused:
+        logging.warning(
+            "Not using these folders of %s: %s.", folder, abridge(p.name for p in unused)
+        )
+    return train, test
+
+
+def _list_classes(folder: Path) -> _Listing:
+    listing, skipped = {}, []
+    for entry in files.entries(folder):
+        if not entry.is_dir():
+            skipped.append(entry.path)
+            continue
+        for path in files.walk(entry.path):
+            if path.lower().endswith(_EXTENSIONS):
+                listing[path] = entry.name
+            else:
+                skipped.append(path)
+    if skipped:
+        logging.warning(
+            "Skipping %d files in %s that are not images in a class folder: %s.",
+            len(skipped),
+            folder,
+            abridge((os.path.relpath(path, folder) for path in skipped), limit=3),
+        )
+    return listing
+
+
+def _decode_all(folder: Path, paths: list[str]) -> np.ndarray:
+    logging.info("Decoding %d images in %s.", len(paths), folder)
+    first = _decode(paths[0])
+    check_size(len(paths) * first.size, folder)
+    x = np.empty((len(paths), *first.shape), np.uint8)
+    any_grey = False
+    for index, path in enumerate(paths):
+        image = _decode(path)
+        if image.shape[:2] != first.shape[:2]:
+            raise InputError(
+                f"Images differ in size: {path} is {image.shape[1]}x{image.shape[0]} but "
+                f"{paths[0]} is {first.shape[1]}x{first.shape[0]}. Resize them to one size."
+            )
+        any_grey |= image.shape[2] == 1
+        if image.shape[2] > x.shape[3]:
+            check_size(3 * x.size, folder)
+            x = x.repeat(3, axis=3)
+        x[index] = image
+    # Some formats have no grey mode, so a grey data set in mixed formats would turn into colour.
+    if any_grey and x.shape[3] == 3 and all((image == image[..., :1]).all() for image in x):
+        return x[..., :1].copy()
+    return x
+
+
+def _decode(path: str) -> np.ndarray:
+    """Returns uint8 (height, width, 1 or 3): the picture as a viewer shows it."""
+    from PIL import Image, ImageOps
+
+    try:
+        with Image.open(path) as file:
+            ImageOps.exif_transpose(file, in_place=True)
+            image: Image.Image = file
+            if image.mode.startswith(("I", "F")):
+                return _from_16_bits(np.asarray(image), path)
+            grey = image.mode in ("1", "L", "LA")
+            if image.has_transparency_data:
+                white = Image.new("RGBA", image.size, "white")
+                image = Image.alpha_composite(white, image.convert("RGBA"))
+            return np.atleast_3d(np.asarray(image.convert("L" if grey else "RGB")))
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(
+            f"Cannot read the image {path} ({error}). Replace or remove it."
+        ) from error
+
+
+def _from_16_bits(pixels: np.ndarray, path: str) -> np.ndarray:
+    """Pillow's own conversion would clip at 255."""
+    if pixels.dtype.kind == "f" or pixels.min() < 0 or pixels.max() > 65535:
+        raise InputError(
+            f"{path} has {pixels.dtype} pixels of no set range. Use an .npz for these."
+        )
+    return np.round(pixels / 257).astype(np.uint8)[..., None]

@@ -1,0 +1,91 @@
+"""Feature shift and augmentation: pure functions of a batch, for use in compiled code."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from normfed.errors import InputError, choose
+
+# Keeps a client's level apart from whatever else is drawn from the same seed and client id.
+_LEVEL_STREAM = 0x5A1F7
+
+
+def feature_shift(
+    x: jax.Array,
+    client_id: jax.Array | int,
+    key: jax.Array,
+    *,
+    kind: str,
+    strength: float,
+    seed: jax.Array | int,
+) -> jax.Array:
+    """Returns a scaled batch as one client sees it.
+
+    The client's level `u` is uniform on [-strength, strength] and depends on `seed` and
+    `client_id` alone. `brightness` adds `u`. `contrast` stretches each example about its own mean
+    by `exp(u)`. `noise` adds Gaussian noise of deviation `|u|`, drawn from `key`.
+    """
+    shift = choose("partition.feature_shift", kind, _SHIFTS)
+    if not 0 <= strength < math.inf:
+        raise InputError(f"partition.shift_strength={strength} must be finite and at least 0.")
+    stream = jax.random.fold_in(jax.random.key(seed), _LEVEL_STREAM)
+    level = jax.random.uniform(jax.random.fold_in(stream, client_id), (), x.dtype, -1, 1)
+    return shift(x, strength * level, key)
+
+
+def crop_and_flip(
+    x: jax.Array, key: jax.Array, *, padding: int = 4, flip: bool = True
+) -> jax.Array:
+    """Pads each image by reflection, crops it back at random, and mirrors it half of the time."""
+    if padding < 0:
+        raise InputError(f"data.crop_padding={padding} must be at least 0.")
+    if not padding and not flip:
+        return x
+    if x.ndim != 4:
+        raise InputError(
+            f"Examples of shape {x.shape[1:]} are not images, so they cannot be cropped or "
+            "flipped. Set data.crop_padding=0 and data.flip=False."
+        )
+    _, height, width, _ = x.shape
+    # Padding the coordinates, not the pixels, leaves one gather and no padded copy.
+    rows = jnp.pad(jnp.arange(height), padding, mode="reflect")
+    columns = jnp.pad(jnp.arange(width), padding, mode="reflect")
+    offsets = 2 * padding + 1
+
+    def augment(image: jax.Array, key: jax.Array) -> jax.Array:
+        draw = jax.random.randint(key, (), 0, offsets * offsets * (2 if flip else 1))
+        mirror, top, left = jnp.unravel_index(draw, (2, offsets, offsets))
+        i = jax.lax.dynamic_slice_in_dim(rows, top, height)
+        j = jax.lax.dynamic_slice_in_dim(columns, left, width)
+        j = jnp.where(mirror, j[::-1], j)
+        return image.at[i[:, None], j[None, :]].get(mode="promise_in_bounds")
+
+    return jax.vmap(augment)(x, _example_keys(key, len(x)))
+
+
+def _example_keys(key: jax.Array, count: int) -> jax.Array:
+    """One key a position, the same however far the batch is padded."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(count))
+
+
+def _none(x: jax.Array, level: jax.Array, key: jax.Array) -> jax.Array:
+    return x
+
+
+def _brightness(x: jax.Array, level: jax.Array, key: jax.Array) -> jax.Array:
+    return x + level
+
+
+def _contrast(x: jax.Array, level: jax.Array, key: jax.Array) -> jax.Array:
+    mean = x.mean(axis=tuple(range(1, x.ndim)), keepdims=True)
+    return mean + jnp.exp(level) * (x - mean)
+
+
+def _noise(x: jax.Array, level: jax.Array, key: jax.Array) -> jax.Array:
+    keys = _example_keys(key, len(x))
+    return x + jnp.abs(level) * jax.vmap(lambda k: jax.random.normal(k, x.shape[1:], x.dtype))(keys)
+
+
+_SHIFTS = {"none": _none, "brightness": _brightness, "contrast": _contrast, "noise": _noise}
+FEATURE_SHIFTS = tuple(_SHIFTS)
