@@ -78,7 +78,10 @@ def _given(**values: ArrayLike | None) -> _Arrays:
         try:
             array = np.asarray(value)
             if array.dtype == object:  # as pandas hands over strings and mixed columns
-                array = np.array(array.tolist())
+                items, array = array, np.array(array.tolist())
+                # Among strings, a NaN would otherwise become the word "nan".
+                if array.dtype == object or (array.dtype.kind == "U" and (items != items).any()):
+                    array = items
         except ValueError:
             raise InputError(f"The items of {key} differ in size; make them one size.") from None
         if array.dtype == object:

@@ -183,7 +183,7 @@ def _check_enough_examples(num_examples: int, num_clients: int, min_examples: in
         raise InputError(
             f"{num_clients} clients of {min_examples} need more than the {num_examples} training "
             f"examples. Lower partition.min_examples to {num_examples // num_clients}, "
-            f"or partition.num_clients."
+            "or partition.num_clients."
         )
 
 
@@ -232,8 +232,15 @@ def _top_up(clients: _Clients, y: np.ndarray, least: int, rng: np.random.Generat
     gives = _apportion(needs.sum(), np.maximum(sizes - least, 0))
     clients = [rng.permutation(client) for client in clients]
     moved = np.concatenate([client[:n] for client, n in zip(clients, gives, strict=True)])
-    # Handed out in label order, so that a client gains few classes and the skew survives.
-    gains = _cut(moved[np.argsort(y[moved], kind="stable")], needs)
+    pools = [moved[positions] for positions in _group(y[moved], y.max() + 1)]
+    supply = np.array([len(pool) for pool in pools])
+    counts = np.zeros((len(pools), len(clients)), int)
+    for k in np.flatnonzero(needs):
+        # A client takes its own main classes first, then the most plentiful, so the skew survives.
+        wanted = np.lexsort((-supply, -np.bincount(y[clients[k]], minlength=len(pools))))
+        counts[wanted, k] = np.diff(np.minimum(np.cumsum(supply[wanted]), needs[k]), prepend=0)
+        supply -= counts[:, k]
+    gains = _deal(pools, counts)
     return [np.concatenate([c[n:], gain]) for c, n, gain in zip(clients, gives, gains, strict=True)]
 
 

@@ -3,8 +3,6 @@
 import os
 from pathlib import Path
 
-import numpy as np
-
 from normfed.data.arrays import from_arrays
 from normfed.data.dataset import Dataset
 from normfed.data.sources import digits, files, idx, images, npz, tfds
@@ -32,8 +30,8 @@ def load(
       channel_axis: for `.npz` and IDX files; see `from_arrays`.
     """
     name = os.fspath(name)
-    if not name:
-        raise InputError("data.name is empty. Set it to digits, a TFDS name or a path.")
+    if not name or "://" in name:
+        raise InputError(f"data.name={name!r} must be digits, a TFDS name or a local path.")
     if name != "digits" and not _is_path(name):
         return tfds.load(name, directory, train_split, test_split, client_feature)
     if train_split or test_split or client_feature:
@@ -49,7 +47,7 @@ def load(
             return _load_folder(path, channel_axis)
         arrays = npz.read(path)
     except OSError as error:
-        raise InputError(f"data.name: cannot read {error.filename}: {error.strerror}.") from error
+        raise InputError(f"Cannot read data.name={name!r}: {error}") from error
     return from_arrays(**arrays, channel_axis=channel_axis)
 
 
@@ -63,14 +61,13 @@ def _is_path(name: str) -> bool:
 
 
 def _load_folder(folder: Path, channel_axis: int | None) -> Dataset:
-    arrays: dict[str, np.ndarray]
-    if paths := idx.find(folder):
-        arrays = {key: idx.read(path) for key, path in paths.items()}
-        return from_arrays(**arrays, channel_axis=channel_axis)
     inner = files.subfolders(folder)
-    # Unpacking an archive often adds a level, and torchvision keeps its files in MNIST/raw.
-    if len(inner) == 1 and not files.split_of(inner[0].name):
-        only = inner[0]
-        if files.subfolders(only) or idx.find(only):
-            return _load_folder(only, channel_axis)
+    # torchvision keeps its IDX files in MNIST/raw.
+    for place in [folder, *(path for path in inner if path.name == "raw")]:
+        if paths := idx.find(place):
+            arrays = {key: idx.read(path) for key, path in paths.items()}
+            return from_arrays(**arrays, channel_axis=channel_axis)
+    # Unpacking an archive often adds a level.
+    if len(inner) == 1 and (files.subfolders(inner[0]) or idx.find(inner[0])):
+        return _load_folder(inner[0], channel_axis)
     return from_arrays(**images.read(folder), channel_axis=-1)

@@ -1,8 +1,12 @@
 """What the readers share: the names people give to splits, and which files to pass over."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -12,9 +16,20 @@ _SPLITS = {
 _SYSTEM_NAMES = {"__macosx", "__pycache__", "@eadir", "desktop.ini", "icon\r", "thumbs.db"}
 
 
-def split_of(word: str) -> str | None:
-    """Returns `train`, `test` or `validation` if `word` is a name for one of them."""
-    return _SPLITS.get(word.lower())
+def words(name: str) -> list[str]:
+    """Splits `x_train`, `trainX` or `Train Set` into lower-case words."""
+    return re.split(r"[-_ ]", re.sub(r"([a-z])([A-Z])", r"\1_\2", name).lower())
+
+
+def split_of(name: str) -> str | None:
+    """Returns `train`, `test` or `validation` if a word of `name` stands for one of them."""
+    return next((_SPLITS[word] for word in words(name) if word in _SPLITS), None)
+
+
+def train_and_test(found: dict[str, T]) -> dict[str, T]:
+    """Keeps the keys `*_train` and `*_test`; `*_validation` stands in if there is no test split."""
+    test = "test" if found.keys() & {"x_test", "y_test"} else "validation"
+    return {k.replace(test, "test"): v for k, v in found.items() if k.endswith(("train", test))}
 
 
 def entries(folder: str | Path) -> list[os.DirEntry[str]]:

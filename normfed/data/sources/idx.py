@@ -41,8 +41,7 @@ def find(folder: Path) -> dict[str, Path]:
     if found and not {"x_train", "y_train"} <= found.keys():
         missing = "labels-idx1" if "x_train" in found else "images-idx3"
         raise InputError(f"{folder} has IDX files, but no train-{missing}-ubyte.")
-    test = "test" if found.keys() & {"x_test", "y_test"} else "validation"
-    return {k.replace(test, "test"): v for k, v in found.items() if k.endswith(("train", test))}
+    return files.train_and_test(found)
 
 
 def read(path: Path) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Reads images kept as `{train,test}/<class>/...`, or as `<class>/...` alone."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,8 @@ def read(folder: Path) -> dict[str, np.ndarray]:
     folder = folder.resolve()
     train, test = _list_splits(folder)
     paths = [*train, *test]
-    x = cache.cached(f"images {folder}", paths, lambda: {"x": _decode_all(folder, paths)})["x"]
+    entry = cache.Entry(f"images {folder}", paths)
+    x = (entry.fetch() or entry.store({"x": _decode_all(folder, paths)}))["x"]
     arrays = {"x_train": x[: len(train)], "y_train": np.array([*train.values()])}
     if test:
         arrays |= {"x_test": x[len(train) :], "y_test": np.array([*test.values()])}
@@ -32,38 +34,56 @@ def read(folder: Path) -> dict[str, np.ndarray]:
 
 
 def _list_splits(folder: Path) -> tuple[_Listing, _Listing]:
-    inner = files.subfolders(folder)
-    splits = {split: path for path in inner if (split := files.split_of(path.name))}
-    # Images straight inside `train`, beside `car` and `ship`, make it a class.
-    if "train" in splits and not files.subfolders(splits["train"]):
-        splits = splits if len(splits) == len(inner) else {}
-    if "train" not in splits:
-        if any(files.subfolders(path) for path in splits.values()):
-            raise InputError(f"{folder} has {abridge(p.name for p in inner)}, but no train folder.")
-        splits = {"train": folder}
-
-    train = _list_classes(splits["train"])
+    splits = _split_folders(folder)
+    train = _list_classes(splits.get("train", folder))
     if not train:
         raise InputError(
-            f"Found no images in class folders in {splits['train']}. data.name takes a folder of "
-            "train/<class>/ and test/<class>/ images, a folder of IDX files, or an .npz file."
+            f"Found no images in class folders in {splits.get('train', folder)}. data.name takes "
+            "a folder of train/<class>/ and test/<class>/ images, one of IDX files, or an .npz."
         )
-    if splits["train"] == folder:
+    if not splits:
         return train, {}
     test: _Listing = {}
-    unused = [path for path in inner if path != splits["train"]]
+    unused = [path for path in files.subfolders(folder) if path != splits["train"]]
     for split in ("test", "validation"):
         if split in splits and (test := _list_classes(splits[split])):
             unused.remove(splits[split])
             break
     if unused:
-        logging.warning(
-            "Not using these folders of %s: %s.", folder, abridge(p.name for p in unused)
-        )
+        logging.warning("Not using these folders of %s: %s.", folder, _names(unused))
     return train, test
 
 
+def _split_folders(folder: Path) -> dict[str, Path]:
+    """Returns the folder of each split, or nothing if `folder` holds the classes itself."""
+    inner = files.subfolders(folder)
+    named = {path: split for path in inner if (split := files.split_of(path.name))}
+    # A lone `train` that holds only images, beside `car` and `ship`, is a class.
+    if len(set(named.values())) < 2 and not any(map(files.subfolders, named)):
+        for path in inner:
+            if any(files.split_of(below.name) == "train" for below in files.subfolders(path)):
+                raise InputError(
+                    f"{path} has a train folder of its own. Point data.name at the one folder "
+                    "that holds train/<class>/ and test/<class>/."
+                )
+        return {}
+    splits = {split: path for path, split in named.items()}
+    if "train" not in splits or len(splits) < len(named):
+        raise InputError(
+            f"{folder} has {_names(named)}; it needs one train folder and at most one each for "
+            "test and validation."
+        )
+    return splits
+
+
+def _names(paths: Iterable[Path]) -> str:
+    return abridge(path.name for path in paths)
+
+
 def _list_classes(folder: Path) -> _Listing:
+    inner = files.subfolders(folder)
+    if len(inner) == 1 and inner[0].name == folder.name:  # unzipped into a folder of its own name
+        folder = inner[0]
     listing, skipped = {}, []
     for entry in files.entries(folder):
         if not entry.is_dir():

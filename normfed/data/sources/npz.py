@@ -1,6 +1,5 @@
 """Reads an `.npz` archive, never unpickling."""
 
-import re
 import zipfile
 import zlib
 from pathlib import Path
@@ -16,7 +15,7 @@ from normfed.errors import InputError
 _ROLES = {
     **dict.fromkeys(["x", "image", "images", "data", "features"], "x"),
     **dict.fromkeys(["y", "label", "labels", "target", "targets"], "y"),
-    **dict.fromkeys(["client", "clients"], "client"),
+    **dict.fromkeys(["client", "clients", "client_id", "client_ids"], "client"),
 }
 
 
@@ -44,22 +43,16 @@ def _match_keys(path: Path, keys: list[str]) -> dict[str, str]:
     """Maps `x_train` and the rest to the archive's own spelling, such as `train_images`."""
     found: dict[str, str] = {}
     for key in keys:
-        words = re.sub(r"([a-z])([A-Z])", r"\1_\2", key).lower().replace("-", "_").split("_")
-        splits = [split for word in words if (split := files.split_of(word))] or ["train"]
-        role = _ROLES.get("_".join(word for word in words if not files.split_of(word)))
-        if role and (other := found.setdefault(f"{role}_{splits[0]}", key)) != key:
+        role = _ROLES.get("_".join(word for word in files.words(key) if not files.split_of(word)))
+        split = files.split_of(key) or "train"
+        if role and (other := found.setdefault(f"{role}_{split}", key)) != key:
             raise InputError(f"{path} has both {other} and {key}; keep one, or rename the other.")
     if not {"x_train", "y_train"} <= found.keys():
         raise InputError(
             f"{path} needs arrays named x_train and y_train, but has: {abridge(keys) or 'none'}. "
             "Write it with numpy.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)."
         )
-    test = "test" if found.keys() & {"x_test", "y_test"} else "validation"
-    used = {
-        name.replace(test, "test"): key
-        for name, key in found.items()
-        if name.endswith(("train", test))
-    }
+    used = files.train_and_test(found)
     if unused := [key for key in keys if key not in used.values()]:
         logging.warning("Not using these arrays of %s: %s.", path, abridge(unused))
     return used

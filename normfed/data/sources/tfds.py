@@ -28,32 +28,30 @@ def load(
     """Returns the data set, which TFDS first downloads and prepares if it has to."""
     # TFDS's own default, worked out here because importing TFDS takes longer than a cached load.
     directory = directory or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
-    local = "://" not in directory
-    if local:
+    if "://" not in directory:
         directory = os.path.abspath(os.path.expanduser(directory))
-    folder = Path(directory, re.split("[/:]", name)[0])
+    version = metadata.version("tensorflow-datasets")  # it picks the data set's own version
+    source = f"tfds {version} {[name, directory, train_split, test_split, client_feature]}"
 
-    def prepared_files() -> list[str]:
-        return list(files.walk(folder)) if local and folder.is_dir() else []
-
-    def read() -> dict[str, np.ndarray]:
+    arrays = cache.Entry(source, _prepared_files(name, directory)).fetch()
+    if arrays is None:
         builder = _prepared_builder(name, directory, client_feature)
-        return _read(builder, train_split, test_split, client_feature)
-
-    if local and not prepared_files():
-        _prepared_builder(name, directory, client_feature)
-    if paths := prepared_files():
-        version = metadata.version("tensorflow-datasets")  # it picks the data set's version
-        source = f"tfds {version} {[name, directory, train_split, test_split, client_feature]}"
-        arrays = cache.cached(source, paths, read)
-    else:
-        arrays = read()
+        paths = _prepared_files(name, directory)
+        entry = cache.Entry(source, paths)
+        arrays = _read(builder, train_split, test_split, client_feature)
+        if paths:  # otherwise, as in a bucket, a change to the files would go unseen
+            entry.store(arrays)
 
     names = arrays.pop("label_names").tolist()
     dataset = from_arrays(**arrays, channel_axis=-1)
     if not names:
         return dataset
     return dataset._replace(class_names=tuple(names[int(code)] for code in dataset.class_names))
+
+
+def _prepared_files(name: str, directory: str) -> list[str]:
+    folder = Path(directory, name.partition(":")[0])  # name/config:version
+    return list(files.walk(folder)) if os.path.isdir(folder) else []
 
 
 def _builder(name: str, directory: str) -> Any:

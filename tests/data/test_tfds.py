@@ -1,0 +1,224 @@
+"""TFDS, offline: it prepares small data sets defined here, and real MNIST from local files."""
+
+import hashlib
+import importlib.util
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import requests
+import tensorflow_datasets as tfds
+
+from normfed import data
+from normfed.data import limits
+from normfed.errors import InputError
+
+needs_tensorflow = pytest.mark.skipif(
+    importlib.util.find_spec("tensorflow") is None,
+    reason='TFDS needs TensorFlow to prepare a data set: pip install ".[tensorflow]"',
+)
+
+X = np.random.default_rng(0).integers(0, 256, (30, 5, 6, 3), np.uint8)
+NAMES = ("zebra", "ant", "moth")
+
+
+class NormfedToy(tfds.core.GeneratorBasedBuilder):
+    """Example i has the image X[i], the label i % 3 and the writer i % 4."""
+
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self):
+        features = {
+            "photo": tfds.features.Image(shape=(None, None, 3)),
+            "species": tfds.features.ClassLabel(names=NAMES),
+            "writer": tfds.features.Text(),
+            "index": np.int64,
+        }
+        return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
+
+    def _split_generators(self, dl_manager):
+        return {
+            "train": self._generate_examples(range(20)),
+            "validation": self._generate_examples(range(20, 30)),
+            "unlabelled": self._generate_examples(range(3), labelled=False),
+            "ragged": self._generate_examples(range(3), ragged=True),
+        }
+
+    def _generate_examples(self, rows, labelled=True, ragged=False):
+        for i in rows:
+            photo, species = X[i, : i + 1] if ragged else X[i], i % 3 if labelled else -1
+            yield i, {"photo": photo, "species": species, "writer": f"w{i % 4}", "index": i}
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    def fail(*args, **kwargs):
+        raise requests.ConnectionError("no route to host")
+
+    monkeypatch.setattr(requests.Session, "request", fail)
+
+
+@pytest.fixture
+def toy(tmp_path):
+    return lambda **options: data.load("normfed_toy", directory=str(tmp_path), **options)
+
+
+def rows_of(split):
+    return np.array([[image.tobytes() for image in X].index(x.tobytes()) for x in split.x])
+
+
+def run_python(code):
+    result = subprocess.run([sys.executable, "-c", code], text=True, capture_output=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.split()
+
+
+@needs_tensorflow
+@pytest.mark.parametrize("file_format", ["tfrecord", "array_record"])
+def test_images_labels_and_clients_stay_together(toy, tmp_path, file_format):
+    if file_format == "array_record":
+        pytest.importorskip("array_record", reason="array_record exists only on Linux")
+        NormfedToy(data_dir=tmp_path, file_format=file_format).download_and_prepare()
+    for _ in "decoded", "cached":
+        train, test, names = toy(client_feature="writer")
+        assert names == NAMES
+        for split, expected in (train, range(20)), (test, range(20, 30)):
+            rows = rows_of(split)
+            assert sorted(rows) == list(expected)
+            np.testing.assert_array_equal(split.y, rows % 3)
+            np.testing.assert_array_equal(split.client, rows % 4)
+
+
+@needs_tensorflow
+def test_slices_select_what_tensorflow_reads(toy, tmp_path):
+    splits = {"train_split": "train[25%:75%]+validation[:2]", "test_split": "train[-3:]"}
+    dataset = toy(**splits)
+    for split, name in zip(dataset[:2], splits.values(), strict=True):
+        expected = NormfedToy(data_dir=tmp_path).as_dataset(name).as_numpy_iterator()
+        assert sorted(rows_of(split)) == sorted(example["index"] for example in expected)
+
+
+@needs_tensorflow
+def test_prepared_data_loads_without_tensorflow_and_cached_data_without_tfds(toy, tmp_path):
+    expected = data.fingerprint(toy())
+    printed = run_python(f"""
+import sys
+from importlib.machinery import PathFinder
+
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *args: None if name == "tensorflow" else find(name, *args)
+from normfed import data
+
+for train_split in "", "train[:100%]":  # only the first is in the cache
+    dataset = data.load("normfed_toy", directory={str(tmp_path)!r}, train_split=train_split)
+    print(data.fingerprint(dataset), "tensorflow_datasets" in sys.modules)
+""")
+    assert printed == [expected, "False", expected, "True"]
+
+
+@needs_tensorflow
+def test_cache_follows_data_prepared_anew(toy, tmp_path, monkeypatch):
+    before = toy()
+    shutil.rmtree(tmp_path / "normfed_toy")
+    monkeypatch.setitem(globals(), "X", 255 - X)
+    np.testing.assert_array_equal(toy().train.x, 255 - before.train.x)
+
+
+@needs_tensorflow
+def test_tensorflow_is_denied_the_gpu_before_it_prepares(toy, monkeypatch, tmp_path):
+    import tensorflow as tf
+
+    calls = []
+
+    def record(*args):
+        calls.append((*args, (tmp_path / "normfed_toy").exists()))
+
+    monkeypatch.setattr(tf.config, "set_visible_devices", record)
+    toy()
+    assert calls == [([], "GPU", False)]
+
+
+@needs_tensorflow
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"train_split": "trian"}, "data.train_split='trian'.*train, validation"),
+        ({"test_split": "train[oops]"}, "data.test_split"),
+        ({"test_split": "unlabelled"}, "without a label"),
+        ({"train_split": "ragged"}, "differ in size"),
+        ({"client_feature": "author"}, "data.client_feature='author'.*writer"),
+    ],
+)
+def test_unusable_choices(toy, options, cause):
+    with pytest.raises(InputError, match=cause):
+        toy(**options)
+
+
+@needs_tensorflow
+def test_oversized_split_is_refused(toy, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_BYTES", X.nbytes - 1)
+    with pytest.raises(InputError, match=r"data\.train_split.*the limit is"):
+        toy()
+
+
+@needs_tensorflow
+def test_truncated_shard_is_named(toy, tmp_path):
+    toy()
+    (shard,) = tmp_path.glob("normfed_toy/*/*-train.tfrecord*")
+    shard.write_bytes(shard.read_bytes()[:-10])
+    with pytest.raises(InputError, match=r"(?s)normfed_toy.*truncated"):
+        toy()
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("mnsit", "Similar names: mnist"),
+        ("data/my images", "not digits, an existing path or a TFDS data set"),
+        ("emnist/leters", "letters"),
+        ("imdb_reviews", "one image and one label"),
+    ],
+)
+def test_unusable_names(name, cause):
+    with pytest.raises(InputError, match=cause):
+        data.load(name)
+
+
+@pytest.mark.parametrize(
+    "name", ["mnist", "fashion_mnist", "emnist/letters", "cifar10", "cifar100", "svhn_cropped"]
+)
+def test_unprepared_data_without_tensorflow_gives_the_install_command(name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow", None)
+    with pytest.raises(InputError, match=r'pip install "\.\[tensorflow\]"'):
+        data.load(name)
+
+
+@needs_tensorflow
+def test_failed_download_says_what_to_do():
+    with pytest.raises(InputError, match=r"no route to host\n.*data\.directory") as refusal:
+        data.load("mnist")
+    assert len(str(refusal.value).splitlines()) == 2
+
+
+@needs_tensorflow
+def test_tfds_prepares_real_mnist(real_data, tmp_path, monkeypatch):
+    # TFDS takes files from downloads/manual in place of a download, if their checksums match.
+    manual = shutil.copytree(real_data / "mnist", tmp_path / "downloads/manual")
+    url_infos = tfds.builder_cls("mnist").url_infos
+    for url, info in list(url_infos.items()):
+        content = (manual / info.filename).read_bytes()
+        checksum = hashlib.sha256(content).hexdigest()
+        local = type(info)(tfds.core.utils.Size(len(content)), checksum, info.filename)
+        monkeypatch.setitem(url_infos, url, local)
+
+    dataset = data.load("mnist", directory=str(tmp_path), train_split="train[:2000]")
+
+    def examples(split):
+        return [(x.tobytes(), y) for x, y in zip(split.x, split.y.tolist(), strict=True)]
+
+    idx = data.load(real_data / "mnist")
+    assert dataset.train.x.shape == (2000, 28, 28, 1)
+    assert set(examples(dataset.train)) < set(examples(idx.train))
+    assert sorted(examples(dataset.test)) == sorted(examples(idx.test))
