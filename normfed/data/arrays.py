@@ -134,13 +134,17 @@ def _stored_type(xs: _Arrays) -> _Arrays:
     check_size(sum(x.size for x in xs.values()), "The data")
     if all(x.dtype == bool for x in xs.values()):
         xs = {key: x * np.uint8(255) for key, x in xs.items()}
-    if all(x.dtype.kind in "iu" and x.min() >= 0 and x.max() <= 255 for x in xs.values()):
+    if all(map(_fits_uint8, xs.values())):
         xs = {key: np.ascontiguousarray(x, np.uint8) for key, x in xs.items()}
     else:
         check_size(sum(4 * x.size for x in xs.values()), "The data")
         xs = {key: _finite_float32(key, x) for key, x in xs.items()}
     _warn_of_odd_range(xs["x_train"])
     return xs
+
+
+def _fits_uint8(x: np.ndarray) -> bool:
+    return x.dtype == np.uint8 or (x.dtype.kind in "iu" and x.min() >= 0 and x.max() <= 255)
 
 
 def _finite_float32(key: str, x: np.ndarray) -> np.ndarray:

@@ -122,6 +122,14 @@ def test_classes_without_a_test_folder_get_a_hold_out(tmp_path, prefix):
     assert (names, len(train.y), test.y.tolist()) == (("ship", "train"), 8, [0, 1])
 
 
+def test_class_names_may_contain_the_word_train_or_test(tmp_path):
+    names = ("bullet_train", "cat", "dog", "test tube")
+    for name in names:
+        for i in range(2):
+            save(tmp_path / f"{name}/{i}.png", X[i])
+    assert data.load(tmp_path).class_names == names
+
+
 @pytest.mark.parametrize(
     ("paths", "cause"),
     [
@@ -129,6 +137,7 @@ def test_classes_without_a_test_folder_get_a_hold_out(tmp_path, prefix):
         (["0.png", "1.png"], "no images in class folders"),
         (["train/0.png", "test/0.png", "other/0.png"], "no images in class folders"),
         (["test/a/0.png", "val/a/0.png"], "needs one train folder"),
+        (["cat/0.png", "dog/0.png", "test/0.png"], "needs one train folder"),
         (["train/a/0.png", "train_extra/a/0.png"], "needs one train folder"),
         (["cat/train/0.png", "dog/train/0.png"], "train folder of its own"),
     ],
@@ -164,10 +173,11 @@ def test_oversized_folder_is_refused_after_one_image(tmp_path):
         data.load(tmp_path)
 
 
-def test_second_load_decodes_nothing(tmp_path, monkeypatch):
+def test_later_loads_decode_nothing_and_may_be_written_to(tmp_path, monkeypatch):
     write(tmp_path)
     assert_loads(tmp_path)
     monkeypatch.delattr(Image, "open")
+    data.load(tmp_path).train.x[:] = 0
     assert_loads(tmp_path)
 
 

@@ -1,5 +1,6 @@
 """TFDS, offline: it prepares small data sets defined here, and real MNIST from local files."""
 
+import builtins
 import hashlib
 import importlib.util
 import shutil
@@ -77,12 +78,13 @@ def run_python(code):
 
 @needs_tensorflow
 @pytest.mark.parametrize("file_format", ["tfrecord", "array_record"])
-def test_images_labels_and_clients_stay_together(toy, tmp_path, file_format):
+def test_images_labels_and_clients_stay_together(toy, tmp_path, monkeypatch, file_format):
     if file_format == "array_record":
         pytest.importorskip("array_record", reason="array_record exists only on Linux")
         NormfedToy(data_dir=tmp_path, file_format=file_format).download_and_prepare()
     for _ in "decoded", "cached":
         train, test, names = toy(client_feature="writer")
+        monkeypatch.setattr(tfds, "builder", None)  # so the second load can only use the cache
         assert names == NAMES
         for split, expected in (train, range(20)), (test, range(20, 30)):
             rows = rows_of(split)
@@ -164,10 +166,11 @@ def test_oversized_split_is_refused(toy, monkeypatch):
 
 
 @needs_tensorflow
-def test_truncated_shard_is_named(toy, tmp_path):
+@pytest.mark.parametrize("pattern", ["*-train.tfrecord*", "dataset_info.json", "features.json"])
+def test_truncated_file_is_reported(toy, tmp_path, pattern):
     toy()
-    (shard,) = tmp_path.glob("normfed_toy/*/*-train.tfrecord*")
-    shard.write_bytes(shard.read_bytes()[:-10])
+    (path,) = tmp_path.glob(f"normfed_toy/*/{pattern}")
+    path.write_bytes(path.read_bytes()[:-10])
     with pytest.raises(InputError, match=r"(?s)normfed_toy.*truncated"):
         toy()
 
@@ -190,7 +193,14 @@ def test_unusable_names(name, cause):
     "name", ["mnist", "fashion_mnist", "emnist/letters", "cifar10", "cifar100", "svhn_cropped"]
 )
 def test_unprepared_data_without_tensorflow_gives_the_install_command(name, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tensorflow", None)
+    real_import = builtins.__import__
+
+    def import_all_but_tensorflow(module, *args, **kwargs):
+        if module == "tensorflow":
+            raise ModuleNotFoundError(module)
+        return real_import(module, *args, **kwargs)
+
+    monkeypatch.setattr(builtins, "__import__", import_all_but_tensorflow)
     with pytest.raises(InputError, match=r'pip install "\.\[tensorflow\]"'):
         data.load(name)
 

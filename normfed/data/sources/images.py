@@ -58,8 +58,12 @@ def _split_folders(folder: Path) -> dict[str, Path]:
     """Returns the folder of each split, or nothing if `folder` holds the classes itself."""
     inner = files.subfolders(folder)
     named = {path: split for path in inner if (split := files.split_of(path.name))}
-    # A lone `train` that holds only images, beside `car` and `ship`, is a class.
-    if len(set(named.values())) < 2 and not any(map(files.subfolders, named)):
+    # Among other classes, `train` or `test tube` with images straight inside is a class too.
+    could_be_classes = 2 * len(named) <= len(inner) and all(
+        not files.subfolders(path) and (split == "train" or len(files.words(path.name)) > 1)
+        for path, split in named.items()
+    )
+    if could_be_classes:
         for path in inner:
             if any(files.split_of(below.name) == "train" for below in files.subfolders(path)):
                 raise InputError(

@@ -21,6 +21,8 @@ from normfed.data.limits import check_size
 from normfed.data.sources import cache, files
 from normfed.errors import InputError
 
+_IF_DAMAGED = "If its files are truncated or damaged, delete them and TFDS will prepare it again."
+
 
 def load(
     name: str, directory: str, train_split: str, test_split: str, client_feature: str
@@ -59,9 +61,13 @@ def _builder(name: str, directory: str) -> Any:
 
     try:
         return tfds.builder(name, data_dir=directory)
-    except (tfds.core.DatasetNotFoundError, ValueError, TypeError, AssertionError) as error:
+    except Exception as error:  # TFDS has no one type for a bad name, nor for bad files
         known = tfds.list_builders(with_community_datasets=False)
         base = re.split("[/:]", name)[0]
+        if _prepared_files(name, directory):
+            raise InputError(
+                f"TFDS cannot open {name} in {directory}: {_summary(error)}\n{_IF_DAMAGED}"
+            ) from error
         if base in known:
             configs = list(tfds.builder_cls(base).builder_configs)
             detail = f"Its configs are: {abridge(configs, 20)}." if configs else _summary(error)
@@ -204,8 +210,7 @@ def _examples(builder: Any, split: str) -> Iterator[dict[str, Any]]:
                 yield info.features.deserialize_example_np(next(records))
     except Exception as error:  # from the file system, protobuf or an image decoder
         raise InputError(
-            f"Cannot read {builder.data_dir}: {_summary(error)}\n"
-            "If it is truncated or damaged, delete that folder and TFDS will prepare it again."
+            f"Cannot read {builder.data_dir}: {_summary(error)}\n{_IF_DAMAGED}"
         ) from error
 
 
