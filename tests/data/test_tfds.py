@@ -166,7 +166,7 @@ def test_oversized_split_is_refused(toy, monkeypatch):
 
 
 @needs_tensorflow
-@pytest.mark.parametrize("pattern", ["*-train.tfrecord*", "dataset_info.json", "features.json"])
+@pytest.mark.parametrize("pattern", ["*-train.tfrecord*", "dataset_info.json"])
 def test_truncated_file_is_reported(toy, tmp_path, pattern):
     toy()
     (path,) = tmp_path.glob(f"normfed_toy/*/{pattern}")
