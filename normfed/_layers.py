@@ -62,6 +62,8 @@ def running_moments(mean: jax.Array, var: jax.Array) -> Moments:
 
 def moving_average(running: Moments, batch: Moments, momentum: float) -> Moments:
     """Keeps the share `momentum` of the running moments; all, where the batch was empty."""
+    if isinstance(momentum, int | float) and not 0 <= momentum <= 1:
+        raise ValueError(f"momentum={momentum} is the share that is kept: use a value from 0 to 1.")
 
     def move(old: jax.Array, new: jax.Array) -> jax.Array:
         return jnp.where(batch.count > 0, momentum * old + (1 - momentum) * new, old)

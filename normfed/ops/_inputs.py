@@ -13,7 +13,8 @@ from normfed.ops._arguments import (
     output_dtype,
     widen,
 )
-from normfed.ops._moments import Moments, Reduction, per_channel_moments, variance
+from normfed.ops._moments import Moments, check_moments, per_channel_moments, variance
+from normfed.ops._reduction import Reduction
 
 
 def standardize(
@@ -44,13 +45,12 @@ def standardize(
       ddof: the variance divides by `count - ddof`.
     """
     check_not_negative(ddof=ddof)
+    check_moments("statistics", statistics)
     x = jnp.asarray(x)
     if channel_axis is None:
         channel_axis = tuple(range(-min(jnp.asarray(statistics.mean).ndim, x.ndim), 0))
     channel_axes = as_axes("channel_axis", channel_axis, x.shape)
     fitted = per_channel_moments("statistics", statistics, channel_axes, x.shape)
     var = variance(fitted, ddof)
-    # A spread far below the spacing of floats at the mean is rounding noise, not signal.
-    constant = jnp.sqrt(var) <= jnp.finfo(var.dtype).eps ** 1.5 * jnp.abs(fitted.mean)
     centered = Reduction((), as_mask(mask, x.shape)).valid(widen(x) - fitted.mean)
-    return (centered * lax.rsqrt(jnp.where(constant, 1, var))).astype(output_dtype(x))
+    return (centered * lax.rsqrt(jnp.where(var == 0, 1, var))).astype(output_dtype(x))

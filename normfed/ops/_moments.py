@@ -1,6 +1,6 @@
 """Count, mean and variance: of an array, across devices, and of a union of parts."""
 
-import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,13 +11,13 @@ from jax.typing import ArrayLike
 from normfed.ops._arguments import (
     Axes,
     AxisName,
-    IndexGroups,
     Shape,
     as_axes,
     as_mask,
     per_channel,
     widen,
 )
+from normfed.ops._reduction import Reduction, Spread, about_pivot, as_pivot, local_spread, square
 
 
 class Moments(NamedTuple):
@@ -34,38 +34,16 @@ class Moments(NamedTuple):
     var: jax.Array
 
 
-class Reduction(NamedTuple):
-    """Which values share a statistic: those along `axes`, under `mask`, on the named devices."""
+class Centered(NamedTuple):
+    """`x - mean` as `shifted - offset`, and the moments with the reduced axes kept.
 
-    axes: Shape
-    mask: jax.Array | None = None
-    axis_name: AxisName | None = None
-    axis_index_groups: IndexGroups | None = None
+    `shifted` is zero where masked. The small `offset` is left for the caller to add to its bias,
+    which spares the backward pass an array of the input's size.
+    """
 
-    def valid(self, x: jax.Array) -> jax.Array:
-        """Zeroes the masked values by selection, since a product would let a NaN through."""
-        return x if self.mask is None else jnp.where(self.mask, x, 0)
-
-    def across_devices(self, values: Any) -> Any:
-        if self.axis_name is None:
-            return values
-        return lax.psum(values, self.axis_name, axis_index_groups=self.axis_index_groups)
-
-    def local_sum(self, x: jax.Array) -> jax.Array:
-        return jnp.sum(x, self.axes, keepdims=True)
-
-    def size(self, shape: Shape) -> int:
-        """How many values share a statistic, masked ones included."""
-        return math.prod(shape[axis] for axis in self.axes) * self.across_devices(1)
-
-    def count(self, x: jax.Array) -> jax.Array:  # type: ignore[override]
-        """How many valid values share each statistic."""
-        dtype = jnp.finfo(x.dtype).dtype
-        if self.mask is None:
-            return jnp.full((1,) * x.ndim, float(self.size(x.shape)), dtype)
-        # Counting the mask before it is broadcast saves a pass over the data.
-        repeats = math.prod(x.shape[axis] for axis in self.axes if self.mask.shape[axis] == 1)
-        return self.across_devices(self.local_sum(self.mask).astype(dtype) * float(repeats))
+    shifted: jax.Array
+    offset: jax.Array
+    moments: Moments
 
 
 def moments(
@@ -93,7 +71,7 @@ def moments(
     """
     x = widen(x)
     over = Reduction(as_axes("axes", axes, x.shape), as_mask(mask, x.shape), axis_name)
-    return drop_axes(center(x, over)[1], over.axes)
+    return drop_axes(center(x, over).moments, over.axes)
 
 
 def pool_moments(stacked: Moments, axis: int = 0) -> Moments:
@@ -113,6 +91,7 @@ def pool_moments(stacked: Moments, axis: int = 0) -> Moments:
         weight per part. A part whose count is zero adds nothing, whatever else it holds.
       axis: the axis of the parts, which is dropped.
     """
+    check_moments("stacked", stacked)
     count, mean, var = (widen(field) for field in stacked)
     axes = as_axes("axis", axis, mean.shape)
     given = f"count {count.shape}, mean {mean.shape} and var {var.shape}"
@@ -128,42 +107,45 @@ def pool_moments(stacked: Moments, axis: int = 0) -> Moments:
         )
     count = jnp.broadcast_to(count, mean.shape)
     over = Reduction(axes, mask=count > 0)
-    total = over.local_sum(count)
-    share = count / jnp.where(total > 0, total, 1)
-
-    # As in `center`: a second pass takes the rounding error out of the mean.
-    rough = lax.stop_gradient(over.local_sum(share * over.valid(mean)))
-    shifted = over.valid(mean - rough)
-    error = over.local_sum(share * shifted)
-    pooled_var = over.local_sum(share * (over.valid(var) + square(shifted - error)))
-    return drop_axes(Moments(total, rough + error, pooled_var), axes)
-
-
-def center(x: jax.Array, over: Reduction) -> tuple[jax.Array, Moments]:
-    """`x` less its mean, zero where masked, and its moments with the reduced axes kept.
-
-    This is the corrected two-pass algorithm. The first pass finds a rough mean. The second takes
-    the moments of what is left, which lies around zero, so nothing cancels however large the
-    offset, and its mean is the first pass's rounding error. The result does not depend on the
-    rough mean, so no derivative of any order needs to pass through it.
-    """
-    count = over.count(x)
-    divisor = jnp.maximum(count, 1)
-    rough = over.across_devices(over.local_sum(over.valid(lax.stop_gradient(x)))) / divisor
-    shifted = over.valid(x - rough)
-    first, second = over.across_devices((over.local_sum(shifted), over.local_sum(square(shifted))))
-    error = first / divisor
-    var = second / divisor - square(error)
-    var = jnp.where(var < 0, 0, var)  # not `maximum`, which halves the derivative at 0
-    return over.valid(shifted - error), Moments(count, rough + error, var)
+    mean, var = over.valid(mean), over.valid(var)
+    pivot = lax.stop_gradient(mean)
+    total, pooled = _pool(
+        count,
+        Spread(pivot, mean - pivot, var),
+        lambda tree: jax.tree.map(lambda leaf: leaf.sum(axes, keepdims=True), tree),
+    )
+    return drop_axes(Moments(total, pooled.pivot + pooled.offset, pooled.var), axes)
 
 
-def about_zero(x: jax.Array, over: Reduction) -> tuple[jax.Array, Moments]:
+def center(x: jax.Array, over: Reduction) -> Centered:
+    """Takes the moments of `x`, on each device first and then pooled, and subtracts the mean."""
+    count, spread = over.local_count(x), local_spread(x, over)
+    if over.axis_name is not None:
+        count, spread = _pool(count, spread, over.across_devices)
+    pivot, offset, var = spread
+    return Centered(over.valid(x - pivot), offset, Moments(count, pivot + offset, var))
+
+
+def about_zero(x: jax.Array, over: Reduction) -> Centered:
     """Like `center` with the mean taken as zero, so that `var` is the mean square."""
-    count = over.count(x)
     x = over.valid(x)
-    mean_square = over.across_devices(over.local_sum(square(x))) / jnp.maximum(count, 1)
-    return x, Moments(count, jnp.zeros_like(mean_square), mean_square)
+    count, mean_square = over.local_count(x), over.local_mean(square(x))
+    if over.axis_name is not None:
+        count, total = over.across_devices((count, count * mean_square))
+        mean_square = total / jnp.maximum(count, 1)
+    zero = jnp.zeros_like(mean_square)
+    return Centered(x, zero, Moments(count, zero, mean_square))
+
+
+def _pool(count: jax.Array, parts: Spread, add: Callable[[Any], Any]) -> tuple[jax.Array, Spread]:
+    """Pools parts, given the way to `add` a tree of values over them: two sums in all."""
+    total, weighted = add((count, count * parts.pivot))
+    divisor = jnp.where(total > 0, total, 1)
+    pivot = as_pivot(weighted / divisor)
+    distance = jnp.where(count > 0, parts.pivot - pivot, 0) + parts.offset
+    share = count / divisor
+    offset, mean_square = add((share * distance, share * (parts.var + square(distance))))
+    return total, about_pivot(pivot, offset, mean_square)
 
 
 def variance(statistics: Moments, ddof: int) -> jax.Array:
@@ -174,10 +156,14 @@ def variance(statistics: Moments, ddof: int) -> jax.Array:
     return var * (1 + ddof / jnp.where(count > ddof, count - ddof, jnp.inf))
 
 
+def check_moments(name: str, given: Any) -> None:
+    if not isinstance(given, Moments):
+        raise TypeError(f"{name} is a {type(given).__name__}: pass Moments(count, mean, var).")
+
+
 def per_channel_moments(name: str, given: Moments, channel_axes: Shape, shape: Shape) -> Moments:
     """Checks moments that a caller gave, and shapes them to broadcast against the input."""
-    if not isinstance(given, tuple) or len(given) != len(Moments._fields):
-        raise TypeError(f"{name} is a {type(given).__name__}: pass Moments(count, mean, var).")
+    check_moments(name, given)
     return Moments(
         *(
             per_channel(f"{name}.{field}", value, channel_axes, shape)
@@ -189,10 +175,3 @@ def per_channel_moments(name: str, given: Moments, channel_axes: Shape, shape: S
 def drop_axes(kept: Moments, axes: Shape) -> Moments:
     """Drops the reduced axes, and gives the count the shape of the other two."""
     return Moments(*(jnp.broadcast_to(field, kept.mean.shape).squeeze(axes) for field in kept))
-
-
-def square(x: jax.Array) -> jax.Array:
-    """The squared magnitude, which is real for a complex `x` too."""
-    if jnp.iscomplexobj(x):
-        return jnp.square(x.real) + jnp.square(x.imag)
-    return jnp.square(x)

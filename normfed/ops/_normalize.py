@@ -1,6 +1,6 @@
 """The general normalizing function, which every activation norm and every layer calls."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +20,13 @@ from normfed.ops._arguments import (
 )
 from normfed.ops._moments import (
     Moments,
-    Reduction,
     about_zero,
     center,
     drop_axes,
     per_channel_moments,
     variance,
 )
+from normfed.ops._reduction import Reduction
 
 
 class Layout(NamedTuple):
@@ -99,28 +99,38 @@ def normalize(
         raise _single_value_error(shape, layout)
 
     if statistics is None:
-        y, used = center(x, over) if layout.subtract_mean else about_zero(x, over)
+        shifted, offset, used = center(x, over) if layout.subtract_mean else about_zero(x, over)
         var = variance(used, ddof)
         if mask is not None:
             var = jnp.where(used.count > 0, var, 1)  # finite with epsilon=0 too
     else:
         used = per_channel_moments("statistics", statistics, layout.channel_axes, shape)
-        y, var = over.valid(x - used.mean), variance(used, ddof)
+        shifted, var = over.valid(x - used.mean), variance(used, ddof)
 
-    # The factors meet each other first, while they are small.
     factor = lax.rsqrt(var + epsilon)
+    shift = -offset * factor if statistics is None and layout.subtract_mean else None
     if renorm is not None:
         running = per_channel_moments("running", renorm.running, layout.channel_axes, shape)
         running_factor = lax.rsqrt(variance(running, ddof) + epsilon)
-        r = jnp.clip(running_factor / factor, 1 / renorm.r_max, renorm.r_max)
-        d = jnp.clip((used.mean - running.mean) * running_factor, -renorm.d_max, renorm.d_max)
+        r_max, d_max = jnp.asarray(renorm.r_max), jnp.asarray(renorm.d_max)
+        r = jnp.clip(running_factor / factor, 1 / r_max, r_max)
+        d = jnp.clip((used.mean - running.mean) * running_factor, -d_max, d_max)
         r, d = lax.stop_gradient((r, d))
-        factor, shift = factor * r, d if scale is None else d * scale
-        bias = shift if bias is None else shift + bias
-    y = y * (factor if scale is None else factor * scale)
-    if bias is not None:
-        y = y + bias
-    return y.reshape(shape).astype(dtype), drop_axes(used, axes)
+        factor, shift = factor * r, _affine(shift, r, d)
+
+    if scale is not None and jnp.broadcast_shapes(factor.shape, scale.shape) == x.shape:
+        y = _affine(_affine(shifted, factor, shift), scale, bias)
+    else:  # the two maps are small: composed first, they touch the data once, backward too
+        y = _affine(shifted, _affine(factor, scale, None), _affine(shift, scale, bias))
+    return over.valid(y).reshape(shape).astype(dtype), drop_axes(used, axes)
+
+
+def _affine(x: jax.Array | None, scale: jax.Array | None, bias: jax.Array | None) -> Any:
+    """`x * scale + bias`, where a missing `x` or `bias` is 0 and a missing `scale` is 1."""
+    if x is None:
+        return bias
+    x = x if scale is None else x * scale
+    return x if bias is None else x + bias
 
 
 def _split(a: jax.Array, axis: int, num_groups: int) -> jax.Array:

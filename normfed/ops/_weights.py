@@ -14,7 +14,8 @@ from normfed.ops._arguments import (
     per_channel,
     widen,
 )
-from normfed.ops._moments import Reduction, center, variance
+from normfed.ops._moments import center, variance
+from normfed.ops._reduction import Reduction
 
 
 def weight_standardization(
@@ -59,7 +60,7 @@ def weight_standardization(
             f"kernel has shape {kernel.shape}: with channel_axis={channel_axis} each output has a "
             "single element, which standardizing would erase. Use a fan-in of 2 or more."
         )
-    centered, statistics = center(widen(kernel), over)
+    shifted, offset, statistics = center(widen(kernel), over)
     var = jnp.where(statistics.count > 0, variance(statistics, ddof), 1)
     if rho is None:
         factor = lax.rsqrt(jnp.maximum(jnp.maximum(statistics.count, 1) * var, epsilon))
@@ -67,4 +68,4 @@ def weight_standardization(
         factor = rho * lax.rsqrt(jnp.maximum(var, epsilon))
     if gain is not None:
         factor = factor * per_channel("gain", gain, channel_axes, kernel.shape)
-    return (centered * factor).astype(output_dtype(kernel))
+    return (over.valid(shifted - offset) * factor).astype(output_dtype(kernel))
