@@ -1,0 +1,254 @@
+"""Flax NNX layers over `normfed.ops`.
+
+`BatchNorm`, `LayerNorm`, `InstanceNorm`, `GroupNorm` and `RMSNorm` subclass Flax's layers and
+replace only the computation, so arguments, defaults, variables and dtypes are Flax's.
+`use_fast_variance` is accepted and ignored. A half-precision `dtype` rounds only the output:
+`promote_dtype` is asked for float32 instead.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.nnx.nn.dtypes import canonicalize_dtype
+from jax import lax
+from jax.typing import ArrayLike
+
+from normfed import _layers, ops
+from normfed.ops._activations import batch_layout, instance_layout
+from normfed.ops._arguments import Shape, wide_dtype
+from normfed.ops._normalize import Layout, normalize
+
+__all__ = [
+    "BatchNorm",
+    "BatchRenorm",
+    "FeatureNorm",
+    "GroupNorm",
+    "InstanceNorm",
+    "LayerNorm",
+    "RMSNorm",
+    "StandardizedConv",
+    "StandardizedLinear",
+]
+
+
+class BatchNorm(nnx.BatchNorm):
+    """`flax.nnx.BatchNorm`, with exact masks.
+
+    Under `axis_name` each device weighs as much as it has valid values, and a fully masked batch
+    leaves the running statistics as they are.
+    """
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        use_running_average: bool | None = None,
+        *,
+        mask: ArrayLike | None = None,
+    ) -> jax.Array:
+        return _batch_norm(self, jnp.asarray(x), use_running_average, mask)
+
+
+class BatchRenorm(nnx.BatchNorm):
+    """`ops.batch_renorm` as a layer, with the arguments and variables of `BatchNorm`.
+
+    It starts as batch norm, and its limits open linearly as the `BatchStat` `steps` counts up.
+
+    Args:
+      r_max: the final limit on the correction of the standard deviation.
+      d_max: the final limit on the correction of the mean.
+      ramp_steps: the training steps until the limits are final; 0 for no ramp.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        r_max: float = 3.0,
+        d_max: float = 5.0,
+        ramp_steps: int = 1000,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(num_features, **kwargs)
+        self.r_max, self.d_max, self.ramp_steps = r_max, d_max, ramp_steps
+        self.steps = nnx.BatchStat(jnp.zeros((), jnp.float32))
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        use_running_average: bool | None = None,
+        *,
+        mask: ArrayLike | None = None,
+    ) -> jax.Array:
+        return _batch_norm(self, jnp.asarray(x), use_running_average, mask, self.steps)
+
+
+class LayerNorm(nnx.LayerNorm):
+    """`flax.nnx.LayerNorm`. Unlike `ops.layer_norm`, it reduces only the last axis by default."""
+
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+        x = jnp.asarray(x)
+        return _normalize(self, x, _layers.layer_layout(self, x.shape), mask)[0]
+
+
+class RMSNorm(nnx.RMSNorm):
+    """`flax.nnx.RMSNorm`. Unlike `ops.rms_norm`, it reduces only the last axis by default."""
+
+    def __call__(self, x: ArrayLike, mask: ArrayLike | None = None) -> jax.Array:
+        x = jnp.asarray(x)
+        layout = _layers.layer_layout(self, x.shape, subtract_mean=False)
+        return _normalize(self, x, layout, mask)[0]
+
+
+class InstanceNorm(nnx.InstanceNorm):
+    """`flax.nnx.InstanceNorm`. It raises on 1x1 maps, where it would erase its input."""
+
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+        x = jnp.asarray(x)
+        layout = instance_layout("feature_axes", self.feature_axes, x.shape)
+        return _normalize(self, x, layout, mask)[0]
+
+
+class GroupNorm(nnx.GroupNorm):
+    """`flax.nnx.GroupNorm`, for any `reduction_axes` and a mask of any shape that broadcasts."""
+
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+        x = jnp.asarray(x)
+        layout = _layers.group_layout(self.reduction_axes, self.num_groups, x.shape)
+        return _normalize(self, x, layout, mask)[0]
+
+
+class FeatureNorm(nnx.Module):
+    """`ops.feature_norm` over the last axis. It has no variables."""
+
+    def __init__(self, *, epsilon: float = 1e-6) -> None:
+        self.epsilon = epsilon
+
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+        return ops.feature_norm(x, mask=mask, epsilon=self.epsilon)
+
+
+class StandardizedConv(nnx.Conv):
+    """`flax.nnx.Conv` with `ops.weight_standardization`. The stored `kernel` stays raw.
+
+    Args:
+      rho: None for FedWon's form, with a learned `gain` per output channel; a number for FedWS's.
+    """
+
+    def __init__(self, *args: Any, rho: float | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.rho, self.gain = rho, _gain(self, rho)
+
+    def __call__(self, inputs: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
+        return nnx.Conv.__call__(_standardized(self, self.mask), inputs, *args, **kwargs)
+
+
+class StandardizedLinear(nnx.Linear):
+    """`flax.nnx.Linear` with a standardized kernel, as in `StandardizedConv`."""
+
+    def __init__(self, *args: Any, rho: float | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.rho, self.gain = rho, _gain(self, rho)
+
+    def __call__(self, inputs: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
+        return nnx.Linear.__call__(_standardized(self), inputs, *args, **kwargs)
+
+
+def _value(variable: nnx.Variable | None) -> jax.Array | None:
+    return None if variable is None else variable[...]
+
+
+def _promote(layer: Any, *arrays: Any) -> Any:
+    """Flax's promotion, but never down to half precision, which would spoil the statistics."""
+    dtype = None if layer.dtype is None else wide_dtype(layer.dtype)
+    return layer.promote_dtype(arrays, dtype=dtype)
+
+
+def _normalize(
+    layer: Any, x: jax.Array, layout: Layout, mask: ArrayLike | None
+) -> tuple[jax.Array, ops.Moments]:
+    if isinstance(layer, nnx.RMSNorm):
+        (x, scale), bias = _promote(layer, x, _value(layer.scale)), None
+    else:
+        x, scale, bias = _promote(layer, x, _value(layer.scale), _value(layer.bias))
+    return _apply(layer, x, scale, bias, layout, mask)
+
+
+def _apply(
+    layer: Any, x: jax.Array, scale: Any, bias: Any, layout: Layout, mask: Any, **options: Any
+) -> tuple[jax.Array, ops.Moments]:
+    # NNX stores scale and bias flat, even with several feature axes.
+    channels = tuple(x.shape[axis] for axis in layout.channel_axes)
+    scale, bias = (_unflatten(a, channels, x.shape) for a in (scale, bias))
+    return normalize(
+        x,
+        scale,
+        bias,
+        layout,
+        epsilon=layer.epsilon,
+        mask=mask,
+        axis_name=layer.axis_name,
+        axis_index_groups=layer.axis_index_groups,
+        dtype=canonicalize_dtype(x, scale, bias, dtype=layer.dtype),
+        **options,
+    )
+
+
+def _unflatten(flat: jax.Array | None, channels: Shape, shape: Shape) -> Any:
+    if flat is None:
+        return None
+    if flat.size != math.prod(channels):
+        raise ValueError(
+            f"num_features={flat.size} does not fit an input of shape {shape}, which has "
+            f"{math.prod(channels)} features. Pass that number, or name the axis that has them."
+        )
+    return flat.reshape(channels)
+
+
+def _batch_norm(
+    layer: nnx.BatchNorm,
+    x: jax.Array,
+    use_running_average: bool | None,
+    mask: ArrayLike | None,
+    steps: nnx.BatchStat | None = None,
+) -> jax.Array:
+    """Batch norm with its running statistics; batch renormalization if there are `steps`."""
+    inference = layer.use_running_average if use_running_average is None else use_running_average
+    if inference is None:
+        raise ValueError(
+            "use_running_average=None in both the constructor and the call. Pass True or False to "
+            "one of them, or call model.train() or model.eval()."
+        )
+    layout = batch_layout("axis", layer.axis, x.shape)
+    channels = tuple(x.shape[axis] for axis in layout.channel_axes)
+    variables = (layer.mean, layer.var, layer.scale, layer.bias)
+    x, mean, var, scale, bias = _promote(layer, x, *map(_value, variables))
+    running = _layers.running_moments(*(_unflatten(a, channels, x.shape) for a in (mean, var)))
+    if inference:
+        return _apply(layer, x, scale, bias, layout, mask, statistics=running)[0]
+
+    renorm = None if steps is None else _layers.ramped_renorm(layer, running, steps[...])
+    y, batch = _apply(layer, x, scale, bias, layout, mask, renorm=renorm)
+    batch = jax.tree.map(jnp.ravel, lax.stop_gradient(batch))
+    stored = _layers.running_moments(layer.mean[...], layer.var[...])
+    _, layer.mean[...], layer.var[...] = _layers.moving_average(stored, batch, layer.momentum)
+    if steps is not None:
+        steps[...] = _layers.count_step(steps[...], batch)
+    return y
+
+
+def _gain(layer: nnx.Conv | nnx.Linear, rho: float | None) -> Any:
+    if rho is not None:
+        return nnx.data(None)
+    return nnx.Param(jnp.ones(layer.out_features, layer.param_dtype))
+
+
+def _standardized(layer: Any, mask: ArrayLike | None = None) -> Any:
+    """A copy of the layer that holds the standardized kernel, for Flax's own `__call__`."""
+    copy = nnx.clone(layer)
+    copy.kernel = nnx.Param(
+        ops.weight_standardization(layer.kernel[...], _value(layer.gain), rho=layer.rho, mask=mask)
+    )
+    return copy
