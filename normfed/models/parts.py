@@ -1,0 +1,36 @@
+"""What the models share: initialization, the last layer and the check of the input."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+
+from normfed.errors import InputError
+from normfed.models.norms import Norm
+
+
+def torch_default(fan_in: int) -> dict[str, Any]:
+    """A layer's initializers as in PyTorch: kernel and bias uniform on +-1/sqrt(fan_in)."""
+    bound = fan_in**-0.5
+
+    def uniform(key: jax.Array, shape: tuple[int, ...], dtype: type = float) -> jax.Array:
+        return jax.random.uniform(key, shape, dtype, -bound, bound)
+
+    return {"kernel_init": uniform, "bias_init": uniform}
+
+
+def check_images(x: jax.Array, model: str, smallest: int) -> None:
+    if x.ndim != 4:
+        raise InputError(
+            f"model.name={model} needs images (height, width, channels), but the examples have "
+            f"shape {x.shape[1:]}. Use model.name=mlp."
+        )
+    if min(x.shape[1:3]) < smallest:
+        raise InputError(
+            f"model.name={model} needs images of at least {smallest}x{smallest}, but these are "
+            f"{x.shape[1]}x{x.shape[2]}. small_cnn takes 4x4 and up, and mlp takes any shape."
+        )
+
+
+def classify(x: jax.Array, num_classes: int, norm: Norm) -> jax.Array:
+    return nn.Dense(num_classes, name="classifier", **torch_default(x.shape[-1]))(norm.features(x))

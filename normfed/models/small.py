@@ -1,0 +1,59 @@
+"""The models that train in seconds on a CPU."""
+
+import flax.linen as nn
+import jax
+
+from normfed.convolution import max_pool_2x2
+from normfed.models.norms import Norm
+from normfed.models.parts import check_images, classify, torch_default
+
+
+class MLP(nn.Module):
+    """Two hidden layers of 200 units (McMahan et al. 2017). Takes examples of any shape."""
+
+    num_classes: int
+    norm: Norm = Norm()
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        x = x.reshape(len(x), -1)
+        for i in (1, 2):
+            x = self.norm.dense(200, name=f"dense{i}", **torch_default(x.shape[-1]))(x)
+            x = nn.relu(self.norm(x, train, groups=4, name=f"norm{i}"))
+        return classify(x, self.num_classes, self.norm)
+
+
+class SmallCNN(nn.Module):
+    """Two padded 3x3 convolutions of 16 and 32 channels, each pooled, and a classifier."""
+
+    num_classes: int
+    norm: Norm = Norm()
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        check_images(x, "small_cnn", 4)
+        for i, channels in enumerate((16, 32), 1):
+            init = torch_default(9 * x.shape[-1])
+            x = self.norm.conv(channels, (3, 3), name=f"conv{i}", **init)(x)
+            x = max_pool_2x2(nn.relu(self.norm(x, train, groups=4, name=f"norm{i}")))
+        return classify(x.reshape(len(x), -1), self.num_classes, self.norm)
+
+
+class CNN(nn.Module):
+    """The LeNet-like network of Du et al. 2022: 62,006 parameters on CIFAR-10 without norms."""
+
+    num_classes: int
+    norm: Norm = Norm()
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        check_images(x, "cnn", 16)
+        for i, (channels, groups) in enumerate([(6, 2), (16, 4)], 1):
+            init = torch_default(25 * x.shape[-1])
+            x = self.norm.conv(channels, (5, 5), padding="VALID", name=f"conv{i}", **init)(x)
+            x = max_pool_2x2(nn.relu(self.norm(x, train, groups=groups, name=f"norm{i}")))
+        x = x.reshape(len(x), -1)
+        x = self.norm.dense(120, name="dense1", **torch_default(x.shape[-1]))(x)
+        x = nn.relu(self.norm(x, train, groups=4, name="norm3"))
+        x = nn.relu(nn.Dense(84, name="dense2", **torch_default(120))(x))
+        return classify(x, self.num_classes, self.norm)
