@@ -1,0 +1,38 @@
+"""Which clients train in a round, and on which batches.
+
+Everything here is a function of (seed, round, client id), so a run needs no sampler state to
+resume, and neither the model nor the number of devices changes what a client sees.
+"""
+
+import numpy as np
+
+# Streams that keep draws from one seed independent of each other.
+_COHORT, _BATCHES, _PROBE = range(3)
+
+
+def sample_cohort(seed: int, round: int, num_clients: int, size: int) -> np.ndarray:
+    """Returns `size` different client ids, in ascending order."""
+    rng = np.random.default_rng([seed, _COHORT, round])
+    return np.sort(rng.choice(num_clients, size, replace=False))
+
+
+def client_batches(
+    seed: int, round: int, client: int, examples: np.ndarray, batch_size: int, epochs: int
+) -> np.ndarray:
+    """Returns one row of example indices for each local step, reshuffled every epoch."""
+    rng = np.random.default_rng([seed, _BATCHES, round, client])
+    return np.concatenate([as_rows(rng.permutation(examples), batch_size) for _ in range(epochs)])
+
+
+def sample_probe(seed: int, clients: list[np.ndarray], size: int) -> np.ndarray:
+    """Returns up to `size` of all the clients' examples: the batch that they are compared on."""
+    examples = np.concatenate(clients)
+    rng = np.random.default_rng([seed, _PROBE])
+    return rng.choice(examples, min(size, len(examples)), replace=False)
+
+
+def as_rows(indices: np.ndarray, width: int) -> np.ndarray:
+    """Cuts indices into rows. The last is filled up with -1."""
+    rows = np.full((-(-len(indices) // width), width), -1, np.int32)
+    rows.reshape(-1)[: len(indices)] = indices
+    return rows

@@ -1,0 +1,134 @@
+"""Scores a model on test data, with the batches shared out over the devices."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from normfed.data.schedule import as_rows
+from normfed.federated.algorithm import Algorithm, Context
+from normfed.federated.batches import Examples, fold, gather
+from normfed.federated.federation import Federation, State
+from normfed.federated.model import Model
+from normfed.federated.policies.base import where
+from normfed.federated.variables import Path, Variables, flatten
+from normfed.ops import Moments
+
+_ROWS = 8  # batches a device gets in one call: few enough to keep one shape for any amount of work
+
+
+class Score(NamedTuple):
+    """Mean loss and accuracy: numbers for the global model, arrays for clients."""
+
+    loss: Any
+    accuracy: Any
+
+
+class _Row(NamedTuple):
+    """One batch to score."""
+
+    indices: Any
+    client: Any
+    number: Any  # among its owner's batches
+    seed: Any
+    batch_statistics: Any
+    private: Variables
+
+
+class Evaluator:
+    """Scores a federation's classifier. Batches do not depend on the number of devices."""
+
+    def __init__(self, federation: Federation, batch_size: int = 128) -> None:
+        self._devices, self._batch_size = federation.devices, batch_size
+        score = functools.partial(_score_rows, federation.model, federation.algorithm)
+        self._score_rows = self._devices.pmap(score)
+
+    def place(self, x: np.ndarray, y: np.ndarray) -> Examples:
+        """Puts test examples on the devices."""
+        return self._devices.replicate(Examples(x, y))
+
+    def score(
+        self, variables: Mapping[str, Any], examples: Examples, *, batch_statistics: bool = False
+    ) -> Score:
+        """Scores every example once, in inference mode or with each batch's own statistics."""
+        everything = {-1: np.arange(examples.y.shape[1])}
+        score = self._score(flatten(variables), examples, everything, {}, 0, batch_statistics)
+        return Score(*(float(value[0]) for value in score))
+
+    def score_clients(
+        self,
+        variables: Mapping[str, Any],
+        state: State,
+        examples: Examples,
+        test_sets: Mapping[int, np.ndarray],
+        seed: int = 0,
+    ) -> Score:
+        """Scores each client of `test_sets`, in that order, on its own indices into `examples`.
+
+        A client that has trained uses its private variables; any other uses `variables`.
+        """
+        private = {i: state.clients[i].variables for i in test_sets if i in state.clients}
+        return self._score(flatten(variables), examples, test_sets, private, seed, False)
+
+    def _score(
+        self,
+        variables: Variables,
+        examples: Examples,
+        test_sets: Mapping[int, np.ndarray],
+        private: Mapping[int, Variables],
+        seed: int,
+        batch_statistics: bool,
+    ) -> Score:
+        keys = variables.keys() & next(iter(private.values()), {}).keys()
+        rows, owners = [], []
+        for owner, (client, indices) in enumerate(test_sets.items()):
+            own = {key: private.get(client, variables)[key] for key in keys}
+            # Test files are often sorted by class, which batch statistics would give away.
+            shuffled = np.random.default_rng(0).permutation(indices)
+            for number, batch in enumerate(as_rows(shuffled, self._batch_size)):
+                rows.append(_Row(batch, client, number, np.uint32(seed), batch_statistics, own))
+                owners.append(owner)
+        sums = self._run(self._devices.replicate(variables), examples, rows)
+        loss, correct, count = (np.bincount(owners, each, len(test_sets)) for each in sums.T)
+        count = np.where(count > 0, count, np.nan)
+        return Score(loss / count, correct / count)
+
+    def _run(self, variables: Variables, examples: Examples, rows: Sequence[_Row]) -> np.ndarray:
+        """Returns each row's sum of losses, correct answers and examples."""
+        devices = len(self._devices)
+        pending = []
+        for start in range(0, len(rows), devices * _ROWS):
+            chunk = list(rows[start : start + devices * _ROWS])
+            empty = chunk[0]._replace(indices=np.full(self._batch_size, -1, np.int32))
+            chunk += [empty] * (devices * _ROWS - len(chunk))
+            # Rows are dealt out in turn, so that a short last chunk still uses every device.
+            stacked = jax.tree.map(
+                lambda *x: np.reshape(x, (_ROWS, devices, *np.shape(x[0]))).swapaxes(0, 1), *chunk
+            )
+            pending.append(self._score_rows(variables, examples, self._devices.scatter(stacked)))
+        sums = [part.swapaxes(0, 1).reshape(-1, 3) for part in self._devices.gather(pending)]
+        return np.concatenate([*sums, np.zeros((0, 3))])[: len(rows)]
+
+
+def _score_rows(
+    model: Model, algorithm: Algorithm, variables: Variables, examples: Examples, rows: _Row
+) -> jax.Array:
+    def score(row: _Row) -> jax.Array:
+        def choose(path: Path, batch: Moments, running: Moments) -> tuple[Moments, Moments]:
+            return where(row.batch_statistics, batch, running), running
+
+        context = Context(False, row.seed, row.client, fold(row.seed, 0, row.client, row.number))
+        x, y, mask = gather(examples, row.indices, algorithm, context)
+        logits = model.apply(variables | row.private, x, mask, choose=choose).logits
+        values = jnp.stack([algorithm.loss(logits, y), logits.argmax(-1) == y, mask])
+        return jnp.where(mask[None], values, 0).sum(1)
+
+    return lax.map(lambda row: lax.cond(row.indices[0] >= 0, score, _nothing, row), rows)
+
+
+def _nothing(row: _Row) -> jax.Array:
+    return jnp.zeros(3)

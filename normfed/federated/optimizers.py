@@ -1,0 +1,71 @@
+"""Client and server optimizers, as optax transformations."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from normfed.errors import choose
+
+SERVER_OPTIMIZERS = ("sgd", "momentum", "adam", "yogi", "adagrad")
+
+_INITIAL_SECOND_MOMENT = 1e-6
+
+
+def client_sgd(
+    learning_rate: ArrayLike, momentum: float = 0, weight_decay: float = 0, clip_norm: float = 0
+) -> optax.GradientTransformation:
+    """SGD in PyTorch's order: clip the gradient's global norm, add decay, then momentum."""
+    return optax.chain(
+        optax.clip_by_global_norm(clip_norm) if clip_norm else optax.identity(),
+        optax.add_decayed_weights(weight_decay) if weight_decay else optax.identity(),
+        optax.sgd(learning_rate, momentum or None),
+    )
+
+
+def server_optimizer(
+    name: str,
+    learning_rate: float,
+    momentum: float = 0.9,
+    beta2: float = 0.99,
+    epsilon: float = 1e-3,
+) -> optax.GradientTransformation:
+    """An optimizer whose gradient is minus the clients' mean update. `sgd` at 1 is FedAvg.
+
+    The adaptive ones follow Reddi et al. 2021: the step is `m / (sqrt(v) + epsilon)`, `v` starts at
+    1e-6, and there is no bias correction.
+    """
+    transforms = (
+        optax.identity(),
+        optax.trace(momentum),
+        _as_published(optax.scale_by_adam(momentum, beta2, epsilon)),
+        _as_published(optax.scale_by_yogi(momentum, beta2, epsilon)),
+        _scale_by_adagrad(epsilon),
+    )
+    scale = choose("server.optimizer", name, dict(zip(SERVER_OPTIMIZERS, transforms, strict=True)))
+    return optax.chain(scale, optax.scale_by_learning_rate(learning_rate))
+
+
+def _as_published(adam_like: optax.GradientTransformation) -> optax.GradientTransformation:
+    def init(params: Any) -> optax.ScaleByAdamState:
+        return optax.ScaleByAdamState(
+            count=jnp.array(2**30),  # so late a step that optax's bias correction is exactly 1
+            mu=optax.tree.zeros_like(params),
+            nu=optax.tree.full_like(params, _INITIAL_SECOND_MOMENT),
+        )
+
+    return optax.GradientTransformation(init, adam_like.update)
+
+
+def _scale_by_adagrad(epsilon: float) -> optax.GradientTransformation:
+    """optax's Adagrad puts epsilon under the root, where 1e-3 would act as 0.03."""
+    squares = optax.scale_by_rss(_INITIAL_SECOND_MOMENT)
+
+    def update(gradient: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        _, state = squares.update(gradient, state)
+        scaled = jax.tree.map(lambda g, v: g / (v**0.5 + epsilon), gradient, state.sum_of_squares)
+        return scaled, state
+
+    return optax.GradientTransformation(squares.init, update)

@@ -1,0 +1,19 @@
+from normfed.errors import InputError
+from normfed.federated.layers import Layers
+from normfed.federated.policies.base import Policy
+from normfed.federated.variables import Variables
+
+
+def fedbn() -> Policy:
+    """FedBN (Li et al. 2021): each client keeps its norm layers whole, whatever their kind."""
+
+    def private(variables: Variables, layers: Layers) -> Variables:
+        kept = {key: value for key, value in variables.items() if key[1:-1] in layers.norms}
+        if not kept:
+            raise InputError(
+                "The policy fedbn keeps the normalization layers' variables with each client, but "
+                "this model has none, so it would be plain FedAvg. Add a norm, or use average."
+            )
+        return kept
+
+    return Policy(private=private, needs_statistics=False)

@@ -1,0 +1,47 @@
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from normfed.federated.layers import Layers
+from normfed.federated.policies.base import Cohort, Policy, Step, mix
+from normfed.federated.variables import LEARNED, Statistics, Variables
+from normfed.ops import Moments
+
+
+class HybridState(NamedTuple):
+    statistics: Statistics  # the global ones that training blends in
+    measured: jax.Array  # false until the first measurement replaces the initial values
+
+
+def hybrid(hybrid_rate: float = 0.002) -> Policy:
+    """HBN (Chen et al. 2025): each client learns a blend of batch and global statistics.
+
+    It normalizes with `a * batch + (1 - a) * global`, where `a = sigmoid(blend)` per channel.
+    Evaluation uses the statistics measured for the new weights.
+
+    Args:
+      hybrid_rate: how far a round moves the global statistics toward those measured for the
+        weights that the clients received.
+    """
+
+    def init(statistics: Statistics) -> HybridState:
+        return HybridState(statistics, jnp.array(False))
+
+    def private(variables: Variables, layers: Layers) -> Variables:
+        return {
+            (LEARNED, *path, "blend"): jnp.zeros_like(variables["batch_stats", *path, "mean"])
+            for path in layers.momentum
+        }
+
+    def normalize(step: Step, state: HybridState) -> tuple[Moments, Moments]:
+        share_of_batch = jax.nn.sigmoid(step.learned["blend"])
+        return mix(step.batch, state.statistics[step.path], share_of_batch), step.running
+
+    def aggregate(cohort: Cohort, state: HybridState) -> tuple[Statistics, HybridState]:
+        measured = cohort.measure(cohort.old_variables)
+        keep = jnp.where(state.measured, 1 - hybrid_rate, 0)
+        moved = {path: mix(old, measured[path], keep) for path, old in state.statistics.items()}
+        return cohort.measure(cohort.new_variables), HybridState(moved, jnp.array(True))
+
+    return Policy(normalize, aggregate, init, private)

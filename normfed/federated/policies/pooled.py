@@ -1,0 +1,17 @@
+from typing import Any
+
+from normfed import ops
+from normfed.federated.policies.base import Cohort, Policy
+from normfed.federated.variables import Statistics
+
+
+def pooled() -> Policy:
+    """The server pools the running statistics, which keeps the variance between clients.
+
+    m = sum(p_k m_k),  v = sum(p_k (v_k + (m_k - m)^2))
+    """
+
+    def aggregate(cohort: Cohort, state: Any) -> tuple[Statistics, Any]:
+        return {path: ops.pool_moments(each) for path, each in cohort.clients.items()}, state
+
+    return Policy(aggregate=aggregate)

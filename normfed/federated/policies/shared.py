@@ -1,0 +1,28 @@
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from normfed import ops
+from normfed.federated.policies.base import Cohort, Policy, Step, mix
+from normfed.federated.variables import Statistics
+
+
+def shared() -> Policy:
+    """FBN (Guerraoui et al. 2024): every client normalizes with the global running statistics.
+
+    The server makes one running update a round, with the pooled moments of all the batches.
+    """
+
+    def normalize(step: Step, state: Any) -> tuple[ops.Moments, ops.Moments]:
+        # The running count starts each round at zero, so this pools just this round's batches.
+        both = jax.tree.map(lambda a, b: jnp.stack([a, b]), step.running, step.batch)
+        return step.received, ops.pool_moments(both)
+
+    def aggregate(cohort: Cohort, state: Any) -> tuple[Statistics, Any]:
+        return {
+            path: mix(cohort.previous[path], ops.pool_moments(each), cohort.momentum[path])
+            for path, each in cohort.clients.items()
+        }, state
+
+    return Policy(normalize, aggregate)
