@@ -1,0 +1,106 @@
+"""The flags, and what each use of them does."""
+
+import functools
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+import absl.logging
+from absl import app, flags
+
+from normfed import experiment
+from normfed.cli import arguments, backend
+from normfed.errors import InputError
+from normfed.experiment import config as configs
+from normfed.experiment import processes
+
+_CONFIG = flags.DEFINE_string(
+    "config",
+    None,
+    "An ml_collections config file, or a preset's name. --config.FIELD=VALUE overrides a field. "
+    "Without --config and --sweep, five norms are compared on the embedded digits.",
+)
+_WORKDIR = flags.DEFINE_string("workdir", None, "Where results go. Default: a folder in runs/.")
+_SWEEP = flags.DEFINE_multi_string("sweep", [], "FIELD=A,B,C. Repeat it for a grid.")
+_SWEEP_INDEX = flags.DEFINE_integer("sweep_index", None, "Run only this run of the sweep, from 0.")
+_LIST_FIELDS = flags.DEFINE_bool("list_fields", False, "List every config field with its meaning.")
+_REPORT = flags.DEFINE_multi_string(
+    "report", [], "Write a report over the runs in this folder, without training. May be repeated."
+)
+_STUDY = flags.DEFINE_string("study", None, "Run the study of this name.")
+_MNIST = flags.DEFINE_string("mnist", None, "MNIST's path or TFDS name, for the two_clients study.")
+flags.adopt_module_key_flags(backend)
+
+_DEFAULT_NORMS = ["none", "batch", "layer", "instance", "group"]
+
+
+def run() -> None:
+    """Runs the command in `sys.argv`. A user's mistake ends it with one line."""
+    try:
+        argv = [sys.argv[0], *flags.FLAGS.read_flags_from_files(sys.argv[1:])]
+        argv, overrides = arguments.split_overrides(argv)
+        if {"--help", "-h", "--helpshort"} & set(argv):
+            print(flags.FLAGS.module_help(__name__).partition(":\n")[2])
+            return
+        app.run(functools.partial(_main, overrides=overrides), argv)
+    except (InputError, experiment.DivergedError, flags.Error) as error:
+        sys.exit(f"normfed: {error}")
+    except OSError as error:
+        sys.exit(f"normfed: {error}. Nothing saved is lost: mend that, and launch again.")
+    except KeyboardInterrupt:
+        sys.exit("normfed: interrupted. The same command goes on from the last checkpoint.")
+
+
+def _main(argv: list[str], overrides: dict[str, Any]) -> None:
+    if argv[1:]:
+        raise InputError(f"{argv[1]!r} is not a flag. --help lists them.")
+    _log_briefly()
+    sys.path.append(str(Path.cwd()))  # for a config or a model that imports the user's modules
+    config = configs.resolve(arguments.read_config(_CONFIG.value or "default"), **overrides)
+    values = arguments.parse_sweep(_SWEEP.value)
+    if _LIST_FIELDS.value:
+        print(configs.describe(config))
+    elif _REPORT.value:
+        from normfed import report
+
+        folder = _WORKDIR.value or _REPORT.value[0]
+        report.build(_REPORT.value, folder)
+        _print_results(_REPORT.value, folder)
+    elif _STUDY.value:
+        from normfed import studies
+
+        backend.start()
+        print(studies.run(_STUDY.value, _WORKDIR.value or f"runs/{_STUDY.value}", _MNIST.value))
+    else:
+        if not (_CONFIG.value or values or "model.norm" in overrides):
+            values = {"model.norm": _DEFAULT_NORMS}
+        _train(config, values)
+
+
+def _train(config: Any, values: dict[str, list[Any]]) -> None:
+    folder = _WORKDIR.value or f"runs/{Path(_CONFIG.value or 'comparison').stem}"
+    if _SWEEP_INDEX.value is not None and not values:
+        raise InputError("--sweep_index picks a run of a sweep, but there is no --sweep.")
+    backend.start()
+    if values:
+        experiment.sweep(config, folder, values, index=_SWEEP_INDEX.value)
+    else:
+        experiment.run(config, folder)
+    if processes.is_leader() and _SWEEP_INDEX.value is None:
+        _print_results([folder], folder)
+
+
+def _print_results(sources: list[str], folder: str) -> None:
+    from normfed import report
+
+    print(f"\n{report.format_table(sources)}\n\nReport: {folder.rstrip('/')}/report.html")
+
+
+def _log_briefly() -> None:
+    """Shows our own progress and anyone's warnings. Orbax alone logs 40 lines a checkpoint."""
+    package = str(Path(__file__).parents[1])
+    handler = absl.logging.get_absl_handler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    if not flags.FLAGS["verbosity"].present:
+        handler.addFilter(lambda r: r.levelno > logging.INFO or r.pathname.startswith(package))

@@ -1,0 +1,13 @@
+"""Runs from a config: wires data, model and algorithm together, and keeps the workdir.
+
+config = experiment.default_config()
+config.model.norm = "layer"
+result = experiment.run(config, "runs/layer")
+"""
+
+from normfed.experiment.config import default_config
+from normfed.experiment.results import DivergedError, Result, load
+from normfed.experiment.runner import run
+from normfed.experiment.sweeps import sweep
+
+__all__ = ["DivergedError", "Result", "default_config", "load", "run", "sweep"]

@@ -1,0 +1,37 @@
+"""Only the first process of a job touches the workdir. It tells the others what it found."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from flax import serialization
+from jax.experimental import multihost_utils
+
+from normfed.errors import InputError
+
+
+def is_leader() -> bool:
+    return jax.process_index() == 0
+
+
+def from_leader(function: Callable[[], Any]) -> Any:
+    """Calls `function` in the first process. All get its result, or its error."""
+    if jax.process_count() == 1:
+        return function()
+    message = b""
+    if is_leader():
+        try:
+            outcome = {"result": function()}
+        except (InputError, OSError) as error:
+            outcome = {"error": str(error)}
+        message = serialization.msgpack_serialize(outcome)
+    # Words, because a collective would widen each byte to one.
+    size = multihost_utils.broadcast_one_to_all(np.array(divmod(len(message), 4), np.uint32))
+    length = 4 * int(size[0]) + int(size[1])
+    words = np.frombuffer(message.ljust(4 * (length // 4 + 1), b"\0"), np.uint32)
+    message = np.asarray(multihost_utils.broadcast_one_to_all(words)).tobytes()[:length]
+    outcome = serialization.msgpack_restore(message)
+    if "error" in outcome:
+        raise InputError(outcome["error"])
+    return outcome["result"]

@@ -1,0 +1,30 @@
+"""Published protocols that several presets share."""
+
+from ml_collections import ConfigDict
+
+from normfed.experiment.config import default_config
+
+
+def du_2022(model: str) -> ConfigDict:
+    """FedAvg on CIFAR-10 as in Du et al. 2022, "Rethinking Normalization Methods in FL"."""
+    config = default_config()
+    config.rounds = 5000
+    config.eval_every = 10
+    config.diagnostics.every = 50
+    config.data.name = "cifar10"
+    config.partition.kind = "classes"
+    config.partition.num_clients = 100
+    config.partition.classes_per_client = 2
+    config.partition.examples_per_class = 100
+    config.server.clients_per_round = 10
+    config.model.name = model
+    config.model.norm = "layer"
+    config.client.epochs = 10
+    config.client.batch_size = 64
+    config.client.learning_rate = 0.01
+    config.client.momentum = 0.5
+    if model != "cnn":
+        config.client.schedule = "step"
+        config.client.decay_rounds = 1000
+        config.client.decay_rate = 0.5
+    return config
