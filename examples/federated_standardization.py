@@ -12,10 +12,10 @@ from normfed import ops
 
 def main() -> np.ndarray:
     rng = np.random.default_rng(0)
-    # Three clients of unequal size. Each has its own mean, and the features their own units.
-    clients = [rng.normal(mean, 1, (n, 2)) * [5, 0.01] for mean, n in [(0, 10), (3, 50), (9, 5)]]
+    # Two clients of unequal size. Each has its own mean, and the features their own units.
+    clients = [rng.normal(mean, 1, (n, 2)) * [5, 0.01] for mean, n in [(0, 10), (3, 50)]]
 
-    reports = [jax.jit(ops.moments, static_argnums=1)(x, 0) for x in clients]  # on each client
+    reports = [ops.moments(x, axes=0) for x in clients]  # on each client
     fitted = ops.pool_moments(jax.tree.map(lambda *parts: jnp.stack(parts), *reports))  # server
 
     union = np.asarray(ops.standardize(np.concatenate(clients), fitted))

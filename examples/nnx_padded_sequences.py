@@ -38,9 +38,10 @@ def train_step(
 
 def main() -> float:
     rng = np.random.default_rng(0)
-    y, lengths = rng.integers(2, size=64), rng.integers(3, 13, size=64)
-    x = (rng.normal(size=(64, 12, 3)) + 2 * y[:, None, None]).astype(np.float32)
-    x[np.arange(12) >= lengths[:, None]] = np.nan  # the worst padding there is
+    labels, steps = rng.integers(2, size=64), rng.integers(3, 13, size=64)
+    features = rng.normal(size=(64, 12, 3)) + 2 * labels[:, None, None]
+    features[np.arange(12) >= steps[:, None]] = np.nan  # the worst padding there is
+    x, lengths, y = jax.device_put((features, steps, labels))
 
     model = Classifier(nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
@@ -49,7 +50,7 @@ def main() -> float:
 
     model.eval()
     logits = nnx.jit(Classifier.__call__)(model, x, lengths)
-    accuracy = float(np.mean(np.argmax(logits, -1) == y))
+    accuracy = float(np.mean(np.asarray(logits).argmax(-1) == labels))
     print(f"accuracy on the training sequences, in evaluation mode: {accuracy:.0%}")
     return accuracy
 

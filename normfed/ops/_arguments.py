@@ -47,6 +47,11 @@ def as_axes(name: str, axes: Any, shape: Shape) -> tuple[int, ...]:
     return tuple(sorted({axis % rank for axis in listed}))
 
 
+def as_axis_name(axis_name: Any) -> AxisName | None:
+    """JAX's collectives take a list of names too, but a static argument must be hashable."""
+    return tuple(axis_name) if isinstance(axis_name, list) else axis_name
+
+
 def other_axes(axes: Sequence[int], shape: Shape) -> tuple[int, ...]:
     """The axes of `shape` that are not among `axes`."""
     return tuple(axis for axis in range(len(shape)) if axis not in axes)

@@ -1,5 +1,6 @@
 """Count, mean and variance: of an array, across devices, and of a union of parts."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from normfed.ops._arguments import (
     AxisName,
     Shape,
     as_axes,
+    as_axis_name,
     as_mask,
     per_channel,
     widen,
@@ -70,7 +72,8 @@ def moments(
       Three arrays of one shape, in at least float32.
     """
     x = widen(x)
-    over = Reduction(as_axes("axes", axes, x.shape), as_mask(mask, x.shape), axis_name)
+    axes = as_axes("axes", axes, x.shape)
+    over = Reduction(axes, as_mask(mask, x.shape), as_axis_name(axis_name))
     return drop_axes(center(x, over).moments, over.axes)
 
 
@@ -105,6 +108,13 @@ def pool_moments(stacked: Moments, axis: int = 0) -> Moments:
             f"stacked has shapes {given}. Give all three one shape, or give count one value for "
             f"each part along axis={axis}."
         )
+    return _pool_along(axes, count, mean, var)
+
+
+# The arithmetic is jitted here and elsewhere so that an eager call, such as a model's `init`,
+# compiles one program and not one for each operation.
+@functools.partial(jax.jit, static_argnums=0)
+def _pool_along(axes: Shape, count: jax.Array, mean: jax.Array, var: jax.Array) -> Moments:
     count = jnp.broadcast_to(count, mean.shape)
     over = Reduction(axes, mask=count > 0)
     mean, var = over.valid(mean), over.valid(var)
@@ -117,6 +127,7 @@ def pool_moments(stacked: Moments, axis: int = 0) -> Moments:
     return drop_axes(Moments(total, pooled.pivot + pooled.offset, pooled.var), axes)
 
 
+@jax.jit
 def center(x: jax.Array, over: Reduction) -> Centered:
     """Takes the moments of `x`, on each device first and then pooled, and subtracts the mean."""
     count, spread = over.local_count(x), local_spread(x, over)
@@ -126,6 +137,7 @@ def center(x: jax.Array, over: Reduction) -> Centered:
     return Centered(over.valid(x - pivot), offset, Moments(count, pivot + offset, var))
 
 
+@jax.jit
 def about_zero(x: jax.Array, over: Reduction) -> Centered:
     """Like `center` with the mean taken as zero, so that `var` is the mean square."""
     x = over.valid(x)
@@ -172,6 +184,7 @@ def per_channel_moments(name: str, given: Moments, channel_axes: Shape, shape: S
     )
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def drop_axes(kept: Moments, axes: Shape) -> Moments:
     """Drops the reduced axes, and gives the count the shape of the other two."""
     return Moments(*(jnp.broadcast_to(field, kept.mean.shape).squeeze(axes) for field in kept))

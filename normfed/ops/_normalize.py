@@ -1,5 +1,6 @@
 """The general normalizing function, which every activation norm and every layer calls."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from normfed.ops._arguments import (
     AxisName,
     IndexGroups,
     Shape,
+    as_axis_name,
     as_mask,
     check_divides,
     check_not_negative,
@@ -94,27 +96,49 @@ def normalize(
         )
         axes = tuple(axis + (axis >= channel) for axis in axes)
 
-    over = Reduction(axes, mask, axis_name, axis_index_groups)
+    groups = None if axis_index_groups is None else tuple(map(tuple, axis_index_groups))
+    over = Reduction(axes, mask, as_axis_name(axis_name), groups)
     if layout.per_example and over.size(x.shape) == 1:
         raise _single_value_error(shape, layout)
-
-    if statistics is None:
-        shifted, offset, used = center(x, over) if layout.subtract_mean else about_zero(x, over)
-        var = variance(used, ddof)
-        if mask is not None:
-            var = jnp.where(used.count > 0, var, 1)  # finite with epsilon=0 too
-    else:
-        used = per_channel_moments("statistics", statistics, layout.channel_axes, shape)
-        shifted, var = over.valid(x - used.mean), variance(used, ddof)
-
-    factor = lax.rsqrt(var + epsilon)
-    shift = -offset * factor if statistics is None and layout.subtract_mean else None
+    if statistics is not None:
+        statistics = per_channel_moments("statistics", statistics, layout.channel_axes, shape)
     if renorm is not None:
         running = per_channel_moments("running", renorm.running, layout.channel_axes, shape)
+        renorm = renorm._replace(running=running)
+
+    y, used = _compute(
+        x, scale, bias, over, statistics, renorm, epsilon, ddof, layout.subtract_mean
+    )
+    return y.reshape(shape).astype(dtype), used
+
+
+@functools.partial(jax.jit, static_argnames=["ddof", "subtract_mean"])
+def _compute(
+    x: jax.Array,
+    scale: jax.Array | None,
+    bias: jax.Array | None,
+    over: Reduction,
+    statistics: Moments | None,
+    renorm: Renorm | None,
+    epsilon: float,
+    ddof: int,
+    subtract_mean: bool,
+) -> tuple[jax.Array, Moments]:
+    """The arithmetic of `normalize`, on arrays that all have the rank of `x`."""
+    if statistics is None:
+        shifted, offset, used = center(x, over) if subtract_mean else about_zero(x, over)
+        # Where nothing is valid, any variance will do that is finite with epsilon=0 too.
+        factor = lax.rsqrt(jnp.where(used.count > 0, variance(used, ddof), 1) + epsilon)
+        shift = -offset * factor if subtract_mean else None
+    else:
+        shifted, used = over.valid(x - statistics.mean), statistics
+        factor, shift = lax.rsqrt(variance(used, ddof) + epsilon), None
+
+    if renorm is not None:
+        running, r_max, d_max = renorm
         running_factor = lax.rsqrt(variance(running, ddof) + epsilon)
-        r_max, d_max = jnp.asarray(renorm.r_max), jnp.asarray(renorm.d_max)
         r = jnp.clip(running_factor / factor, 1 / r_max, r_max)
-        d = jnp.clip((used.mean - running.mean) * running_factor, -d_max, d_max)
+        d = jnp.clip((used.mean - running.mean) * running_factor, jnp.negative(d_max), d_max)
         r, d = lax.stop_gradient((r, d))
         factor, shift = factor * r, _affine(shift, r, d)
 
@@ -122,7 +146,7 @@ def normalize(
         y = _affine(_affine(shifted, factor, shift), scale, bias)
     else:  # the two maps are small: composed first, they touch the data once, backward too
         y = _affine(shifted, _affine(factor, scale, None), _affine(shift, scale, bias))
-    return over.valid(y).reshape(shape).astype(dtype), drop_axes(used, axes)
+    return over.valid(y), drop_axes(used, over.axes)
 
 
 def _affine(x: jax.Array | None, scale: jax.Array | None, bias: jax.Array | None) -> Any:

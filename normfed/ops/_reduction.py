@@ -1,5 +1,6 @@
 """The passes over the data: masked means, and a variance that survives any offset."""
 
+import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
@@ -8,20 +9,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from normfed.ops._arguments import AxisName, IndexGroups, Shape
+from normfed.ops._arguments import AxisName, Shape
 
 # `mean(x^2) - mean(x)^2` magnifies rounding errors by `1 + mean^2 / var`. Up to this ratio, a
 # mean three standard deviations from zero, it is trusted: that costs one decimal digit at most.
 _ONE_PASS_LIMIT = 9.0
 
 
-class Reduction(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Reduction:
     """Which values share a statistic: those along `axes`, under `mask`, on the named devices."""
 
-    axes: Shape
+    axes: Shape = dataclasses.field(metadata={"static": True})
     mask: jax.Array | None = None
-    axis_name: AxisName | None = None
-    axis_index_groups: IndexGroups | None = None
+    axis_name: AxisName | None = dataclasses.field(default=None, metadata={"static": True})
+    groups: tuple[Shape, ...] | None = dataclasses.field(default=None, metadata={"static": True})
 
     def valid(self, x: jax.Array) -> jax.Array:
         """Zeroes the masked values by selection, since a product would let a NaN through."""
@@ -31,7 +34,7 @@ class Reduction(NamedTuple):
         """Sums a tree of values over the named devices, if any."""
         if self.axis_name is None:
             return values
-        return lax.psum(values, self.axis_name, axis_index_groups=self.axis_index_groups)
+        return lax.psum(values, self.axis_name, axis_index_groups=self.groups)
 
     def size(self, shape: Shape) -> int:
         """How many values share a statistic on all devices, masked ones included."""
@@ -107,7 +110,7 @@ def square(x: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-@functools.partial(jax.jit, static_argnums=0)  # or an eager call would compile its `cond` anew
+@functools.partial(jax.jit, static_argnums=0)  # traced once, though its derivative calls it too
 def _spread(axes: Shape, x: jax.Array, mask: jax.Array | None) -> Spread:
     over = Reduction(axes, mask)
     pivot = as_pivot(over.local_mean(x))

@@ -71,8 +71,7 @@ def test_axis_name_and_index_groups_are_flaxs(name):
     parity.assert_same(*jax.pmap(lambda x: (run(linen, x), run(nn, x)), "i")(X), X)
 
 
-@pytest.mark.parametrize(("saver", "loader"), [(linen, nn), (nn, linen)])
-def test_saved_variables_load_in_the_other_library(saver, loader):
+def test_saved_variables_load_in_the_other_library():
     def model(library):
         class Model(nn.Module):
             @nn.compact
@@ -84,9 +83,11 @@ def test_saved_variables_load_in_the_other_library(saver, loader):
     def template(library):
         return jax.eval_shape(model(library).init, KEY, X)
 
-    saved = jax.tree.map(lambda a: 1 + normal(0, *a.shape) ** 2, template(saver))
-    loaded = serialization.from_bytes(template(loader), serialization.to_bytes(saved))
-    parity.assert_same(train(model(loader), loaded, X), train(model(saver), saved, X), X)
+    flaxs = jax.tree.map(lambda a: 1 + normal(0, *a.shape) ** 2, template(nn))
+    ours = serialization.from_bytes(template(linen), serialization.to_bytes(flaxs))
+    back = serialization.from_bytes(template(nn), serialization.to_bytes(ours))
+    trees_close(back, flaxs, rtol=0, atol=0)
+    parity.assert_same(train(model(linen), ours, X), train(model(nn), back, X), X)
 
 
 def test_without_forced_float32_only_the_stored_statistics_are_narrow():
@@ -174,6 +175,11 @@ def test_feature_norm():
     close(linen.FeatureNorm().apply({}, X), reference.norm("feature", X, epsilon=1e-6))
 
 
+def from_key(key, shape, dtype):
+    """Depends on the key, without the generator that is slow to compile."""
+    return jnp.sin(normal(0, *shape) + (jax.random.key_data(key)[0] % 100).astype(dtype))
+
+
 @pytest.mark.parametrize("rho", [None, 0.5])
 @pytest.mark.parametrize(
     ("ours", "plain", "arguments"),
@@ -184,7 +190,7 @@ def test_feature_norm():
     ],
 )
 def test_standardized_layers_are_plain_ones_with_another_kernel(ours, plain, arguments, rho):
-    arguments = {"features": 4, "bias_init": nn.initializers.normal(1), **arguments}
+    arguments = {"features": 4, "kernel_init": from_key, "bias_init": from_key, **arguments}
     ours, plain = ours(rho=rho, **arguments), plain(**arguments)
     params, raw = cheap_jit(lambda: [layer.init(KEY, X)["params"] for layer in (ours, plain)])()
     trees_close(params, raw if rho else {**raw, "gain": np.ones(4)}, rtol=0, atol=0)

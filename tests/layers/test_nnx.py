@@ -66,18 +66,25 @@ def test_axis_name_and_index_groups_are_flaxs(name):
     parity.assert_same(*jax.pmap(lambda x: (run(nnx, x), run(flax_nnx, x)), "i")(X), X)
 
 
-@pytest.mark.parametrize(("saver", "loader"), [(nnx, flax_nnx), (flax_nnx, nnx)])
-def test_saved_variables_load_in_the_other_library(saver, loader):
+def test_saved_variables_load_in_the_other_library():
     def model(library):
         layers = [getattr(library, name)(6, **FIVE[name], rngs=rngs()) for name in FIVE]
         return flax_nnx.Sequential(*layers)
 
-    source, target = model(saver), model(loader)
-    flax_nnx.update(source, jax.tree.map(lambda a: 1 + normal(0, *a.shape) ** 2, values(source)))
-    saved = serialization.to_bytes(values(source))
-    flax_nnx.update(target, serialization.from_bytes(values(target), saved))
-    call = flax_nnx.jit(lambda model: model(X))
-    parity.assert_same(call(target), call(source), X)
+    def transfer(source, target):
+        saved = serialization.to_bytes(values(source))
+        flax_nnx.update(target, serialization.from_bytes(values(target), saved))
+
+    def call(model):
+        graph, state = flax_nnx.split(model)
+        return cheap_jit(lambda state: flax_nnx.merge(graph, state, copy=True)(X))(state)
+
+    flaxs, ours, back = model(flax_nnx), model(nnx), model(flax_nnx)
+    flax_nnx.update(flaxs, jax.tree.map(lambda a: 1 + normal(0, *a.shape) ** 2, values(flaxs)))
+    transfer(flaxs, ours)
+    transfer(ours, back)
+    trees_close(values(back), values(flaxs), rtol=0, atol=0)
+    parity.assert_same(call(ours), call(flaxs), X)
 
 
 @pytest.mark.parametrize("name", ["BatchNorm", "BatchRenorm"])

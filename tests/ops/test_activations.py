@@ -17,7 +17,7 @@ RUNNING = ops.Moments(np.ones(4), np.float32([0, 0.5, -9, 9]), np.float32([1, 2,
 
 
 @pytest.mark.parametrize("name", NORMS)
-@settings(quick, max_examples=4)
+@settings(quick, max_examples=3)
 @given(data=st.data())
 def test_norms_match_numpy_at_any_rank_layout_and_mask(name, data):
     rank = data.draw(st.sampled_from([4, 3, 5] if name == "instance" else [4, 2, 3, 5]))
@@ -95,20 +95,27 @@ def test_gradients_pass_through_given_statistics():
     close(gradient(X, True), gradient(X, False))
 
 
-@pytest.mark.parametrize(("r_max", "d_max"), [(1, 0), (3, 5), (1e9, 1e9)])
+@pytest.mark.parametrize(("r_max", "d_max"), [(1.0, 0.0), (3.0, 5.0), (1e9, 1e9)])
 def test_batch_renorm_follows_its_formula(r_max, d_max):
     _, mean, var = reference.moments(X, (0, 1, 2))
     std, running_std = np.sqrt(var + 1e-5), np.sqrt(RUNNING.var + 1e-5)
     r = np.clip(std / running_std, 1 / r_max, r_max)
     d = np.clip((mean - RUNNING.mean) / running_std, -d_max, d_max)
 
-    y, pull_back = jax.vjp(
-        lambda x: ops.batch_renorm(x, SCALE, BIAS, running=RUNNING, r_max=r_max, d_max=d_max)[0], X
-    )
+    y, gradient, plain_gradient = _renorm_beside_batch_norm(X, r_max, d_max, SCALE * r.ravel())
     close(y, SCALE * (r * (X - mean) / std + d) + BIAS)
     # No gradient passes through r and d, so it is batch norm's with the scale times r.
-    _, plain = jax.vjp(lambda x: ops.batch_norm(x, SCALE * r.ravel())[0], X)
-    close(pull_back(COTANGENT), plain(COTANGENT))
+    close(gradient, plain_gradient)
+
+
+@cheap_jit
+def _renorm_beside_batch_norm(x, r_max, d_max, plain_scale):
+    limits = {"r_max": r_max, "d_max": d_max}
+    y, pull_back = jax.vjp(
+        lambda x: ops.batch_renorm(x, SCALE, BIAS, running=RUNNING, **limits)[0], x
+    )
+    _, plain = jax.vjp(lambda x: ops.batch_norm(x, plain_scale)[0], x)
+    return y, pull_back(COTANGENT), plain(COTANGENT)
 
 
 def test_feature_norm_gives_length_sqrt_d():

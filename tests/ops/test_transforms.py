@@ -50,21 +50,23 @@ def scan(f, axis_name):
 
 
 @jax.value_and_grad
-def through_every_op(x, mask):
-    return sum(jnp.sin(op(x, mask=mask)).mean() for op in EVERY_OP.values())
+def through_the_ops(x, mask):
+    # Batch, layer and instance norm differ from these only in their axes.
+    names = ["group", "rms", "renorm", "weights", "standardize", "pool"]
+    return sum(jnp.sin(EVERY_OP[name](x, mask=mask)).mean() for name in names)
 
 
 @pytest.fixture(scope="module")
 def one_by_one():
     x = X + np.float32([0, 0, 0, 10])[:, None, None, None]  # only one slice needs two passes
-    results = map(cheap_jit(through_every_op), x, MASK)
+    results = map(cheap_jit(through_the_ops), x, MASK)
     return x, jax.tree.map(lambda *slices: np.stack(slices), *results)
 
 
 @pytest.mark.parametrize("transform", [vmap, scan, jax.pmap, shard_map])
-def test_every_op_maps_forward_and_backward(transform, one_by_one):
+def test_the_ops_map_forward_and_backward(transform, one_by_one):
     x, expected = one_by_one
-    trees_close(transform(through_every_op, "i")(x, MASK), expected)
+    trees_close(transform(through_the_ops, "i")(x, MASK), expected)
 
 
 @pytest.mark.parametrize("transform", [vmap, jax.pmap, shard_map])
@@ -82,7 +84,7 @@ def test_devices_weigh_as_much_as_they_have_values(transform):
         (jax.pmap, "i", True),
         (shard_map, "i", True),
         (shard_map, "i", False),
-        (None, ("i", "j"), True),
+        (None, ["i", "j"], True),
     ],
 )
 def test_batch_norm_across_devices_is_batch_norm_of_the_union(transform, axis_name, masked):

@@ -13,9 +13,10 @@ KERNEL, GAIN = 0.02 * normal(0, 3, 3, 2, 4) + 1, normal(1, 4)
 
 def test_fedwon_form():
     _, mean, var = reference.moments(KERNEL, (0, 1, 2))
-    close(ops.weight_standardization(KERNEL, GAIN), GAIN * (KERNEL - mean) / np.sqrt(18 * var))
+    op = cheap_jit(ops.weight_standardization)
+    close(op(KERNEL, GAIN), GAIN * (KERNEL - mean) / np.sqrt(18 * var))
     # Below the floor of 1e-4 the divisor stays 0.01.
-    close(ops.weight_standardization([[1e-3], [-1e-3]]), [[0.1], [-0.1]])
+    close(op(np.array([[1e-3], [-1e-3]])), [[0.1], [-0.1]])
 
 
 @pytest.mark.parametrize("ddof", [0, 1])
@@ -33,8 +34,9 @@ def test_masked_weights_are_not_part_of_the_fan_in():
 
 @pytest.mark.parametrize("rho", [None, 0.001])
 def test_a_zero_kernel_stays_zero_with_finite_gradients(rho):
-    y, pull_back = jax.vjp(lambda w: ops.weight_standardization(w, rho=rho), 0 * KERNEL)
-    assert not y.any() and np.isfinite(pull_back(KERNEL)).all()
+    op = functools.partial(ops.weight_standardization, rho=rho)
+    y, jacobian = cheap_jit(lambda w: (op(w), jax.jacrev(op)(w)))(np.zeros((3, 2)))
+    assert not y.any() and np.isfinite(jacobian).all()
 
 
 def test_standardize_on_pooled_moments_whatever_the_units():
