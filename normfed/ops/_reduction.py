@@ -45,7 +45,8 @@ class Reduction:
         mask = jnp.ones((1,) * x.ndim, bool) if self.mask is None else self.mask
         # Counting the mask before it is broadcast saves a pass over the data.
         repeats = math.prod(x.shape[axis] for axis in self.axes if mask.shape[axis] == 1)
-        return mask.sum(self.axes, keepdims=True).astype(jnp.finfo(x.dtype).dtype) * float(repeats)
+        dtype = jnp.finfo(x.dtype).dtype
+        return mask.sum(self.axes, keepdims=True).astype(dtype) * jnp.asarray(repeats, dtype)
 
     def local_mean(self, x: jax.Array) -> jax.Array:
         """The mean of the valid values on this device, or 0 if there are none."""

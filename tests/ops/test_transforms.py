@@ -137,6 +137,12 @@ def test_every_op_lowers_for_accelerators_in_bfloat16(name):
     assert "is_finite" not in text  # the CPU's test for whether one pass is enough
 
 
+def test_export_with_symbolic_sizes():
+    argument = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, h, w, 4"), jnp.float32)
+    exported = jax.export.export(jax.jit(NORMS["group"]))(argument)
+    close(cheap_jit(exported.call)(X), reference.norm("group", X))
+
+
 def test_importing_is_light_and_starts_no_backend():
     code = """
 import sys, jax, normfed.ops
