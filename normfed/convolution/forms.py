@@ -1,12 +1,18 @@
-"""A convolution as a matrix product."""
+"""Three ways to compute a convolution, and the rule that picks one from the shapes."""
 
+import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from normfed.convolution.fence import fenced
+
+Padding = tuple[tuple[int, int], ...]
 
 _COLUMNS = 24  # a matrix product with fewer columns leaves the vector units idle
 
@@ -24,44 +30,146 @@ def conv_general_dilated(
     precision: lax.PrecisionLike = None,
 ) -> jax.Array:
     """Stands in for `lax.conv_general_dilated` in `flax.linen.Conv`, so channels are last."""
-    del dimension_numbers
+    del dimension_numbers, precision  # a CPU has one precision
     ones = (1,) * (x.ndim - 2)
-    dilation = tuple(rhs_dilation or ones)
-    spans = [(size - 1) * d + 1 for size, d in zip(kernel.shape, dilation, strict=False)]
+    strides, dilation = tuple(strides), tuple(rhs_dilation or ones)
+    if tuple(lhs_dilation or ones) != ones:
+        x = lax.pad(x, x.dtype.type(0), [(0, 0, d - 1) for d in (1, *lhs_dilation, 1)])  # type: ignore[misc]
     if isinstance(padding, str):
+        spans = [(size - 1) * d + 1 for size, d in zip(kernel.shape, dilation, strict=False)]
         padding = lax.padtype_to_pads(x.shape[1:-1], spans, strides, padding)
-    edges = [(*pair, d - 1) for pair, d in zip(padding, lhs_dilation or ones, strict=True)]
-    x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
-    if x.ndim == 4 and feature_group_count == 1 and dilation == ones:
-        return _banded(x, kernel, strides, precision)
-    outputs = [(n - s) // t + 1 for n, s, t in zip(x.shape[1:], spans, strides, strict=False)]
-    taps = []
-    for tap in itertools.product(*map(range, kernel.shape[:-2])):
-        window = zip(tap, dilation, outputs, strides, strict=True)
-        taps.append(x[:, *(slice(i * d, i * d + (n - 1) * s + 1, s) for i, d, n, s in window)])
-    groups = feature_group_count
-    patches = jnp.stack(taps, -2).reshape(-1, len(taps), groups, kernel.shape[-2])
-    kernel = kernel.reshape(len(taps), kernel.shape[-2], groups, -1)
-    y = jnp.einsum("ntgi,tigo->ngo", patches, kernel, precision=precision)
-    return y.reshape(len(x), *outputs, -1)
+    padding = tuple((low, high) for low, high in padding)
+
+    channels, side = x.shape[-1], min(x.shape[1:-1])
+    ordinary = x.ndim == 4 and feature_group_count == 1 and dilation == ones
+    if not ordinary or kernel.shape[:2] == ones or (channels >= 128 and side <= 8):
+        return by_taps(x, kernel, strides, padding, dilation)
+    if channels >= 16 and side >= 8 and strides == ones:
+        return by_forward_convolutions(_pad(x, padding), kernel)
+    return by_patches(_pad(x, padding), kernel, strides)
 
 
-def _banded(x, kernel, strides, precision):
+def by_patches(x: jax.Array, kernel: jax.Array, strides: tuple[int, ...]) -> jax.Array:
+    """One matrix product of image patches with the kernel. Best for few input channels.
+
+    With few filters, one larger patch serves a tile of neighbouring outputs, through shifted
+    copies of the kernel. That widens the product and shrinks the patch matrix.
+    """
     batch, height, width, channels = x.shape
-    kh, kw, _, filters = kernel.shape
-    sh, sw = strides
-    oh, ow = (height - kh) // sh + 1, (width - kw) // sw + 1
-    tile = next(t for t in range(1, ow + 1) if ow % t == 0 and (t * filters >= _COLUMNS or t == ow))
-    span = (tile - 1) * sw + kw
-    shifted = [
-        jnp.pad(kernel, ((0, 0), (j * sw, span - kw - j * sw), (0, 0), (0, 0))) for j in range(tile)
+    *size, _, filters = kernel.shape
+    rows, columns = ((n - k) // s + 1 for n, k, s in zip((height, width), size, strides, strict=True))
+    across = _largest_divisor(columns, -(-_COLUMNS // filters))
+    down = _largest_divisor(rows, min(across, 2))
+    extra = (down - 1) * strides[0], (across - 1) * strides[1]
+    copies = [
+        jnp.pad(kernel, ((i, extra[0] - i), (j, extra[1] - j), (0, 0), (0, 0)))
+        for i in range(0, extra[0] + 1, strides[0])
+        for j in range(0, extra[1] + 1, strides[1])
     ]
-    band = jnp.stack(shifted, 3).reshape(-1, tile * filters)
-    x = x.reshape(batch, height, 1, width * channels)
-    strips = jnp.concatenate(
-        [x[..., j * sw * channels : (j * sw + span) * channels] for j in range(0, ow, tile)], 2
+    matrix = jnp.stack(copies, 3).reshape(-1, len(copies) * filters)
+
+    # Each row of a patch is one run in memory, so gathering it is one copy.
+    image, top, left, row = jnp.indices(
+        (batch, rows // down, columns // across, size[0] + extra[0]), sparse=True
     )
-    patches = jnp.concatenate([strips[:, i : i + (oh - 1) * sh + 1 : sh] for i in range(kh)], -1)
-    return jnp.dot(patches.reshape(-1, len(band)), band, precision=precision).reshape(
-        batch, oh, ow, filters
+    starts = (image * height + top * down * strides[0] + row) * width + left * across * strides[1]
+    copy_runs = functools.partial(
+        lax.gather,
+        start_indices=starts.reshape(-1, 1) * channels,
+        dimension_numbers=lax.GatherDimensionNumbers((1,), (), (0,)),
+        slice_sizes=((size[1] + extra[1]) * channels,),
+        mode="promise_in_bounds",
     )
+    y = fenced(lambda x: copy_runs(x.reshape(-1)), x).reshape(-1, len(matrix)) @ matrix
+    if down > 1:
+        tiles = y.reshape(-1, columns // across, down, across * filters)
+        y = fenced(lambda tiles: tiles.swapaxes(1, 2), tiles)
+    return y.reshape(batch, rows, columns, filters)
+
+
+def by_taps(
+    x: jax.Array,
+    kernel: jax.Array,
+    strides: tuple[int, ...],
+    padding: Padding,
+    dilation: tuple[int, ...],
+) -> jax.Array:
+    """One product for each position of the kernel, over just the outputs where it meets data.
+
+    Best on small maps, where most of a stock convolution multiplies padding: 5/9 of it on 2x2.
+    It also covers any rank, dilation and grouping.
+    """
+    *size, group_channels, filters = kernel.shape
+    groups = x.shape[-1] // group_channels
+    axes = list(zip(x.shape[1:-1], size, strides, padding, dilation, strict=True))
+    outputs = [(n + sum(pad) - (k - 1) * d - 1) // s + 1 for n, k, s, pad, d in axes]
+    y = jnp.zeros((len(x), *outputs, filters), x.dtype)
+    # Splitting, unlike indexing, has a gradient that is a single concatenation.
+    matrices = jnp.unstack(kernel.reshape(math.prod(size), group_channels, groups, -1))
+    for tap, matrix in zip(itertools.product(*map(range, size)), matrices, strict=True):
+        reads, margins = [], []
+        for i, count, (n, _, stride, (low, _), d) in zip(tap, outputs, axes, strict=True):
+            shift = i * d - low
+            met = [o for o in range(count) if 0 <= o * stride + shift < n]
+            if met:
+                reads.append(slice(met[0] * stride + shift, met[-1] * stride + shift + 1, stride))
+                margins.append((met[0], count - 1 - met[-1]))
+        if len(reads) == len(axes):
+            part = x[:, *reads]
+            product = _grouped_product(part.reshape(-1, groups, group_channels), matrix)
+            y += jnp.pad(product.reshape(*part.shape[:-1], filters), [(0, 0), *margins, (0, 0)])
+    return y
+
+
+@jax.custom_vjp
+def by_forward_convolutions(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """XLA's own convolution at stride 1, with both gradients written as forward convolutions.
+
+    Best for many channels on large maps, where a patch matrix would not fit in the cache.
+    """
+    return _stock(x, kernel, 0, 0)
+
+
+def _gradients(saved: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, kernel = saved
+    dx = _stock(dy, kernel[::-1, ::-1].swapaxes(2, 3), kernel.shape[0] - 1, kernel.shape[1] - 1)
+    # With batch and channels swapped, dy is a kernel that slides over x.
+    dkernel = _stock(x.transpose(3, 1, 2, 0), dy.transpose(1, 2, 0, 3), 0, 0)
+    return dx, dkernel.transpose(1, 2, 0, 3)
+
+
+by_forward_convolutions.defvjp(lambda x, kernel: (_stock(x, kernel, 0, 0), (x, kernel)), _gradients)
+
+
+def _stock(x: jax.Array, kernel: jax.Array, pad_rows: int, pad_columns: int) -> jax.Array:
+    """The one form that is fast in a loop. The barriers keep transposes from being folded in."""
+
+    @jax.custom_batching.sequential_vmap  # vmap would make it a grouped convolution, also slow
+    def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        padding = (pad_rows, pad_rows), (pad_columns, pad_columns)
+        layout = "NHWC", "HWIO", "NHWC"
+        x, kernel = lax.optimization_barrier((x, kernel))
+        y = lax.conv_general_dilated(x, kernel, (1, 1), padding, dimension_numbers=layout)
+        return lax.optimization_barrier(y)
+
+    return convolve(x, kernel)
+
+
+def _grouped_product(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    """(rows, groups, channels) times (channels, groups, filters), group by group."""
+    if len(matrix) == 1:  # depthwise
+        return x * matrix
+    if x.shape[1] == 1:
+        return x[:, 0] @ matrix[:, 0]
+    return jnp.einsum("ngc,cgf->ngf", x, matrix)
+
+
+def _pad(x: jax.Array, padding: Padding) -> jax.Array:
+    if not any(map(any, padding)):
+        return x
+    edges = [(low, high, 0) for low, high in ((0, 0), *padding, (0, 0))]
+    return fenced(lambda x: lax.pad(x, x.dtype.type(0), edges), x)
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    return max(d for d in range(1, most + 1) if number % d == 0)

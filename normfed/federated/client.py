@@ -29,7 +29,7 @@ class Gradient(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """A client's state in the course of a round. The last four fields are sums over its steps."""
+    """A client's state in the course of a round. From `examples` on, sums over its steps."""
 
     row: jax.Array
     variables: Variables
@@ -38,6 +38,7 @@ class Progress(NamedTuple):
     loss: jax.Array
     gradient: Variables  # only for the parameters that have a control
     terms: dict[Path, dict[str, jax.Array]]  # of `diagnostics.step_terms`
+    measured: jax.Array  # the steps in `terms`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,19 +100,17 @@ class Client:
             {key: total / steps for key, total in progress.gradient.items()},
         )
 
-    def _optimizer(self) -> optax.GradientTransformation:
-        return self.reader.algorithm.client_optimizer(self.learning_rate)
-
     def _start(self) -> Progress:
         params, zero = select(self.received, "params", LEARNED), jnp.zeros(())
         return Progress(
             row=self.slot.start,
             variables=self.received,
-            optimizer=self._optimizer().init(params),
+            optimizer=self.reader.algorithm.client_optimizer(self.learning_rate).init(params),
             examples=zero,
             loss=zero,
             gradient=optax.tree.zeros_like(self.state.control),
             terms=optax.tree.zeros_like(jax.eval_shape(self._terms, params, params, params)),
+            measured=jnp.zeros((), int),
         )
 
     def _gradient(
@@ -157,19 +156,21 @@ class Client:
     def _step(self, progress: Progress, batch: Gradient) -> Progress:
         params = select(progress.variables, "params", LEARNED)
 
-        def update() -> tuple[Any, optax.OptState]:
+        def update(rate: jax.Array) -> tuple[Any, optax.OptState]:
             gradient = batch.gradient | self._corrected(batch.gradient, params)
-            return self._optimizer().update(gradient, progress.optimizer, params)
+            optimizer = self.reader.algorithm.client_optimizer(rate)
+            return optimizer.update(gradient, progress.optimizer, params)
 
-        # The branch repeats the update, so that other rounds need not keep it in memory.
-        terms = lax.cond(
-            self.reader.plan.diagnose,
-            lambda: optax.tree.add(
-                progress.terms, self._terms(params, batch.gradient, update()[0])
-            ),
-            lambda: progress.terms,
+        def measure() -> tuple[Any, jax.Array]:
+            # Repeating the update here spares the other rounds from keeping it in memory.
+            terms = self._terms(params, batch.gradient, update(self.learning_rate)[0])
+            return optax.tree.add(progress.terms, terms), progress.measured + 1
+
+        terms, measured = lax.cond(
+            self.reader.plan.diagnose, measure, lambda: (progress.terms, progress.measured)
         )
-        updates, optimizer = update()
+        # Always the learning rate. Depending on the branch lets XLA update the weights in place.
+        updates, optimizer = update(jnp.where(measured >= 0, self.learning_rate, 0))
         return Progress(
             row=progress.row + 1,
             variables=progress.variables | optax.apply_updates(params, updates) | batch.batch_stats,
@@ -178,6 +179,7 @@ class Client:
             loss=progress.loss + batch.loss * batch.examples,
             gradient={key: sum_ + batch.gradient[key] for key, sum_ in progress.gradient.items()},
             terms=terms,
+            measured=measured,
         )
 
     def _corrected(self, gradient: Variables, params: Variables) -> Variables:

@@ -43,7 +43,7 @@ def measure_client(client: Client, progress: Progress) -> ClientMeasurements:
     }
     steps = _by_metric(progress.terms)
     if steps:  # the growth terms add up over a round; the cosine is a mean
-        count = jnp.maximum(slot.stop - slot.start, 1)
+        count = jnp.maximum(progress.measured, 1)
         steps["gradient_cosine"] = jax.tree.map(lambda x: x / count, steps["gradient_cosine"])
 
     # One loop over both sets of rows compiles the model once. It has no rows in most rounds.

@@ -1,0 +1,19 @@
+"""Keeps XLA from fusing a step with its neighbours."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def fenced(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """`function(x)`, with input and output held in memory, in the backward pass too.
+
+    Fused across a reshape, a loop needs a division for each index and is no longer vectorized:
+    up to ten times slower than the passes it replaces. On CPU, `optimization_barrier` alone is
+    dropped before fusion, but a branch on a value that is hidden behind it stays.
+    """
+    result = jax.eval_shape(function, x)
+    always = lax.optimization_barrier(jnp.array(True))
+    return lax.cond(always, function, lambda x: jnp.zeros(result.shape, result.dtype), x)
