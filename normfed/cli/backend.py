@@ -30,7 +30,7 @@ _HEARTBEAT = flags.DEFINE_integer(
 # By default XLA aborts when a CPU device waits 40 s for another, as it does for a larger client.
 _PATIENCE = " ".join(
     f"--xla_cpu_collective_{name}_seconds=86400"
-    for name in ("call_warn_stuck", "call_terminate_timeout", "timeout")
+    for name in ("call_warn_stuck_timeout", "call_terminate_timeout", "timeout")
 )
 
 

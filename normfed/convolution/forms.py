@@ -57,7 +57,9 @@ def by_patches(x: jax.Array, kernel: jax.Array, strides: tuple[int, ...]) -> jax
     """
     batch, height, width, channels = x.shape
     *size, _, filters = kernel.shape
-    rows, columns = ((n - k) // s + 1 for n, k, s in zip((height, width), size, strides, strict=True))
+    rows, columns = (
+        (n - k) // s + 1 for n, k, s in zip((height, width), size, strides, strict=True)
+    )
     across = _largest_divisor(columns, -(-_COLUMNS // filters))
     down = _largest_divisor(rows, min(across, 2))
     extra = (down - 1) * strides[0], (across - 1) * strides[1]

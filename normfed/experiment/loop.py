@@ -25,7 +25,7 @@ def populate(setup: Setup, federation: federated.Federation) -> federated.Popula
         epochs=config.client.epochs,
         cohort_size=min(config.server.clients_per_round, len(task.clients)),
         seed=config.seed,
-        probe_size=config.diagnostics.probe_size,
+        probe_size=config.diagnostics.probe_size if config.diagnostics.every else 0,
     )
 
 

@@ -45,7 +45,16 @@ def fold(seed: ArrayLike, *counters: ArrayLike) -> jax.Array:
 
 
 def pool(stacked: Statistics) -> Statistics:
-    return {path: ops.pool_moments(moments) for path, moments in stacked.items()}
+    """Pools over the first axis. All layers go as one array, which compiles far faster."""
+    if not stacked:
+        return {}
+    rows = [jax.tree.map(lambda x: x.reshape(len(x), -1), each) for each in stacked.values()]
+    pooled = ops.pool_moments(jax.tree.map(lambda *x: jnp.concatenate(x, 1), *rows))
+    parts = zip(*(lax.split(x, [row.mean.shape[1] for row in rows]) for x in pooled), strict=True)
+    return {
+        path: ops.Moments(*(x.reshape(each.mean.shape[1:]) for x in part))
+        for (path, each), part in zip(stacked.items(), parts, strict=True)
+    }
 
 
 @dataclasses.dataclass(frozen=True)

@@ -158,7 +158,8 @@ class Federation:
           epochs: passes over its examples that a client makes in a round.
           cohort_size: clients in a round; by default all.
           seed: decides cohorts, batches and every random key.
-          probe_size: examples in the common batch that covariate shift is measured on.
+          probe_size: examples in the common batch that covariate shift is measured on. With 0,
+            neither it nor the statistics gap is measured, and the round compiles faster.
         """
         indices = [np.asarray(client, np.int32) for client in clients]
         held = np.concatenate(indices)
@@ -250,7 +251,6 @@ class Federation:
         plan = planning.Plan(
             table=table,
             slots=slots,
-            probe_stop=everywhere(len(population.probe), np.int32),
             seed=everywhere(seed, np.uint32),
             round=everywhere(round, np.int32),
             participation=everywhere(sizes[cohort].sum() / max(sizes.sum(), 1), np.float32),

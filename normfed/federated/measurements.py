@@ -32,7 +32,7 @@ class ClientMeasurements(NamedTuple):
     outputs: Statistics  # on the probe batch and on the client's own data, stacked
 
 
-def measure_client(client: Client, progress: Progress) -> ClientMeasurements:
+def measure_client(client: Client, progress: Progress, probe_rows: int) -> ClientMeasurements:
     reader, slot = client.reader, client.slot
     trees = progress.variables, client.received, client.server.initial
     norms = {
@@ -45,11 +45,13 @@ def measure_client(client: Client, progress: Progress) -> ClientMeasurements:
     if steps:  # the growth terms add up over a round; the cosine is a mean
         count = jnp.maximum(progress.measured, 1)
         steps["gradient_cosine"] = jax.tree.map(lambda x: x / count, steps["gradient_cosine"])
+    if not probe_rows:
+        return ClientMeasurements(_by_metric(norms), steps, {})
 
     # One loop over both sets of rows compiles the model once. It has no rows in most rounds.
     owners = jnp.stack([-1, slot.client])
     starts = jnp.stack([0, slot.start])
-    stops = jnp.stack([reader.plan.probe_stop, slot.epoch_stop])
+    stops = jnp.stack([probe_rows, slot.epoch_stop])
     stops = jnp.where(reader.plan.diagnose & (slot.weight > 0), stops, starts)
     outputs = lax.map(
         lambda rows: reader.measure("outputs", progress.variables, *rows), (owners, starts, stops)

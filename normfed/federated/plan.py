@@ -21,6 +21,8 @@ class Layout(NamedTuple):
       in_flight: how many clients a group has; they are vectorized.
       rows: the length of a device's table.
       widths: the batch size, and a smaller one for the last batches if they are all short.
+      probe_rows: the rows at the head of the table that hold the probe batch. Without any, the
+        diagnostics that need passes over data are not compiled.
     """
 
     devices: int
@@ -28,6 +30,7 @@ class Layout(NamedTuple):
     in_flight: int
     rows: int
     widths: tuple[int, ...]
+    probe_rows: int
 
     @property
     def slots(self) -> int:
@@ -58,7 +61,6 @@ class Plan(NamedTuple):
     Attributes:
       table: (rows, batch size) example indices; -1 is padding.
       slots: its clients.
-      probe_stop: the rows before this one hold the probe batch.
       seed: the run's seed.
       round: the round, from 1.
       participation: the cohort's share of all the clients' examples.
@@ -67,7 +69,6 @@ class Plan(NamedTuple):
 
     table: Any
     slots: Slot
-    probe_stop: Any
     seed: Any
     round: Any
     participation: Any
@@ -96,7 +97,7 @@ def lay_out(
     saved = np.count_nonzero(remainders) * (batch_size - short) / max(batches.sum() * batch_size, 1)
     widths = (batch_size, short) if saved >= _WORTH_A_SHAPE else (batch_size,)
     # A power of two, so that the partitions of different seeds share a compilation.
-    return Layout(devices, waves, in_flight, 1 << rows.bit_length(), widths)
+    return Layout(devices, waves, in_flight, 1 << rows.bit_length(), widths, probe_rows)
 
 
 def place(

@@ -64,7 +64,10 @@ def run_round(
         statistics = {path: each._replace(count=slot.weight) for path, each in statistics.items()}
         loss = progress.loss / jnp.maximum(progress.examples, 1)
         finite = _finite((loss, update)) | (slot.weight == 0)
-        return weighted, (kept, (statistics, loss, finite, measure_client(local, progress)))
+        return weighted, (
+            kept,
+            (statistics, loss, finite, measure_client(local, progress, layout.probe_rows)),
+        )
 
     first = None
     if algorithm.policy.joint_first_step:
@@ -87,7 +90,7 @@ def run_round(
     server = optax.tree.where(weights.sum() > 0, updated._replace(control=control), server)
 
     aggregated = read_statistics(server.variables, model.layers.momentum)
-    true = _true_statistics(reader, server.variables, plan.diagnose)
+    true = _true_statistics(reader, server.variables, plan.diagnose) if layout.probe_rows else {}
     always, costly = measure_cohort(measured, weights, aggregated, true)
     return server, kept, Summary(losses, finite, _finite(server.variables), always, costly)
 

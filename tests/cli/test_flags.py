@@ -1,0 +1,140 @@
+"""The launcher in this process. Devices are set up already, so that step is left out."""
+
+import subprocess
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import jax
+import pytest
+from absl import flags
+from hatchling import build
+
+from normfed import cli, experiment
+from normfed.cli import arguments, backend
+from normfed.experiment import config as configs
+from normfed.experiment.fields import FIELDS
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def launch(monkeypatch, tmp_path):
+    """Runs a command line, and returns its error message or None."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("NORMFED_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(backend, "start", lambda: None)
+
+    def run(*words):
+        flags.FLAGS.unparse_flags()
+        monkeypatch.setattr(sys, "argv", ["launch.py", *words])
+        with pytest.raises(SystemExit) as exit:
+            cli.run()
+        return exit.value.code
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("--config.model.nrom=batch", "Did you mean model.norm? Valid: model.name, model.norm,"),
+        ("--config.model.norm=bacth", "'bacth' is not one of: none, batch,"),
+        ("--config.rounds=1.5", "rounds='1.5' is not an integer"),
+        ("--config.client.learning_rate=nan", "is not a number"),
+        ("--config.client.epochs=0", "at least 1"),
+        ("--config.data.flip=maybe", "true or false"),
+        ("--config=paper", "not one of: default,"),
+        ("--sweep=statistics.policy=average,polled", "not one of: average, pooled,"),
+        ("--sweep=seed", "must look like"),
+        ("--sweep_index=5", "runs 0 to 4"),
+        ("--study=scale", "not one of: feature_scaling"),
+        ("--report=nowhere", "nowhere"),
+        ("configs/default.py", "is not a flag"),
+    ],
+)
+def test_a_mistake_gets_one_line_with_the_choices(word, message, launch, tmp_path):
+    error = launch(word)
+    assert message in error
+    assert "\n" not in error
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_typo_in_a_config_file_gets_one_line(launch, tmp_path):
+    text = (ROOT / "configs/default.py").read_text()
+    typo = "config = experiment.default_config(); config.model.nrom = 'layer'"
+    (tmp_path / "mine.py").write_text(text.replace("return experiment.default_config()", typo))
+    error = launch("--config=mine.py")
+    assert "nrom" in error
+    assert "\n" not in error
+
+
+def test_every_field_is_listed_with_its_value(launch, capsys):
+    assert launch("--list_fields", "--config=paper_vgg11", "--config.seed", "7") is None
+    listed = capsys.readouterr().out
+    assert all(f"{name} = " in listed for name in FIELDS)
+    assert "seed = 7\n" in listed
+    assert "client.decay_rounds = 1000\n" in listed
+
+
+def test_the_config_reference_lists_every_field():
+    reference = (ROOT / "docs/config.md").read_text()
+    assert configs.describe(experiment.default_config()) in reference
+
+
+def test_without_a_config_five_norms_are_compared(launch, monkeypatch, tmp_path):
+    calls = []
+    monkeypatch.setattr(experiment, "sweep", lambda *args, **_: calls.append(args) or sys.exit())
+    launch("--config.rounds=3", "--config.data.flip")
+    ((config, folder, values),) = calls
+    assert (config.rounds, config.data.flip, folder) == (3, True, "runs/comparison")
+    assert values == {"model.norm": ["none", "batch", "layer", "instance", "group"]}
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "configs").glob("*.py")), ids=lambda path: path.stem
+)
+def test_a_preset_is_valid_by_name_and_by_path(path):
+    assert arguments.read_config(path.stem).to_dict() == arguments.read_config(str(path)).to_dict()
+
+
+@pytest.mark.parametrize(("tasks", "joins"), [("1", False), ("4", True)])
+def test_several_slurm_tasks_join_by_themselves(tasks, joins, monkeypatch):
+    calls = []
+    flags.FLAGS.unparse_flags()
+    flags.FLAGS.mark_as_parsed()
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", tasks)
+    monkeypatch.setattr(jax.distributed, "initialize", lambda **options: calls.append(options))
+    backend._join_processes()
+    assert bool(calls) == joins
+
+
+def test_the_wheel_has_the_presets_and_one_top_level_package(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    with zipfile.ZipFile(tmp_path / build.build_wheel(str(tmp_path))) as wheel:
+        assert {name.split("/")[0].partition("-")[0] for name in wheel.namelist()} == {"normfed"}
+        assert "normfed/py.typed" in wheel.namelist()
+        wheel.extractall(tmp_path / "site")
+    program = "from normfed.cli import arguments as a; print(a._PRESETS, a.read_config('paper_cnn').rounds)"
+    output = subprocess.check_output(
+        [sys.executable, "-c", program], cwd=tmp_path / "site", text=True
+    )
+    assert output.split() == [str(tmp_path / "site/normfed/configs"), "5000"]
+
+
+def test_the_papers_cnn_learns_on_real_cifar10(real_data, launch, tmp_path, capsys):
+    with tarfile.open(real_data / "cifar10-jpeg.tar.xz", "r|xz") as archive:
+        for member in archive:  # a tenth of the files is enough for 20 clients
+            if member.isfile() and Path(member.name).stem.endswith("0"):
+                archive.extract(member, tmp_path, filter="data")
+    changes = [
+        "data.name=cifar10-jpeg",
+        "partition.num_clients=20",
+        "rounds=8",
+        "diagnostics.every=0",
+    ]
+    assert launch("--config=configs/paper_cnn.py", *(f"--config.{c}" for c in changes)) is None
+    assert experiment.load("runs/paper_cnn").metrics[-1]["test/accuracy"] > 0.15  # chance is 0.1
+    assert "runs/paper_cnn/report.html" in capsys.readouterr().out

@@ -1,0 +1,120 @@
+"""Real processes, really killed. They talk over loopback only."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from normfed import experiment
+from tests.experiment import tiny
+
+ROOT = Path(__file__).parents[2]
+FIELDS = tiny.FIELDS | {
+    "rounds": 40,
+    "eval_every": 20,
+    "checkpoint_every": 4,
+    "statistics.policy": "fedbn",
+    "client.correction": "scaffold",
+    "client.learning_rate": 0.01,
+    "server.optimizer": "momentum",
+    "server.momentum": 0.5,
+}
+RUN = "seed=0"  # as the one run of a sweep, a job spends no time on a report
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    environment = os.environ | {"NORMFED_CACHE": str(tmp_path_factory.mktemp("cache"))}
+    environment["JAX_PLATFORMS"] = "cpu"
+    jobs = []
+
+    def start(folder, *words):
+        command = [sys.executable, "launch.py", f"--workdir={folder}", "--cpu_devices=2"]
+        command += [f"--config.{name}={value}" for name, value in FIELDS.items()]
+        command += [f"--sweep={RUN}", "--sweep_index=0", *words]
+        options = {"cwd": ROOT, "env": environment, "stderr": subprocess.PIPE, "text": True}
+        jobs.append(subprocess.Popen(command, **options))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        job.kill()
+        job.wait()
+        job.stderr.close()
+
+
+def finish(job, code=0):
+    log = job.communicate(timeout=300)[1]
+    assert job.returncode == code, log
+    return log
+
+
+def wait_for(job, folder, pattern):
+    deadline = time.monotonic() + 300
+    while not any((folder / RUN / "checkpoints").glob(pattern)):
+        assert job.poll() is None, job.communicate()[1]
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(start, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("uninterrupted")
+    assert "on backend cpu, 2 x cpu" in finish(start(folder))
+    return folder / RUN
+
+
+def test_a_kill_during_a_save_and_a_sigterm_change_no_byte(start, uninterrupted, tmp_path):
+    job = start(tmp_path)
+    wait_for(job, tmp_path, "8*")  # the save's temporary folder appears first
+    job.kill()
+    finish(job, -signal.SIGKILL)
+
+    job = start(tmp_path)
+    wait_for(job, tmp_path, "12")
+    job.terminate()
+    log = finish(job, 128 + signal.SIGTERM)
+    saved = len(tiny.rows(tmp_path / RUN))
+    assert f"Stopped and saved at round {saved}." in log
+
+    assert f"from round {saved} " in finish(start(tmp_path))
+    tiny.assert_same_run(tmp_path / RUN, uninterrupted)
+
+
+def test_two_processes_match_one_and_resume_after_one_is_killed(start, uninterrupted, tmp_path):
+    def start_both():
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            address = f"--coordinator_address=127.0.0.1:{probe.getsockname()[1]}"
+        common = address, "--num_processes=2", "--cpu_devices=1", "--heartbeat_timeout=10"
+        # The second gets a folder of its own, to show that it neither reads nor writes one.
+        return [start(tmp_path / str(i), *common, f"--process_id={i}") for i in (0, 1)]
+
+    leader, worker = start_both()
+    wait_for(leader, tmp_path / "0", "4")
+    worker.kill()
+    leader.communicate(timeout=120)
+    assert leader.returncode != 0
+
+    leader, worker = start_both()
+    assert "from round 0 " not in finish(leader)
+    finish(worker)
+    assert not (tmp_path / "1").exists()
+    two, one = experiment.load(tmp_path / "0" / RUN), experiment.load(uninterrupted)
+    assert [row["round"] for row in two.metrics] == list(range(1, 41))
+    assert two.metrics[-1] | {"seconds": 0} == pytest.approx(
+        one.metrics[-1] | {"seconds": 0}, rel=1e-3
+    )
+    trees = ((result.variables, result.client_variables) for result in (two, one))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), *trees)
+
+
+def test_an_accelerator_can_be_required(start, tmp_path):
+    assert "found only the CPU" in finish(start(tmp_path, "--require_accelerator"), 1)

@@ -1,0 +1,184 @@
+import errno
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from etils import epath
+
+from normfed import data, experiment, report
+from normfed.errors import InputError
+from normfed.experiment import checkpoints, logs, workdir
+from tests.experiment import tiny
+
+
+def interrupt(folder):
+    """Leaves what a kill during the last save does: logs that are ahead of the checkpoint."""
+    (folder / "checkpoints/4").rename(folder / "checkpoints/4.orbax-checkpoint-tmp")
+    (folder / "model.msgpack").unlink()
+    (folder / "status.json").write_text('{"state": "unfinished"}')
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("policy", "optimizer", "correction"),
+    [
+        ("average", "sgd", "scaffold"),
+        ("pooled", "momentum", "fedprox"),
+        ("local", "adam", "none"),
+        ("fedbn", "yogi", "scaffold"),
+        ("recompute", "adagrad", "none"),
+        ("freeze", "momentum", "none"),
+        ("sync", "adam", "scaffold"),
+        ("shared", "yogi", "none"),
+        ("hybrid", "adagrad", "fedprox"),
+    ],
+)
+def test_every_policy_and_optimizer_resumes_exactly(policy, optimizer, correction, tmp_path):
+    changes = {
+        "statistics.policy": policy,
+        "server.optimizer": optimizer,
+        "server.learning_rate": 0.02,
+        "client.correction": correction,
+        "client.momentum": 0.5,
+    }
+    whole = tiny.run(tmp_path / "whole", changes)
+    folder = interrupt(shutil.copytree(tmp_path / "whole", tmp_path / "resumed"))
+    resumed = tiny.run(folder, changes)
+
+    tiny.assert_same_run(folder, tmp_path / "whole")
+    assert resumed.metrics[:2] == whole.metrics[:2]  # with their timings: it did not start again
+    assert bool(whole.client_variables) == (policy in ("local", "fedbn", "hybrid"))
+    jax.tree.map(np.testing.assert_array_equal, resumed.client_variables, whole.client_variables)
+    tables = (report.load_diagnostics(r.workdir).drop(columns="run") for r in (resumed, whole))
+    pd.testing.assert_frame_equal(*tables)
+    assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["2", "4"]
+
+
+def test_raising_rounds_extends_a_run_and_moves_no_schedule(tmp_path, monkeypatch):
+    monkeypatch.setattr(logs, "_ROWS_IN_A_FILE", 10)
+    changes = {"statistics.policy": "freeze", "client.schedule": "exponential"}
+    tiny.run(tmp_path / "extended", changes | {"rounds": 2})
+    tiny.run(tmp_path / "extended", changes | {"rounds": 5})
+    spelled_out = {"rounds": 5, "statistics.freeze_round": 2, "client.decay_rounds": 2}
+    tiny.run(tmp_path / "whole", changes | spelled_out)
+    tiny.assert_same_run(tmp_path / "extended", tmp_path / "whole")
+    assert len(list((tmp_path / "extended/diagnostics").iterdir())) == 3
+    assert (
+        report.load_diagnostics(tmp_path / "extended")["round"].value_counts().tolist() == [6] * 5
+    )
+
+
+def test_relaunching_a_finished_run_changes_nothing(finished):
+    before = tiny.files(finished)
+    assert len(tiny.run(finished).metrics) == 4
+    assert tiny.files(finished) == before
+
+
+def test_a_run_resumes_on_fewer_devices(finished, original, monkeypatch):
+    three = jax.devices()[:3]
+    monkeypatch.setattr(jax, "devices", lambda: three)
+    resumed = tiny.run(interrupt(finished))
+    expected = experiment.load(original).variables
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), resumed.variables, expected
+    )
+
+
+def other_digits():
+    digits = data.load("digits")
+    return digits._replace(train=digits.train._replace(y=np.roll(digits.train.y, 1)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({"client.learning_rate": 0.1}, {}, "client.learning_rate=0.05, not 0.1"),
+        ({"seed": 1}, {}, "seed=0, not 1"),
+        ({"rounds": 3}, {}, "at round 4 already"),
+        ({}, {"dataset": other_digits()}, "different content in data.name"),
+        ({}, {"model": tiny.Tiny(width=13)}, "different content in model"),
+    ],
+)
+def test_a_change_to_the_training_is_refused(changes, options, message, finished):
+    before = tiny.files(finished)
+    with pytest.raises(InputError, match=message):
+        tiny.run(finished, changes, **options)
+    assert tiny.files(finished) == before
+
+
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(finished, original, caplog):
+    largest = max((finished / "checkpoints/4").rglob("d/*"), key=lambda path: path.stat().st_size)
+    largest.write_bytes(bytes(largest.stat().st_size))
+    (finished / "status.json").write_text('{"state": "unfinished"}')
+    tiny.run(finished)
+    assert "checkpoint of round 4 is damaged" in caplog.text
+    tiny.assert_same_run(finished, original)
+    assert checkpoints.restore(epath.Path(finished / "checkpoints"))["round"] == 4
+
+
+def test_with_every_checkpoint_damaged_nothing_is_overwritten(finished):
+    for path in (finished / "checkpoints").rglob("manifest.ocdbt"):
+        path.unlink()
+    with pytest.raises(InputError, match="Every checkpoint"):
+        tiny.run(finished, {"rounds": 5})
+    assert len(experiment.load(finished).metrics) == 4
+
+
+def test_a_full_disk_leaves_the_old_file_whole(tmp_path, monkeypatch):
+    path = epath.Path(tmp_path / "metrics.jsonl")
+    workdir.write(path, b"old")
+
+    def write_half(self, content):
+        Path(self).write_bytes(content[:2])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(type(path), "write_bytes", write_half)
+    with pytest.raises(OSError, match="No space"):
+        workdir.write(path, b"new content")
+    assert tiny.files(tmp_path) == {tmp_path / "metrics.jsonl": b"old"}
+
+
+def test_a_workdir_in_use_is_refused(finished):
+    with workdir.locked(epath.Path(finished)), pytest.raises(InputError, match="in use"):
+        tiny.run(finished)
+
+
+def test_divergence_names_round_and_client_and_keeps_the_checkpoint(tmp_path):
+    # The rate is multiplied by 1e38 after two rounds.
+    changes = {"client.schedule": "step", "client.decay_rounds": 2, "client.decay_rate": 1e38}
+    for _ in range(2):  # a second launch only repeats the verdict
+        with pytest.raises(experiment.DivergedError, match=r"round 3: client \d"):
+            tiny.run(tmp_path, changes)
+    assert len(tiny.rows(tmp_path)) == 2
+    assert checkpoints.restore(epath.Path(tmp_path / "checkpoints"))["round"] == 2
+    with pytest.raises(InputError, match="diverged"):
+        experiment.load(tmp_path)
+
+
+def test_a_later_format_is_refused(finished):
+    record = json.loads((finished / "config.json").read_text())
+    (finished / "config.json").write_text(json.dumps(record | {"format_version": 99}))
+    with pytest.raises(InputError, match="format version 99"):
+        experiment.load(finished)
+
+
+@pytest.mark.parametrize(
+    "fixture", sorted((Path(__file__).parent / "formats").iterdir()), ids=lambda p: p.name
+)
+def test_a_workdir_of_every_released_format_opens_and_goes_on(fixture, tmp_path):
+    """These folders are never rewritten. `next_round.json` is what their own release trained."""
+    folder = shutil.copytree(fixture, tmp_path / "run")
+    old = experiment.load(folder)
+    assert old.variables["params"]["conv1"]["kernel"].shape == (3, 3, 1, 16)
+    assert old.client_variables
+
+    old.config.rounds += 1
+    new = experiment.run(old.config, folder, report=False)
+    assert new.metrics[:-1] == old.metrics
+    for name, value in json.loads((fixture / "next_round.json").read_text()).items():
+        assert new.metrics[-1][name] == pytest.approx(value, rel=1e-3)
+    assert set(report.load_diagnostics(folder)["round"]) == {1, 2, 3}

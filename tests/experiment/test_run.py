@@ -1,0 +1,163 @@
+import json
+import struct
+
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+from tensorboardX.proto import event_pb2
+
+from normfed import data, experiment, report
+from normfed.errors import InputError
+from normfed.experiment import method
+from normfed.experiment.setup import Builder
+from normfed.federated import Context
+from tests.experiment import tiny
+
+
+def test_the_workdir_holds_what_was_trained(original):
+    result, test = experiment.load(original), data.load("digits").test
+    assert [row["round"] for row in result.metrics] == [1, 2, 3, 4]
+    assert ["test/accuracy" in row for row in result.metrics] == [False, True, False, True]
+
+    x = data.scale(test.x, data.fit_scaling(data.load("digits").train.x))
+    accuracy = np.mean(tiny.Tiny().apply(result.variables, x, False).argmax(-1) == test.y)
+    last = result.metrics[-1]
+    assert last["test/accuracy"] == pytest.approx(accuracy)
+    assert min(accuracy, last["test/accuracy_batch_statistics"]) > 0.4
+    assert last["clients/accuracy_worst_tenth"] < last["clients/accuracy_mean"]
+
+    counts = json.loads((original / "partition.json").read_text())["class_counts"]
+    assert np.sum(counts, 0).tolist() == np.bincount(data.load("digits").train.y).tolist()
+
+
+def test_every_clients_weight_norm_is_recorded_every_round(original):
+    table = report.load_diagnostics(original)
+    assert table.groupby(["round", "layer"], observed=True).weight_norm.count().tolist() == [3] * 8
+    applies = table.groupby("layer", observed=True).lemma_applies.all()
+    assert applies.to_dict() == {"Dense_0": True, "Dense_1": False}
+
+
+def test_tensorboard_events_read_back_as_the_metrics(original):
+    (path,) = (original / "tensorboard").iterdir()
+    content, scalars = path.read_bytes(), {}
+    while content:  # a record is its length, a checksum, the event and another checksum
+        (length,) = struct.unpack_from("<Q", content)
+        event = event_pb2.Event.FromString(content[12 : 12 + length])
+        scalars |= {(event.step, value.tag): value.simple_value for value in event.summary.value}
+        content = content[16 + length :]
+    for row in experiment.load(original).metrics:
+        for name in row.keys() - {"round"}:
+            assert scalars[row["round"], name] == pytest.approx(row[name])
+
+
+def test_a_module_from_python_with_diagnostics_gives_the_same_bytes(original, tmp_path):
+    changes = {"model.name": "vgg11", "diagnostics.every": 3}  # config.model is ignored
+    experiment.run(tiny.config(changes), tmp_path, model=tiny.Tiny())
+    tiny.assert_same_run(tmp_path, original)
+    table = report.load_diagnostics(tmp_path)
+    assert set(table["round"][table.statistics_std_gap.notna()]) == {1, 3, 4}
+    assert (tmp_path / "report.html").exists()
+
+
+def test_zero_rounds_saves_the_initial_or_the_pretrained_model(original, tmp_path):
+    result = tiny.run(tmp_path / "a", {"rounds": 0})
+    expected = tiny.Tiny().init(jax.random.key(0), np.zeros((1, 8, 8, 1)), False)
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), result.variables, expected
+    )
+    assert result.metrics == []
+
+    pretrained = experiment.load(original).variables
+    from_file = tiny.run(
+        tmp_path / "b", {"rounds": 0, "initial_variables": original / "model.msgpack"}
+    )
+    for result in from_file, tiny.run(tmp_path / "c", {"rounds": 0}, variables=pretrained):
+        jax.tree.map(np.testing.assert_array_equal, result.variables, pretrained)
+    with pytest.raises(InputError, match=r"\(12,\) at batch_stats/BatchNorm_0/mean.*\(5,\)"):
+        tiny.run(tmp_path / "d", model=tiny.Tiny(width=5), variables=pretrained)
+
+
+def test_own_arrays_with_natural_clients_and_a_validation_split(tmp_path):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(300, 4))
+    y, owner = (x[:, 0] > 0).astype(int), np.arange(300) % 3
+    y[240:][owner[240:] == 2] ^= 1  # one client's test labels are all wrong
+    dataset = data.from_arrays(x[:240], y[:240], x[240:], y[240:], owner[:240], owner[240:])
+    changes = {"partition.kind": "natural", "data.validation_fraction": 0.25, "client.epochs": 10}
+    last = tiny.run(tmp_path, changes, dataset=dataset).metrics[-1]
+    assert last["train/examples"] == 180
+    assert last["validation/accuracy"] > 0.85
+    assert last["clients/accuracy_worst_tenth"] < 0.15
+    assert last["clients/accuracy_mean"] == pytest.approx(last["test/accuracy"])
+    assert last["clients/accuracy_std"] == pytest.approx(2**0.5 / 3, abs=0.12)
+
+
+class Centering(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        return nn.Dense(10)((x - x.mean(0, keepdims=True)).reshape(len(x), -1))
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({"model.name": "cnn"}, {}, "at least 16x16"),
+        ({"model.name": "mlp", "model.norm": "none", "statistics.policy": "fedbn"}, {}, "FedAvg"),
+        ({"model.name": "mlp", "model.norm": "layer", "statistics.policy": "sync"}, {}, "has none"),
+        ({"model.name": "no_such_package:Net"}, {}, "cannot be loaded"),
+        ({"server.clients_per_round": 7}, {}, "clients_per_round=7 is more than the 6"),
+        ({"initial_variables": "missing.msgpack"}, {}, "no readable msgpack"),
+        ({"partition.centralized": True, "partition.feature_shift": "noise"}, {}, "one client"),
+        ({}, {"model": tiny.Tiny(num_classes=3)}, r"\(3,\) for 10 classes"),
+        ({}, {"model": nn.Dense(10)}, "unexpected keyword argument 'train'"),
+        ({}, {"model": tiny.Tiny}, "instance of a Linen module"),
+    ],
+)
+def test_what_does_not_fit_is_refused_before_anything_is_written(
+    changes, options, message, tmp_path
+):
+    with pytest.raises(InputError, match=message):
+        tiny.run(tmp_path / "run", changes, **options)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_model_that_padding_would_change_is_refused(tmp_path):
+    with pytest.raises(InputError, match="Centering mixes the examples"):
+        tiny.run(tmp_path, model=Centering())
+
+
+def test_a_centralized_baseline_holds_the_same_examples_on_one_client():
+    federated, central = (
+        Builder().setup(tiny.config({"partition.centralized": flag})).task for flag in (False, True)
+    )
+    (everything,) = central.clients
+    assert sorted(everything) == sorted(np.concatenate(federated.clients))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rounds", "factors"),
+    [
+        ("constant", 0, [1, 1, 1]),
+        ("step", 4, [1, 1, 0.5]),
+        ("exponential", 2, [1, 0.5, 0.25]),
+        ("cosine", 0, [1, 0.5 + 0.5**1.5, 0.5]),
+    ],
+)
+def test_learning_rates_in_rounds_1_3_and_5_of_8(schedule, rounds, factors):
+    config = tiny.config({"client.schedule": schedule, "client.decay_rounds": rounds})
+    rate = method.make_algorithm(config, None, 8).learning_rate
+    np.testing.assert_allclose([rate(0), rate(2), rate(4)], 0.05 * np.array(factors), rtol=1e-5)
+
+
+def test_only_training_is_augmented_and_only_a_clients_data_is_shifted():
+    x = np.random.default_rng(0).normal(size=(16, 4, 4, 1)).astype("f4")
+    config = tiny.config({"data.flip": True, "partition.feature_shift": "brightness"})
+    transform = method.make_algorithm(config, data.fit_scaling(x), 1).transform
+
+    def change(train, client):
+        return transform(x, Context(train, 0, jax.numpy.array(client), jax.random.key(0))) - x
+
+    assert not change(False, -1).any()
+    assert np.ptp(change(False, 3)) < 1e-5 < abs(change(False, 3).mean() - change(False, 4).mean())
+    assert np.ptp(change(True, 3)) > 1

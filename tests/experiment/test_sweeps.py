@@ -1,0 +1,46 @@
+import json
+
+import jax
+import pytest
+
+from normfed import data, experiment
+from normfed.errors import InputError
+from tests.experiment import tiny
+
+
+def test_seeds_share_a_compilation_and_finished_runs_are_skipped(original, tmp_path, caplog):
+    with jax.log_compiles():
+        zero, one = experiment.sweep(tiny.config(), tmp_path, {"seed": [0, 1]}, report=False)
+    compiled = [line for line in caplog.messages if line.startswith("Compiling")]
+    assert sum(",8,8,1]" in line and "uint8" in line for line in compiled) == 2  # round, evaluation
+    tiny.assert_same_run(zero, original)
+    assert tiny.rows(one) != tiny.rows(zero)
+
+    before = tiny.files(tmp_path)
+    experiment.sweep(tiny.config(), tmp_path, {"seed": [1, 0]}, report=False)
+    assert tiny.files(tmp_path) == before
+
+
+def test_a_diverged_run_is_recorded_and_the_rest_go_on(tmp_path):
+    bad, good = experiment.sweep(tiny.config(), tmp_path, {"client.learning_rate": [1e38, 0.05]})
+    status = json.loads((bad / "status.json").read_text())
+    assert (status["state"], status["round"]) == ("diverged", 1)
+    assert len(experiment.load(good).metrics) == 4
+    assert "diverged" in (tmp_path / "report.html").read_text()
+
+
+def test_every_run_is_checked_before_the_first_trains(tmp_path):
+    with pytest.raises(InputError, match=r"In the run model\.name=cnn.*16x16"):
+        experiment.sweep(tiny.config(), tmp_path, {"model.name": ["mlp", "cnn"]})
+    assert not tiny.files(tmp_path)
+
+
+def test_an_index_picks_one_run_and_values_cannot_leave_the_workdir(tmp_path):
+    values = {"seed": [0, 1], "data.directory": ["a", "../../b"]}
+    dataset = data.load("digits")
+    config = tiny.config({"rounds": 0})
+    (folder,) = experiment.sweep(config, tmp_path, values, index=3, dataset=dataset)
+    assert [path.name for path in tmp_path.iterdir()] == ["data.directory=..%2F..%2Fb,seed=1"]
+    assert experiment.load(folder).config.seed == 1
+    with pytest.raises(InputError, match="runs 0 to 3"):
+        experiment.sweep(config, tmp_path, values, index=4)

@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+
+from normfed import federated
+from normfed.federated import policies
+from tests.federated import toy
+
+
+def expected(variables, rows, train=False):
+    logits, _ = toy.Net().apply(variables, toy.X[rows], train, mutable=True)
+    return toy.cross_entropy(logits, toy.Y[rows]).mean(), np.mean(logits.argmax(-1) == toy.Y[rows])
+
+
+@pytest.mark.parametrize(("devices", "batch_size"), [(1, 5), (3, 2), (4, 64)])
+def test_every_example_is_scored_once(devices, batch_size):
+    evaluator = federated.Evaluator(toy.federation(devices=devices), batch_size)
+    score = evaluator.score(toy.initial(), evaluator.place(toy.X, toy.Y))
+    np.testing.assert_allclose(score, expected(toy.initial(), np.arange(52)), rtol=1e-5)
+
+
+def test_batch_statistics_ignore_the_padding():
+    evaluator = federated.Evaluator(toy.federation(), 64)
+    score = evaluator.score(toy.initial(), evaluator.place(toy.X, toy.Y), batch_statistics=True)
+    np.testing.assert_allclose(score, expected(toy.initial(), np.arange(52), train=True), rtol=1e-5)
+
+
+def test_files_sorted_by_class_are_shuffled_before_batch_statistics():
+    y = np.repeat([0, 1], 128).astype("i4")
+    x = np.tile(2.0 * y[:, None] - 1, 5).astype("f4")
+    # Every unit passes on the sign of the input, which a batch of one class would erase.
+    variables = toy.tree(lambda leaf: np.full_like(leaf, leaf.ndim - 1), toy.initial())
+    for name in toy.NORMS:
+        variables["params"][name]["scale"][:] = 1
+    variables["params"]["BatchNorm_0"]["kernel"][:] = [-1, 1, 0]
+    evaluator = federated.Evaluator(toy.federation(), 32)
+    assert evaluator.score(variables, evaluator.place(x, y), batch_statistics=True).accuracy == 1
+
+
+def test_each_client_is_scored_with_its_own_variables():
+    federation = toy.federation(policy=policies.fedbn())
+    variables, state, population, _ = toy.train(federation, 1, cohort_size=4, batch_size=4)
+    evaluator = federated.Evaluator(federation, 4)
+    test_sets = {client: toy.CLIENTS[client] for client in (6, 0, 1, 2, 3, 4, 5)}
+    scores = evaluator.score_clients(variables, state, evaluator.place(toy.X, toy.Y), test_sets)
+    own = [
+        expected(federation.variables(state, population, i), rows) for i, rows in test_sets.items()
+    ]
+    np.testing.assert_allclose(np.transpose(scores), own, rtol=1e-5)

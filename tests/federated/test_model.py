@@ -1,0 +1,185 @@
+"""The adapter, on models that someone else might write."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from normfed import federated, models
+from normfed.errors import InputError
+from normfed.federated import policies
+from normfed.federated.variables import flatten
+from tests.federated import toy
+
+IMAGES = np.random.default_rng(0).normal(size=(len(toy.X), 6, 6, 2)).astype("f4")
+
+
+class Shifted(nn.BatchNorm):
+    @nn.compact
+    def __call__(self, x, train):
+        return super().__call__(x + 1, not train)
+
+
+class Block(nn.Module):
+    def setup(self):
+        self.first, self.second = nn.Conv(4, (3, 3)), nn.BatchNorm(use_bias=False, axis=(1, 3))
+
+    def __call__(self, x, train):
+        return nn.relu(self.second(self.first(x), use_running_average=not train))
+
+
+class Odd(nn.Module):
+    dropout: float = 0.0
+
+    @nn.compact
+    def __call__(self, x, train):
+        x = nn.remat(Block, static_argnums=2)(name="a/b")(x, train)
+        x = nn.BatchNorm(True, name="frozen")(x)
+        x = Shifted(name="kernel")(nn.Conv(4, (3, 3), 2, feature_group_count=2)(x), train)
+        x = nn.Dropout(self.dropout, deterministic=not train)(x)
+        return nn.Dense(3)(x.mean((1, 2)))
+
+
+def make(function, shape=(5,), **options):
+    class Custom(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            return function(self, x, train)
+
+    variables = jax.eval_shape(
+        lambda: Custom().init(jax.random.key(0), jnp.ones((2, *shape)), True)
+    )
+    return federated.adapt(Custom(), variables, shape, **options)
+
+
+@pytest.fixture(scope="module")
+def start():
+    return jax.device_get(jax.jit(Odd().init, static_argnums=2)(jax.random.key(0), IMAGES, True))
+
+
+def test_nested_rematerialized_subclassed_and_frozen_layers_equal_flax(start):
+    model = federated.adapt(Odd(), start, IMAGES.shape[1:])
+    federation = federated.Federation(model, federated.Algorithm(toy.RATE))
+    population = federation.populate(IMAGES, toy.Y, toy.CLIENTS, batch_size=4, cohort_size=3)
+    state, report = federation.round(federation.init(start), population, diagnose=True)
+    variables = federation.variables(state, population)
+    toy.assert_close(variables, toy.fedavg(Odd(), start, 1, 3, 4, 1, x=IMAGES)[0])
+    assert set(report.diagnostics["statistics_mean_gap"]) == {"a/b/second", "kernel"}
+
+
+class Dropping(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        return nn.Dense(3)(nn.Dropout(0.5, deterministic=not train)(x))
+
+
+def test_dropout_follows_the_client_and_not_the_device():
+    start = Dropping().init(jax.random.key(0), toy.X, False)
+    model, algorithm = federated.adapt(Dropping(), start, (5,)), federated.Algorithm(toy.RATE)
+    one, three = (
+        toy.train(federated.Federation(model, algorithm, devices=devices), 2, start, batch_size=4)
+        for devices in (jax.devices()[:1], jax.devices()[:3])
+    )
+    toy.assert_close(three[0], one[0])
+
+
+def test_dropout_draws_from_the_key_and_not_from_the_padding(start):
+    model = federated.adapt(Odd(0.5), start, IMAGES.shape[1:])
+
+    @jax.jit
+    def logits(x, seed):
+        mask, key = jnp.arange(len(x)) < 3, jax.random.key(seed)
+        return model.apply(flatten(start), x, mask, train=True, key=key).logits[:3]
+
+    np.testing.assert_allclose(logits(IMAGES[:8], 0), logits(IMAGES[:3], 0), atol=1e-5)
+    assert not np.allclose(logits(IMAGES[:3], 1), logits(IMAGES[:3], 0), atol=1e-2)
+
+
+def test_fixed_batch_norm_is_masked():
+    module = models.MLP(3, models.Norm("batch_fixed"))
+    variables = module.init(jax.random.key(0), toy.X, False)
+    padded = federated.adapt(module, variables, (5,)).apply(
+        flatten(variables), toy.X, np.arange(52) < 9
+    )
+    np.testing.assert_allclose(
+        padded.logits[:9], module.apply(variables, toy.X[:9], False), atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_a_stock_convolution_gets_the_fast_form(fast):
+    model = make(
+        lambda m, x, t: nn.Conv(4, (3, 3))(x).mean((1, 2)), (6, 6, 2), fast_convolutions=fast
+    )
+    program = jax.make_jaxpr(lambda v: model.apply(v, IMAGES, jnp.ones(52, bool)))(model.shapes)
+    assert ("conv_general_dilated" in str(program)) != fast
+
+
+def test_bfloat16_computes_narrow_and_keeps_float32_state():
+    model = federated.adapt(toy.Net(), toy.initial(), (5,), dtype=jnp.bfloat16)
+    federation = federated.Federation(model, federated.Algorithm(toy.RATE))
+    variables, state, population, _ = toy.train(federation, 1)
+    assert {leaf.dtype for leaf in jax.tree.leaves(variables)} == {np.dtype("f4")}
+    assert "xbf16>) -> tensor<13x4xbf16>" in federation.lower(state, population).as_text()
+    toy.assert_close(variables, toy.fedavg(toy.Net(), toy.initial(), 1, 7, 13, 1)[0], atol=0.02)
+
+
+class Cell(nn.Module):
+    @nn.compact
+    def __call__(self, x, _=None):
+        return nn.BatchNorm(False, name="inner")(x), None
+
+
+JitCell = nn.jit(Cell)
+
+
+def twice(module, x, train):
+    layer = nn.BatchNorm(not train, name="reused")
+    return layer(layer(x))
+
+
+def scanned(module, x, train):
+    axes = {"params": 0, "batch_stats": 0}
+    return nn.scan(Cell, axes, split_rngs={"params": True}, length=2)(name="stack")(x, None)[0]
+
+
+def counting(module, x, train):
+    module.variable("counters", "calls", jnp.zeros, ()).value += 1
+    return x
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (twice, "reused is one batch norm called twice"),
+        (scanned, "stack/inner is a batch norm under nn.scan"),
+        (lambda m, x, t: JitCell(name="fast")(x)[0], "fast/inner .*nn.jit"),
+        (lambda m, x, t: nn.BatchNorm(False, axis_name="batch", name="n")(x), "n has an axis_name"),
+        (lambda m, x, t: nn.BatchNorm(False, name="n")(x.reshape(-1, 1)), "n .*is not the batch"),
+        (lambda m, x, t: nn.SpectralNorm(nn.Dense(3), name="s")(x, update_stats=t), "s keeps"),
+        (counting, "outside batch_stats.*calls"),
+        (lambda m, x, t: (x, x), "one array"),
+    ],
+)
+def test_what_cannot_be_exact_is_refused_by_name(function, message):
+    with pytest.raises(InputError, match=message):
+        make(function)
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_the_whole_round_lowers_for_accelerators(platform, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    module, x = models.SmallCNN(3, models.Norm("batch")), IMAGES
+    start = jax.eval_shape(lambda: module.init(jax.random.key(0), x, True))
+    start = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), start)
+    algorithm = federated.Algorithm(0.1, policy=policies.sync(), correction=federated.scaffold())
+    model = federated.adapt(module, start, x.shape[1:])
+    federation = federated.Federation(model, algorithm, clients_in_flight=2)
+    population = federation.populate(x, toy.Y, toy.CLIENTS, batch_size=4)
+    *_, arguments = federation._arguments(federation.init(start), population, False)
+    program = jax.jit(federation._run_round, static_argnums=0)
+    exported = jax.export.export(program, platforms=[platform])(*arguments)
+    assert exported.platforms == (platform,)
+    assert "stablehlo.convolution" in exported.mlir_module()
+    assert "stablehlo.all_reduce" in exported.mlir_module()

@@ -1,0 +1,146 @@
+import functools
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+from normfed import federated
+from normfed.errors import InputError
+from normfed.federated import memory, plan
+from tests.federated import toy
+
+MOMENTUM = functools.partial(federated.client_sgd, momentum=0.5)
+
+
+@pytest.mark.parametrize("norm", ["batch", "layer"])
+@pytest.mark.parametrize(("devices", "in_flight"), [(1, 1), (2, 1), (3, 1), (2, 2)])
+def test_equals_a_plain_loop(norm, devices, in_flight):
+    federation = toy.federation(norm, devices, in_flight, client_optimizer=MOMENTUM)
+    variables, _, population, report = toy.train(
+        federation, 2, cohort_size=5, batch_size=4, epochs=2
+    )
+    expected, models, losses = toy.fedavg(toy.Net(norm), toy.initial(norm), 2, 5, 4, 2, 0.5)
+
+    assert population.layout.in_flight == in_flight
+    toy.assert_close(variables, expected)
+    np.testing.assert_allclose(report.losses, losses, rtol=1e-4)
+    norms = [np.linalg.norm(model["params"]["before_beta"]["kernel"]) for model in models]
+    np.testing.assert_allclose(report.diagnostics["weight_norm"]["before_beta"], norms, rtol=1e-4)
+
+
+def test_short_last_batches_get_their_own_shape_and_the_same_result():
+    federation = toy.federation(client_optimizer=MOMENTUM)
+    sizes = [7, 13, 8]
+    clients = np.split(np.arange(28), np.cumsum(sizes)[:-1])
+    variables, _, population, _ = toy.train(federation, 1, clients=clients, batch_size=6, epochs=2)
+    assert population.layout.widths == (6, 2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(toy, "SIZES", sizes)
+        patch.setattr(toy, "CLIENTS", clients)
+        expected, _, _ = toy.fedavg(toy.Net(), toy.initial(), 1, 3, 6, 2, 0.5)
+    # Batch norm over two examples magnifies rounding.
+    toy.assert_close(variables, expected, atol=1e-3)
+
+
+def test_one_full_batch_step_of_a_per_example_norm_is_gradient_descent():
+    variables, *_ = toy.train(toy.federation("layer", 3), 1)
+    _, gradient = toy.flax_gradient(toy.Net("layer"), toy.initial("layer"), toy.X, toy.Y)
+    expected = toy.tree(lambda p, g: p - toy.RATE * g, toy.initial("layer")["params"], gradient)
+    toy.assert_close(variables["params"], expected)
+
+
+def test_clients_of_3_and_33_examples_at_batch_32():
+    clients = [np.arange(3), np.arange(3, 36)]
+    variables, _, _, report = toy.train(toy.federation(), 1, clients=clients, batch_size=32)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(toy, "SIZES", (3, 33))
+        patch.setattr(toy, "CLIENTS", clients)
+        _, models, _ = toy.fedavg(toy.Net(), toy.initial(), 1, 2, 32, 1)
+    assert (report.diagnostics["update_norm"]["BatchNorm_0"] > 0).all()
+    toy.assert_close(variables, toy.mean(models, [3 / 36, 33 / 36]))
+
+
+def test_a_cohort_without_examples_changes_nothing():
+    federation = toy.federation(
+        server_optimizer=optax.adam(0.1), policy=federated.policies.pooled()
+    )
+    clients = [np.arange(8), np.arange(0), np.arange(0)]
+    state = federation.init(toy.initial())
+    population = federation.populate(toy.X, toy.Y, clients, cohort_size=1, probe_size=0)
+    seen = []
+    for _ in range(12):
+        before = jax.device_get(state.server)
+        state, report = federation.round(state, population)
+        same = jax.tree.all(jax.tree.map(np.array_equal, before, jax.device_get(state.server)))
+        assert same == (report.loss is None) == (report.clients[0] != 0)
+        assert report.server_finite and report.finite.all()
+        seen.append(same)
+    assert any(seen[seen.index(False) :])  # an empty round came while Adam had momentum
+
+
+def test_200_rounds_of_clients_of_all_sizes_compile_once_and_keep_memory_flat(caplog):
+    federation = toy.federation("layer")
+    _, state, population, _ = toy.train(federation, 2, cohort_size=2, batch_size=4)
+    live = []
+    with jax.log_compiles():
+        for round in range(200):
+            state, _ = federation.round(state, population, diagnose=round % 7 == 0)
+            live.append(sum(array.nbytes for array in jax.live_arrays()) if round % 199 == 0 else 0)
+        assert "Compiling" not in caplog.text
+        jax.jit(lambda x: x + 1)(0)
+        assert "Compiling" in caplog.text
+    assert live[-1] <= live[0]
+
+
+def test_a_users_own_loss_and_labels():
+    def squared_error(outputs, targets):
+        return ((outputs - targets) ** 2).sum(-1)
+
+    targets, start = toy.X[:, :3], toy.initial("none")
+    federation = toy.federation("none", loss=squared_error)
+    population = federation.populate(toy.X, targets, toy.CLIENTS, probe_size=0)
+    state, _ = federation.round(federation.init(start), population)
+    gradient = jax.grad(
+        lambda v: squared_error(toy.Net("none").apply(v, toy.X, True), targets).mean()
+    )
+    expected = toy.tree(lambda p, g: p - toy.RATE * g, start, gradient(start))
+    toy.assert_close(federation.variables(state, population), expected)
+
+
+@pytest.mark.parametrize("options", [{"cohort_size": 8}, {"epochs": 0}, {"batch_size": -1}])
+def test_impossible_sampling_is_refused(options):
+    ((name, value),) = options.items()
+    with pytest.raises(InputError, match=f"{name}={value}"):
+        toy.federation().populate(toy.X, toy.Y, toy.CLIENTS, **options)
+
+
+def test_indices_outside_the_examples_are_refused():
+    with pytest.raises(InputError, match="must index"):
+        toy.federation().populate(toy.X, toy.Y, [np.array([len(toy.X)])])
+
+
+def test_a_large_client_pads_nobody():
+    sizes = np.array([400, 4, 4, 4])
+    layout = plan.lay_out(
+        sizes, cohort_size=4, batch_size=4, epochs=1, probe_rows=0, devices=2, most_in_flight=1
+    )
+    batches = [np.zeros((size // 4, 4), np.int32) for size in sizes]
+    _, slots, _ = plan.place(layout, np.arange(4), batches, 1, np.zeros((0, 4)))
+    assert (slots.stop - slots.start).tolist() == [[100, 1], [1, 1]]
+
+
+def test_an_accelerator_takes_as_many_clients_as_half_its_memory_holds(monkeypatch):
+    model = toy.federation().model
+    small, large = memory.client_bytes(model, 8), memory.client_bytes(model, 800)
+    assert large > small + 792 * 4 * (5 + 4 + 4)  # at least the three layers' inputs
+
+    class Accelerator:
+        platform = "gpu"
+
+        def memory_stats(self):
+            return {"bytes_limit": 14 * large + 1}
+
+    assert memory.clients_that_fit(model, 800) == 1
+    monkeypatch.setattr(jax, "local_devices", lambda: [Accelerator()])
+    assert memory.clients_that_fit(model, 800) == 7

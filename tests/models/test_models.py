@@ -1,0 +1,87 @@
+import jax
+import numpy as np
+import pytest
+
+from normfed import federated, models
+from normfed.errors import InputError
+
+
+def shapes(name, norm="none", image=(32, 32, 3), classes=10, **options):
+    module = models.create(name, classes, models.Norm(norm, **options))
+    x = jax.ShapeDtypeStruct((2, *image), "f4")
+    return module, *jax.eval_shape(lambda x: module.init_with_output(jax.random.key(0), x, True), x)
+
+
+def initial(name, norm="none", image=(32, 32, 3)):
+    module, x = models.create(name, 10, models.Norm(norm)), np.zeros((2, *image), "f4")
+    return jax.jit(module.init, static_argnums=2)(jax.random.key(0), x, True)["params"]
+
+
+@pytest.mark.parametrize(
+    ("name", "norm", "image", "classes", "count"),
+    [
+        ("cnn", "none", (32, 32, 3), 10, 62_006),
+        ("cnn", "layer", (32, 32, 3), 10, 62_006 + 2 * (6 + 16 + 120)),
+        ("cnn", "instance", (32, 32, 3), 10, 62_006 + 2 * (6 + 16)),
+        ("cnn", "batch_fixed", (32, 32, 3), 10, 62_006),
+        ("mlp", "none", (28, 28, 1), 10, 199_210),  # McMahan et al.
+        ("vgg11", "none", (32, 32, 3), 10, 9_220_480 + 2 * 513 * 512 + 5_130),
+        ("resnet18", "batch", (224, 224, 3), 1000, 11_689_512),  # as in torchvision
+    ],
+)
+def test_parameter_counts(name, norm, image, classes, count):
+    _, _, variables = shapes(name, norm, image, classes)
+    assert sum(leaf.size for leaf in jax.tree.leaves(variables["params"])) == count
+
+
+@pytest.mark.parametrize("norm", models.NORMS)
+@pytest.mark.parametrize("name", models.MODELS)
+def test_every_model_takes_every_norm(name, norm):
+    module, logits, variables = shapes(name, norm, (32, 33, 2), 7)
+    assert logits.shape == (2, 7)
+    assert ("batch_stats" in variables) == (norm in ("batch", "batch_renorm"))
+    if name == "cnn":
+        followed = len(federated.adapt(module, variables, (32, 33, 2)).layers.normalized_by)
+        assert followed == {"none": 0, "fedwon": 0, "feature": 0, "instance": 2}.get(norm, 3)
+
+
+@pytest.mark.parametrize(("name", "side"), [("small_cnn", 4), ("cnn", 16), ("vgg11", 32)])
+def test_the_smallest_image_works_and_a_smaller_one_says_why_not(name, side):
+    assert shapes(name, "instance", (side, side, 1))[1].shape == (2, 10)
+    with pytest.raises(InputError, match=f"at least {side}x{side}.* {side - 1}x{side}"):
+        shapes(name, image=(side - 1, side, 1))
+
+
+def test_errors_name_the_field():
+    with pytest.raises(InputError, match=r"Use model\.name=mlp"):
+        shapes("cnn", image=(30,))
+    with pytest.raises(InputError, match=r"model\.num_groups=5 .* 6 channels"):
+        shapes("cnn", "group", num_groups=5)
+
+
+@pytest.mark.parametrize("norm", ["batch", "fedwon"])
+def test_one_seed_gives_every_norm_the_same_kernels(norm):
+    plain, other = (initial("small_cnn", each, (4, 4, 1)) for each in ("none", norm))
+    for name, layer in plain.items():
+        jax.tree.map(np.testing.assert_array_equal, layer, {key: other[name][key] for key in layer})
+
+
+def test_the_cnn_starts_as_in_pytorch():
+    layer = initial("cnn")["dense1"]
+    for values in layer.values():
+        assert 0.9 / 20 < np.abs(values).max() <= 1 / 20  # a fan-in of 400
+    assert layer["kernel"].std() == pytest.approx(1 / 20 / 3**0.5, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "layer", "deviation"),
+    [
+        ("vgg11", "conv2_1", (2 * 2 / (9 * 64 + 9 * 128)) ** 0.5),
+        ("vgg11", "dense1", 0.01),
+        ("resnet18", "conv3_1", (2 / (9 * 128)) ** 0.5),
+    ],
+)
+def test_the_large_models_start_as_published(name, layer, deviation):
+    module, x = models.create(name, 10, models.Norm()), np.zeros((1, 32, 32, 3), "f4")
+    kernel = jax.jit(lambda key: module.init(key, x, False)["params"][layer]["kernel"])
+    assert kernel(jax.random.key(0)).std() == pytest.approx(deviation, rel=0.02)
