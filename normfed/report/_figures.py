@@ -15,13 +15,12 @@ from normfed.report._colours import GREY
 from normfed.report._diagnostics import Summary
 from normfed.report._runs import Run
 from normfed.report._scores import Table
-from normfed.report._style import Sheet, name_ticks, shorten
+from normfed.report._style import RULE, Sheet, name_ticks, shorten
 from normfed.report._topics import TOPICS, Panel, Topic
 
 NAMES = ["accuracy", *TOPICS, "partition"]
 
 _MOST_PARTITIONS, _MOST_CLIENTS = 6, 100
-_RULE = {"color": GREY, "linestyle": ":", "linewidth": 1.0}
 
 
 class Drawing(NamedTuple):
@@ -53,7 +52,7 @@ def _accuracy(table: Table) -> Iterator[Drawing]:
     if _having(test_batch, cells):
         legend["test-batch statistics"] = {"color": GREY, "linestyle": "--"}
     if not math.isnan(table.target):
-        legend[f"target, {_wording.percent(table.target)}"] = _RULE
+        legend[f"target, {_wording.percent(table.target)}"] = RULE
 
     sheet = Sheet(len(facets), 3, legend, (5.4, 3.4) if len(facets) == 1 else (3.5, 3.0))
     panels = [sheet.panel(_title("Global model", f), "round", "test accuracy (%)") for f in facets]
@@ -61,7 +60,7 @@ def _accuracy(table: Table) -> Iterator[Drawing]:
         _lines.by_round(axes, facet, running)
         _lines.by_round(axes, facet, test_batch, linestyle="--")
         if not math.isnan(table.target):
-            axes.axhline(100 * table.target, **_RULE)
+            axes.axhline(100 * table.target, **RULE)
     limits = [limit for axes in panels for limit in axes.get_ylim()]
     for axes in panels:
         axes.set_ylim(max(min(limits), -1), min(max(limits), 101))
@@ -117,7 +116,7 @@ def _topic(
             axes.set(xticks=[], yticks=[])
             axes.text(0.5, 0.5, "not measured", color=GREY, ha="center", transform=axes.transAxes)
         elif panel.reference is not None:
-            axes.axhline(panel.reference, **_RULE)
+            axes.axhline(panel.reference, **RULE)
     yield Drawing(name, topic.title, topic.reading, sheet)
 
 

@@ -9,8 +9,9 @@ PathLike = str | os.PathLike
 
 
 def as_path(path: PathLike) -> epath.Path:
-    folder = epath.Path(path)
-    return folder if "://" in os.fspath(folder) else folder.expanduser().resolve()
+    name = os.fspath(path)
+    # epath's own `resolve` does not follow links, so one folder could have many names.
+    return epath.Path(name if "://" in name else os.path.realpath(os.path.expanduser(name)))
 
 
 def write(path: epath.Path, content: bytes | str) -> None:

@@ -34,7 +34,7 @@ def facets(cells: Sequence[Cell], most: int) -> list[Facet]:
     count = min(most, len(settings), math.ceil(len(cells) / _LINES_IN_A_PANEL))
     if len(settings) <= most and len(cells) > 2 * len(settings):
         count = len(settings)
-    result = []
+    result: list[Facet] = []
     for part in np.array_split(np.arange(len(settings)), count):
         markers = {settings[i]: _MARKERS[i % len(_MARKERS)] for i in part}
         if count == len(settings):
@@ -95,7 +95,7 @@ def by_layer(
         if len(seeds):
             seeds = seeds.loc[[layer for layer in layers if layer in seeds.index]]
             x = np.array([layers.index(layer) for layer in seeds.index])
-            pen = {"color": colour(cell.norm), "marker": facet.markers[cell] or "o"}
+            pen: dict[str, Any] = {"color": colour(cell.norm), "marker": facet.markers[cell] or "o"}
             _band(axes, x, seeds, pen | {"linewidth": 1})
             if filled:
                 hollow = ~filled(healthiest(cell)[0]).reindex(seeds.index, fill_value=False)
@@ -127,7 +127,7 @@ def _coarse(curves: pd.DataFrame) -> pd.DataFrame:
 
 
 def _pen(cell: Cell, marker: str, points: int) -> dict[str, Any]:
-    marker = marker or ("o" if points == 1 else "")  # a line through one point is invisible
+    marker = marker or ("." if points <= 7 else "")  # a few points should not pass for a curve
     return {"color": colour(cell.norm), "marker": marker, "markevery": math.ceil(points / 7)}
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jinja2
 from matplotlib.markers import MarkerStyle
 from matplotlib.path import Path
+from matplotlib.transforms import Affine2D
 
 from normfed.report import _wording
 from normfed.report._cells import Cell, effective_fields, printable
@@ -112,7 +113,8 @@ def _outline(marker: Any) -> str:
     """A matplotlib marker as an SVG path, for a legend that is text and can wrap."""
     style = MarkerStyle(marker)
     commands = {Path.MOVETO: "M", Path.LINETO: "L", Path.CURVE4: "C", Path.CLOSEPOLY: "Z"}
-    segments = style.get_path().iter_segments(style.get_transform().scale(8, -8), simplify=False)
+    to_pixels = style.get_transform() + Affine2D().scale(8, -8)
+    segments = style.get_path().iter_segments(to_pixels, simplify=False)
     return "".join(
         commands[code] + ("" if code == Path.CLOSEPOLY else " ".join(f"{x:.1f}" for x in points))
         for points, code in segments

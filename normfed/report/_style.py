@@ -19,10 +19,12 @@ from matplotlib.lines import Line2D
 from PIL import Image
 
 from normfed.report import _files
+from normfed.report._colours import GREY
 
 Legend = Mapping[str, Mapping[str, Any]]  # by label, the properties of a `Line2D`
 
 DPI = 160
+RULE: dict[str, Any] = {"color": GREY, "linestyle": ":", "linewidth": 1.0}  # marks a reference
 
 _STYLE: dict[Any, Any] = {
     "axes.edgecolor": "#555555",

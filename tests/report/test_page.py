@@ -1,0 +1,107 @@
+import html
+import json
+import re
+import subprocess
+import sys
+
+import matplotlib
+import numpy as np
+import pytest
+
+from normfed import models, report
+from normfed.report import _cells, _colours, _figures, _lines, _runs, _scores, _style
+from tests.report.workdirs import write_diagnostics, write_run
+
+NAME = r"<script>$\frac$ & 数"  # markup, broken mathtext, and a glyph that the font lacks
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    root = tmp_path_factory.mktemp("sweep")
+    run = write_run(root / NAME, [0.2, 0.4], {"data.name": NAME})
+    partition = {"class_names": [NAME, "$^$"], "class_counts": [[i, 1] for i in range(1000)]}
+    (run / "partition.json").write_text(json.dumps(partition))
+    row = {"round": 1, "client": 0, "examples": 5, "weight_norm": 1.0, "gradient_cosine": 0.1}
+    layers = [{"layer": "conv", "scale_invariant": True}, {"layer": NAME}]
+    write_diagnostics(run, [row | layer for layer in layers])
+    write_run(root / "b", [0.1], status={"state": "diverged", "round": 2, "client": 3})
+    write_run(root / "c", None, {"seed": 1}, status=None)
+    (root / "figures").mkdir()
+    (root / "figures" / "shift.png").write_text("stale")
+    (root / "figures" / "mine.png").write_text("the user's")
+    report.build([root], root, target=0.3)
+    return root
+
+
+def test_the_files(built):
+    figures = ["accuracy", "weights", "orthogonality", "partition"]
+    expected = {f"{name}.{kind}" for name in figures for kind in ("png", "pdf")} | {"mine.png"}
+    assert {path.name for path in (built / "figures").iterdir()} == expected
+    assert (built / "figures" / "accuracy.pdf").read_bytes().startswith(b"%PDF")
+    assert "rounds to 30" in (built / "table.tex").read_text()
+    assert len((built / "table.csv").read_text().splitlines()) == 3
+
+
+def test_the_page_is_self_contained_and_leads_with_the_table(built):
+    page = (built / "report.html").read_text()
+    assert {link[0] for link in re.findall(r'(?:src|href)="(#|data:|.)', page)} == {"#", "d"}
+    assert page.index("40.00") < page.index("<img")
+    assert page.count("<figcaption>") == 4
+    assert "<script>" not in page and NAME in html.unescape(page)
+
+
+def test_the_page_says_what_went_wrong_and_where_the_lemma_fails(built):
+    page = html.unescape((built / "report.html").read_text())
+    assert "diverged in round 2 on client 3" in page
+    assert "unfinished, at round 0 of 4" in page
+    assert f"{NAME} (not scale-invariant); conv (the update is not plain SGD)" in page
+
+
+def test_a_run_without_any_round_has_a_page(tmp_path):
+    report.build([write_run(tmp_path / "a", [], {"rounds": 0})], tmp_path)
+    assert "There is no score" in (tmp_path / "report.html").read_text()
+
+
+def test_the_curve_is_the_mean_and_the_band_the_range(tmp_path):
+    for seed, curve in enumerate([[0.1, 0.2], [0.3, 0.8]]):
+        write_run(tmp_path / str(seed), curve, {"seed": seed})
+    table = _scores.tabulate(_cells.group(_runs.find_runs(tmp_path)))
+    with _style.styled():
+        (axes,) = next(_figures.draw(table, {})).sheet.figure.axes
+    np.testing.assert_allclose(axes.lines[0].get_xydata(), [[1, 20], [2, 50]])
+    assert axes.lines[0].get_color() == _colours.COLOURS["layer"]
+    assert set(axes.collections[0].get_paths()[0].vertices[:, 1].round()) == {10, 20, 30, 80}
+
+
+@pytest.mark.parametrize("settings, norms", [(9, 1), (3, 6), (12, 2)])
+def test_lines_in_a_panel_never_look_alike(tmp_path, settings, norms):
+    for i in range(settings):
+        for norm in list(models.NORMS)[:norms]:
+            write_run(tmp_path / f"{norm}{i}", fields={"model.norm": norm, "rounds": i})
+    facets = _lines.facets(_cells.group(_runs.find_runs(tmp_path)), most=3)
+    looks = [{(cell.norm, marker) for cell, marker in facet.markers.items()} for facet in facets]
+    assert len(facets) <= 3 and sum(map(len, looks)) == settings * norms
+
+
+def test_every_norm_has_its_own_colour():
+    assert len({_colours.COLOURS[norm] for norm in models.NORMS}) == len(models.NORMS)
+
+
+def test_the_users_matplotlib_settings_neither_matter_nor_change(tmp_path):
+    run = write_run(tmp_path / "a")
+    report.build([run], tmp_path / "plain")
+    with matplotlib.rc_context({"text.usetex": True, "font.size": 30}):
+        before = matplotlib.rcParams.copy()
+        report.build([run], tmp_path / "styled")
+        assert dict.items(matplotlib.rcParams) == dict.items(before)
+    plain, styled = ((tmp_path / name / "report.html").read_text() for name in ("plain", "styled"))
+    assert plain == styled
+
+
+def test_it_loads_neither_jax_nor_pyplot(tmp_path, pytestconfig):
+    script = (
+        "import sys; from normfed import report; report.build(sys.argv[1], sys.argv[1]); "
+        "print(*{'jax', 'normfed.experiment', 'matplotlib.pyplot'} & set(sys.modules))"
+    )
+    command = [sys.executable, "-c", script, write_run(tmp_path / "a")]
+    assert not subprocess.check_output(command, cwd=pytestconfig.rootpath).strip()

@@ -1,0 +1,47 @@
+"""Writes the files of a run by hand, so that no expected value comes from the code under test."""
+
+import json
+
+import pandas as pd
+from flax import traverse_util
+
+DEFAULTS = {
+    "seed": 0,
+    "rounds": 4,
+    "data.name": "digits",
+    "model.name": "mlp",
+    "model.norm": "layer",
+    "partition.kind": "classes",
+    "statistics.policy": "average",
+}
+
+
+def write_run(
+    folder, accuracies=(0.5,), fields=None, status="finished", extra=None, **fingerprints
+):
+    """One evaluation a round. `extra` holds further metrics, the same in every round."""
+    folder.mkdir(parents=True)
+    record = {
+        "format_version": 1,
+        "config": traverse_util.unflatten_dict(DEFAULTS | (fields or {}), sep="."),
+        "fingerprints": {"data": "0123456789", "model": None} | fingerprints,
+    }
+    (folder / "config.json").write_text(json.dumps(record))
+    if status:
+        status = {"state": status} if isinstance(status, str) else status
+        (folder / "status.json").write_text(json.dumps(status))
+    if accuracies is not None:
+        rows = [
+            {"round": i, "test/accuracy": accuracy} | (extra or {})
+            for i, accuracy in enumerate(accuracies, 1)
+        ]
+        (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder
+
+
+def write_diagnostics(folder, rows):
+    (folder / "diagnostics").mkdir(exist_ok=True)
+    flags = {"scale_invariant": False, "lemma_applies": False}
+    table = pd.DataFrame([flags | row for row in rows])
+    table = table.astype({name: "Int32" for name in ("client", "examples") if name in table})
+    table.to_parquet(folder / "diagnostics" / f"{rows[0]['round']:08d}.parquet")
