@@ -164,4 +164,4 @@ def _having(values: _lines.Values, cells: Sequence[Cell]) -> list[Cell]:
 
 
 def _title(title: str, facet: _lines.Facet) -> str:
-    return f"{title}\n{shorten(facet.title, 36)}" if facet.title else title
+    return f"{title}\n{facet.title}" if facet.title else title

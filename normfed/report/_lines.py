@@ -18,7 +18,7 @@ Values = Callable[[Run], pd.Series]
 
 _MARKERS = "os^Dv*P<>hpd"
 _ENDS = {"unfinished": "4", "diverged": "x"}
-_LINES_IN_A_PANEL, _POINTS = 6, 250
+_LINES_IN_A_PANEL, _POINTS, _LONGEST_TITLE = 6, 250, 34
 
 
 class Facet(NamedTuple):
@@ -39,6 +39,8 @@ def facets(cells: Sequence[Cell], most: int) -> list[Facet]:
         markers = {settings[i]: _MARKERS[i % len(_MARKERS)] for i in part}
         if count == len(settings):
             title, markers = settings[part[0]], dict.fromkeys(markers, "")
+            if max(map(len, settings)) > _LONGEST_TITLE:  # the legend spells it out
+                title = f"setting {len(result) + 1}"
         else:
             title = f"part {len(result) + 1} of {count}" if count > 1 else ""
         result.append(Facet(title, {c: markers[c.setting] for c in cells if c.setting in markers}))
@@ -51,10 +53,10 @@ def legend(facets: Sequence[Facet], ends: bool = True) -> dict[str, dict[str, An
         norm: {"color": colour(norm)} for norm in sorted({cell.norm for cell in cells}, key=rank)
     }
     for facet in facets:
-        suffix = f" ({facet.title})" if facet.title else ""
+        prefix = f"{facet.title}: " if facet.title else ""
         for cell, marker in facet.markers.items():
-            if marker:
-                entries[cell.setting + suffix] = {"color": GREY, "marker": marker, "linestyle": ""}
+            if cell.setting != facet.title and cell.setting:
+                entries[prefix + cell.setting] = {"color": GREY, "marker": marker, "linestyle": ""}
     for state, marker in _ENDS.items():
         if ends and any(cell.runs_that_are(state) for cell in cells):
             entries[f"{state} run"] = {"color": GREY, "marker": marker, "linewidth": 0.8}
@@ -69,7 +71,7 @@ def by_round(axes: Axes, facet: Facet, values: Values, log: bool = False, **line
             for run in cell.runs_that_are(state):
                 if len(curve := _coarse(values(run).dropna().to_frame())):
                     axes.plot(curve, **_pen(cell, marker, len(curve)) | line, linewidth=0.8)
-                    axes.plot(curve.tail(1), _ENDS[state], color=colour(cell.norm), markersize=8)
+                    axes.plot(curve.tail(1), marker=_ENDS[state], color=colour(cell.norm), ms=8)
 
     for cell, marker in facet.markers.items():
         seeds = _coarse(_side_by_side(values, cell.runs_that_are("finished")))

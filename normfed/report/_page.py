@@ -3,6 +3,7 @@
 import base64
 import importlib.resources
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -65,7 +66,7 @@ def render(
         details=details,
         groups=[(name, len(list(members))) for name, members in groups],
         notes=_wording.notes(table),
-        target=_wording.percent(table.target),
+        target="" if math.isnan(table.target) else _wording.percent(table.target),
         downloads=downloads,
         pictures=pictures,
         exceptions=_lemma_exceptions(table.cells, summaries),

@@ -83,6 +83,16 @@ def test_lines_in_a_panel_never_look_alike(tmp_path, settings, norms):
     assert len(facets) <= 3 and sum(map(len, looks)) == settings * norms
 
 
+def test_a_setting_too_long_for_a_title_is_in_the_legend(tmp_path):
+    for i in (1, 2):
+        for norm in ("none", "layer", "group"):
+            fields = {"model.norm": norm, "data.name": f"{i}{'x' * 40}"}
+            write_run(tmp_path / f"{norm}{i}", fields=fields)
+    facets = _lines.facets(_cells.group(_runs.find_runs(tmp_path)), most=3)
+    assert [facet.title for facet in facets] == ["setting 1", "setting 2"]
+    assert f"setting 2: data.name=2{'x' * 40}" in _lines.legend(facets)
+
+
 def test_every_norm_has_its_own_colour():
     assert len({_colours.COLOURS[norm] for norm in models.NORMS}) == len(models.NORMS)
 
