@@ -1,0 +1,83 @@
+"""Why standardize at all: gradient descent on two features of very different scale."""
+
+from typing import Any
+
+import numpy as np
+
+from normfed import ops
+from normfed.report._colours import GREY
+from normfed.report._style import RULE, Sheet, plain_ticks
+
+TOLERANCE = 1e-6  # converged: the loss above its minimum has fallen to this share of its start
+
+_COLOURS = {"raw": "#999933", "standardized": "#aa4499"}
+_MINIMUM: dict[str, Any] = {"color": "black", "marker": "*", "linestyle": "", "markersize": 9}
+_MOST_STEPS = 100_000
+
+
+def measure(examples: int = 200, seed: int = 0) -> dict[str, Any]:
+    rng = np.random.default_rng(seed)
+    x = rng.normal([5, 0.5], [5, 0.5], (examples, 2))
+    y = x @ [2, 4] + rng.normal(0, 0.5, examples)
+    standardized = np.asarray(ops.standardize(x, ops.moments(x, 0)), float)
+    # Centered features cannot fit a mean, so the target is centered too.
+    return {"raw": descend(x, y), "standardized": descend(standardized, y - y.mean())}
+
+
+def descend(x: np.ndarray, y: np.ndarray) -> dict[str, Any]:
+    """Minimizes half the mean squared error from zero, at the best fixed rate for this problem."""
+    hessian, optimum = x.T @ x / len(x), np.linalg.lstsq(x, y)[0]
+    flattest, steepest = np.linalg.eigvalsh(hessian)
+    rate = 2 / (flattest + steepest)
+    path, start = [np.zeros(2)], _excess(hessian, optimum)
+    while _excess(hessian, path[-1] - optimum) > TOLERANCE * start and len(path) <= _MOST_STEPS:
+        path.append(path[-1] - rate * x.T @ (x @ path[-1] - y) / len(x))
+    return {
+        "steps": len(path) - 1,
+        "condition_number": float(steepest / flattest),
+        "learning_rate": float(rate),
+        "hessian": hessian.tolist(),
+        "optimum": optimum.tolist(),
+        "path": np.array(path).tolist(),
+        "excess_loss": (_excess(hessian, path - optimum) / start).tolist(),
+    }
+
+
+def draw(numbers: dict[str, Any]) -> Sheet:
+    legend: dict[str, Any] = {name: {"color": colour} for name, colour in _COLOURS.items()}
+    sheet = Sheet(3, 3, legend | {"minimum": _MINIMUM, "converged": RULE}, size=(3.4, 3.48))
+    for name, result in numbers.items():
+        title = f"{name.capitalize()} features: {result['steps']} steps"
+        axes = sheet.panel(title, "coefficient of x₁", "coefficient of x₂")
+        optimum, path = np.array(result["optimum"]), np.array(result["path"])
+        # Both axes span the same length, or a round bowl would not look round.
+        offsets = 1.15 * np.abs(optimum).max() * np.linspace(-1, 1, 201)
+        grid = np.stack(np.meshgrid(offsets, offsets), -1)
+        height = np.sqrt(_excess(np.array(result["hessian"]), grid))
+        axes.contour(*(grid + optimum).transpose(2, 0, 1), height, 12, colors=GREY, linewidths=0.5)
+        axes.plot(*path.T, ".-", color=_COLOURS[name], linewidth=0.5 if len(path) > 20 else 1.6)
+        axes.plot(*optimum, **_MINIMUM)
+        axes.grid(False)
+    axes = sheet.panel("Convergence", "step", "loss above the minimum (start = 1)")
+    for name, result in numbers.items():
+        axes.semilogy(result["excess_loss"], color=_COLOURS[name])
+    axes.axhline(TOLERANCE, **RULE)
+    plain_ticks(axes.yaxis)
+    return sheet
+
+
+def describe(numbers: dict[str, Any]) -> list[str]:
+    return [
+        f"Gradient descent at each problem's best fixed rate, until the loss above its minimum is "
+        f"{TOLERANCE:g} of its start:",
+        *(
+            f"- {name} features: {result['steps']} steps (condition number "
+            f"{result['condition_number']:.3g}, learning rate {result['learning_rate']:.3g})"
+            for name, result in numbers.items()
+        ),
+    ]
+
+
+def _excess(hessian: np.ndarray, offset: np.ndarray) -> np.ndarray:
+    """The loss above its minimum, at this offset from the optimum."""
+    return np.einsum("...i,ij,...j", offset, hessian, offset) / 2

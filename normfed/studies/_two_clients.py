@@ -1,0 +1,191 @@
+"""The toy experiment of Du et al.: two clients whose images differ only in their mean value."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+
+from normfed import data, linen
+from normfed.errors import InputError
+from normfed.report._style import Sheet, name_ticks, plain_ticks
+from normfed.studies import _training
+from normfed.studies._training import Variables
+
+SHIFT = 1.0  # added to the second client's pixels, which lie in [-1, 1]
+
+# The padding, and whether the clients shuffle alike. With neither difference the first batch norm
+# cancels the shift exactly, and nothing after it can tell the clients apart.
+CONDITIONS = {
+    "both": ("SAME", False),
+    "zero padding": ("SAME", True),
+    "own batch order": ("VALID", False),
+    "control": ("VALID", True),
+}
+
+_LAYERS, _SIDES = (1, 2, 3), {"before": "conv", "after": "norm"}
+_BATCH_SIZE, _LEARNING_RATE, _TEST_EXAMPLES, _BINS = 32, 0.05, 1000, 50
+_CLIENTS: dict[str, dict[str, Any]] = {
+    "client 1": {"color": "#44aa99"},
+    f"client 2 (pixels + {SHIFT:g})": {"color": "#aa4499", "linestyle": "--"},
+}
+_SIDE_PENS: dict[str, dict[str, Any]] = {
+    "before": {"color": "black", "marker": "o", "linestyle": ""},
+    "after": {"color": "black", "marker": "o", "linestyle": "", "markerfacecolor": "white"},
+}
+
+
+class Toy(nn.Module):
+    """Three one-channel convolutions, each followed by batch norm and ReLU, and a classifier."""
+
+    classes: int
+    padding: str
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        for i in _LAYERS:
+            x = _training.Conv(1, (3, 3), padding=self.padding, name=f"conv{i}")(x)
+            x = nn.relu(linen.BatchNorm(not train, momentum=0.9, name=f"norm{i}")(x))
+        return nn.Dense(self.classes, name="classifier")(x.reshape(len(x), -1))
+
+
+def measure(
+    dataset: data.Dataset | None = None, steps: int = 400, seeds: int = 3
+) -> dict[str, Any]:
+    dataset = dataset or data.load("digits")
+    shape = dataset.train.x.shape[1:]
+    if len(shape) != 3 or min(shape[:2]) < 7:
+        raise InputError(
+            f"two_clients needs images of at least 7x7, not examples of shape {shape}."
+        )
+    train, test = (
+        _sample(split, count)
+        for split, count in zip(
+            _training.scaled(dataset), (steps * _BATCH_SIZE, _TEST_EXAMPLES), strict=True
+        )
+    )
+    conditions = {}
+    for name, (padding, same_order) in CONDITIONS.items():
+        model = Toy(dataset.num_classes, padding)
+        runs = [_compare(model, train, test, same_order, steps, seed) for seed in range(seeds)]
+        conditions[name] = {
+            "histograms": runs[0]["histograms"],
+            "distance": {side: [run["distance"][side] for run in runs] for side in _SIDES},
+            "accuracy": {k: [run["accuracy"][k] for run in runs] for k in runs[0]["accuracy"]},
+        }
+    return {"image_shape": list(shape), "steps": steps, "shift": SHIFT, "conditions": conditions}
+
+
+def distance(first: np.ndarray, second: np.ndarray) -> float:
+    """How far two histograms lie apart: the Wasserstein distance, in their own deviations."""
+    unit = np.sqrt((first.var(dtype=float) + second.var(dtype=float)) / 2)
+    return float(np.abs(np.sort(first, None) - np.sort(second, None)).mean() / (unit or 1))
+
+
+def _sample(split: data.Split, count: int) -> data.Split:
+    rows = np.random.default_rng(0).permutation(len(split.y))[:count]
+    return data.Split(split.x[rows], split.y[rows])
+
+
+def _compare(
+    model: Toy, train: data.Split, test: data.Split, same_order: bool, steps: int, seed: int
+) -> dict[str, Any]:
+    """Trains both clients from one start, and looks at each on its own version of the test set."""
+    start, clients, tests = _training.initialize(model, seed, train.x[:1]), [], []
+    for i, shift in enumerate((0, SHIFT)):
+        order = _training.batches(2 * seed + i * (not same_order), len(train.y), _BATCH_SIZE, steps)
+        own = train._replace(x=train.x + shift)
+        clients.append(_training.sgd(model, start, own, order, _LEARNING_RATE)[0])
+        tests.append(test._replace(x=test.x + shift))
+
+    def accuracy(models: list[Variables], batch_statistics: bool = False) -> float:
+        pairs = zip(models, tests, strict=True)
+        return float(np.mean([_training.correct(model, *p, batch_statistics) for p in pairs]))
+
+    outputs = [jax.device_get(_outputs(model, c, t.x)) for c, t in zip(clients, tests, strict=True)]
+    pairs = {
+        side: [[each[f"{kind}{i}"]["__call__"][0] for each in outputs] for i in _LAYERS]
+        for side, kind in _SIDES.items()
+    }
+    averaged = [_training.average(*clients)] * 2
+    return {
+        "histograms": {side: [_histograms(*pair) for pair in pairs[side]] for side in pairs},
+        "distance": {side: [distance(*pair) for pair in pairs[side]] for side in pairs},
+        "accuracy": {
+            "own_model": accuracy(clients),
+            "averaged_model": accuracy(averaged),
+            "averaged_model_own_statistics": accuracy(averaged, batch_statistics=True),
+        },
+    }
+
+
+@jax.jit(static_argnums=0)
+def _outputs(model: Toy, variables: Variables, x: jax.Array) -> dict[str, Any]:
+    """In training mode, so that the running statistics' lag plays no part."""
+    mutable = ["batch_stats", "intermediates"]
+    _, state = model.apply(variables, x, train=True, capture_intermediates=True, mutable=mutable)
+    return state["intermediates"]
+
+
+def _histograms(*clients: np.ndarray) -> dict[str, list]:
+    low, high = np.quantile(clients, [0.001, 0.999])
+    edges = np.histogram_bin_edges(clients, _BINS, (low, high))
+    shares = [np.histogram(values, edges)[0] / values.size for values in clients]
+    return {"edges": edges.tolist(), "shares": np.array(shares).tolist()}
+
+
+def draw(numbers: dict[str, Any]) -> Sheet:
+    conditions = numbers["conditions"]
+    legend = _CLIENTS | {f"{side} the norm": pen for side, pen in _SIDE_PENS.items()}
+    sheet = Sheet(15, 3, legend, size=(3.5, 2.2))
+    for name, heading in [("both", "Padding and own order"), ("control", "Control")]:
+        for side in _SIDES:
+            for i, histogram in zip(_LAYERS, conditions[name]["histograms"][side], strict=True):
+                title = f"{heading}\nlayer {i}, {side} the norm"
+                axes = sheet.panel(title, "output", "share of outputs")
+                for shares, pen in zip(histogram["shares"], _CLIENTS.values(), strict=True):
+                    axes.stairs(shares, histogram["edges"], linewidth=1.4, **pen)
+                axes.set_yscale("log")  # the background would hide all else
+                plain_ticks(axes.yaxis)
+
+    panels = [
+        sheet.panel(f"All conditions and seeds\nlayer {i}", "", "distance (deviations)")
+        for i in _LAYERS
+    ]
+    for layer, axes in enumerate(panels):
+        for place, result in enumerate(conditions.values()):
+            for offset, (side, pen) in zip((-0.12, 0.12), _SIDE_PENS.items(), strict=True):
+                values = np.array(result["distance"][side])[:, layer]
+                axes.semilogy(np.full(len(values), place + offset), values, **pen)
+        axes.sharey(panels[0])
+        name_ticks(axes.xaxis, [name.replace(" ", "\n", 1) for name in conditions], 4, 20)
+    plain_ticks(panels[0].yaxis)
+    return sheet
+
+
+def describe(numbers: dict[str, Any]) -> list[str]:
+    def row(label: str, texts: Any) -> str:
+        return f"{label:<17}" + "".join(f"{text:>9}" for text in texts)
+
+    height, width, _ = numbers["image_shape"]
+    lines = [
+        f"Images of {height}x{width}, {numbers['steps']} local steps, means over seeds. The "
+        "distance between the clients' outputs, in deviations, before and after each norm:",
+        row("", (f"{side} {i}" for i in _LAYERS for side in _SIDES)),
+    ]
+    for name, result in numbers["conditions"].items():
+        means = np.mean([result["distance"][side] for side in _SIDES], axis=1)
+        lines.append(row(name, (f"{value:.2g}" for value in means.T.ravel())))
+    deep, control = (
+        np.mean(numbers["conditions"][name]["distance"]["before"], 0)[1:].max()
+        for name in ("both", "control")
+    )
+    own, averaged, remeasured = map(np.mean, numbers["conditions"]["both"]["accuracy"].values())
+    return [
+        *lines,
+        f"The paper finds that layers 2 and 3 differ between the clients. Here it is by up to "
+        f"{deep:.2g} with zero padding and separate batch orders, and by {control:.2g} in the "
+        "control, where the clients differ only in their mean.",
+        f"With both, the clients' own models score {own:.1%}. Their average scores {averaged:.1%} "
+        f"with the averaged statistics, and {remeasured:.1%} with those of a client's test data.",
+    ]
