@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,7 +44,7 @@ def conv_general_dilated(
     if not ordinary or kernel.shape[:2] == ones or (channels >= 128 and side <= 8):
         return by_taps(x, kernel, strides, padding, dilation)
     if channels >= 16 and side >= 8 and strides == ones:
-        return by_forward_convolutions(_pad(x, padding), kernel)
+        return by_forward_convolutions(x, kernel, padding)
     return by_patches(_pad(x, padding), kernel, strides)
 
 
@@ -101,54 +100,71 @@ def by_taps(
     Best on small maps, where most of a stock convolution multiplies padding: 5/9 of it on 2x2.
     It also covers any rank, dilation and grouping.
     """
-    *size, group_channels, filters = kernel.shape
-    groups = x.shape[-1] // group_channels
-    axes = list(zip(x.shape[1:-1], size, strides, padding, dilation, strict=True))
-    outputs = [(n + sum(pad) - (k - 1) * d - 1) // s + 1 for n, k, s, pad, d in axes]
+    *size, _, filters = kernel.shape
+    axes = zip(x.shape[1:-1], size, strides, padding, dilation, strict=True)
+    outputs, reaches = zip(*(_reach(*axis) for axis in axes), strict=True)
     y = jnp.zeros((len(x), *outputs, filters), x.dtype)
-    # Splitting, unlike indexing, has a gradient that is a single concatenation.
-    matrices = jnp.unstack(kernel.reshape(math.prod(size), group_channels, groups, -1))
-    for tap, matrix in zip(itertools.product(*map(range, size)), matrices, strict=True):
-        reads, margins = [], []
-        for i, count, (n, _, stride, (low, _), d) in zip(tap, outputs, axes, strict=True):
-            shift = i * d - low
-            met = [o for o in range(count) if 0 <= o * stride + shift < n]
-            if met:
-                reads.append(slice(met[0] * stride + shift, met[-1] * stride + shift + 1, stride))
-                margins.append((met[0], count - 1 - met[-1]))
-        if len(reads) == len(axes):
+    if not all(reaches):
+        return y
+    # Cropping and splitting, unlike indexing, have gradients that touch each weight once.
+    kernel = kernel[*(slice(min(reach), max(reach) + 1) for reach in reaches)]
+    taps = list(itertools.product(*(range(min(reach), max(reach) + 1) for reach in reaches)))
+    matrices = jnp.split(kernel.reshape(-1, filters), len(taps))
+    for tap, matrix in zip(taps, matrices, strict=True):
+        met = [reach[i] for reach, i in zip(reaches, tap, strict=True) if i in reach]
+        if len(met) == len(tap):
+            reads, margins = zip(*met, strict=True)
             part = x[:, *reads]
-            product = _grouped_product(part.reshape(-1, groups, group_channels), matrix)
+            product = _grouped_product(part.reshape(-1, x.shape[-1]), matrix)
             y += jnp.pad(product.reshape(*part.shape[:-1], filters), [(0, 0), *margins, (0, 0)])
     return y
 
 
-@jax.custom_vjp
-def by_forward_convolutions(x: jax.Array, kernel: jax.Array) -> jax.Array:
+def _reach(
+    length: int, size: int, stride: int, padding: tuple[int, int], dilation: int
+) -> tuple[int, dict[int, tuple[slice, tuple[int, int]]]]:
+    """Along one axis: the number of outputs, and each tap's inputs and the outputs it misses."""
+    count = (length + sum(padding) - (size - 1) * dilation - 1) // stride + 1
+    reach = {}
+    for tap in range(size):
+        shift = tap * dilation - padding[0]
+        if met := [i for i in range(count) if 0 <= i * stride + shift < length]:
+            reads = slice(met[0] * stride + shift, met[-1] * stride + shift + 1, stride)
+            reach[tap] = reads, (met[0], count - 1 - met[-1])
+    return count, reach
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def by_forward_convolutions(x: jax.Array, kernel: jax.Array, padding: Padding) -> jax.Array:
     """XLA's own convolution at stride 1, with both gradients written as forward convolutions.
 
     Best for many channels on large maps, where a patch matrix would not fit in the cache.
     """
-    return _stock(x, kernel, 0, 0)
+    return _stock(x, kernel, padding)
 
 
-def _gradients(saved: tuple[jax.Array, jax.Array], dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _forward(x: jax.Array, kernel: jax.Array, padding: Padding) -> tuple[jax.Array, tuple]:
+    return _stock(x, kernel, padding), (x, kernel)
+
+
+def _backward(padding: Padding, saved: tuple, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, kernel = saved
-    dx = _stock(dy, kernel[::-1, ::-1].swapaxes(2, 3), kernel.shape[0] - 1, kernel.shape[1] - 1)
+    edges = zip(kernel.shape, padding, strict=False)
+    full = tuple((size - 1 - low, size - 1 - high) for size, (low, high) in edges)
+    dx = _stock(dy, kernel[::-1, ::-1].swapaxes(2, 3), full)
     # With batch and channels swapped, dy is a kernel that slides over x.
-    dkernel = _stock(x.transpose(3, 1, 2, 0), dy.transpose(1, 2, 0, 3), 0, 0)
+    dkernel = _stock(x.transpose(3, 1, 2, 0), dy.transpose(1, 2, 0, 3), padding)
     return dx, dkernel.transpose(1, 2, 0, 3)
 
 
-by_forward_convolutions.defvjp(lambda x, kernel: (_stock(x, kernel, 0, 0), (x, kernel)), _gradients)
+by_forward_convolutions.defvjp(_forward, _backward)
 
 
-def _stock(x: jax.Array, kernel: jax.Array, pad_rows: int, pad_columns: int) -> jax.Array:
+def _stock(x: jax.Array, kernel: jax.Array, padding: Padding) -> jax.Array:
     """The one form that is fast in a loop. The barriers keep transposes from being folded in."""
 
     @jax.custom_batching.sequential_vmap  # vmap would make it a grouped convolution, also slow
     def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
-        padding = (pad_rows, pad_rows), (pad_columns, pad_columns)
         layout = "NHWC", "HWIO", "NHWC"
         x, kernel = lax.optimization_barrier((x, kernel))
         y = lax.conv_general_dilated(x, kernel, (1, 1), padding, dimension_numbers=layout)
@@ -158,12 +174,12 @@ def _stock(x: jax.Array, kernel: jax.Array, pad_rows: int, pad_columns: int) -> 
 
 
 def _grouped_product(x: jax.Array, matrix: jax.Array) -> jax.Array:
-    """(rows, groups, channels) times (channels, groups, filters), group by group."""
-    if len(matrix) == 1:  # depthwise
-        return x * matrix
-    if x.shape[1] == 1:
-        return x[:, 0] @ matrix[:, 0]
-    return jnp.einsum("ngc,cgf->ngf", x, matrix)
+    """`x @ matrix`, where a matrix with fewer rows takes the channels group by group."""
+    if len(matrix) == x.shape[1]:
+        return x @ matrix
+    x = x.reshape(len(x), -1, len(matrix))
+    matrix = matrix.reshape(len(matrix), x.shape[1], -1)
+    return x * matrix if len(matrix) == 1 else jnp.einsum("ngc,cgf->ngf", x, matrix)
 
 
 def _pad(x: jax.Array, padding: Padding) -> jax.Array:
