@@ -185,7 +185,7 @@ def describe(numbers: dict[str, Any]) -> list[str]:
         *lines,
         f"The paper finds that layers 2 and 3 differ between the clients. Here it is by up to "
         f"{deep:.2g} with zero padding and separate batch orders, and by {control:.2g} in the "
-        "control, where the clients differ only in their mean.",
+        "control. That is zero in exact arithmetic; training can amplify float32's rounding.",
         f"With both, the clients' own models score {own:.1%}. Their average scores {averaged:.1%} "
         f"with the averaged statistics, and {remeasured:.1%} with those of a client's test data.",
     ]
