@@ -143,9 +143,7 @@ def compare(model: str, norm: str, folder: Path) -> None:
 
     peak, ours = matrix_product_peak(), update(folder, "normfed")
     print(f"\n{model}, {norm} norm, {COHORT.value} clients; peak {peak / 1e9:.0f} GFLOP/s\n")
-    print(
-        "| Contender | Median s | Range | Against normfed | Of peak | Compile s | GB | Cosine | Length |"
-    )
+    print("| Contender | Median s | Range | Ratio | Of peak | Compile s | GB | Cosine | Length |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
     for name in names:
         (seconds, memory), theirs = np.transpose(rounds[name]), update(folder, name)

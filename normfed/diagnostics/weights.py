@@ -20,7 +20,7 @@ def weight_norms(
         "bias_norm": jnp.sqrt(bias),
         "update_norm": jnp.sqrt(_square(trained[n] - received[n] for n in _names(trained))),
         "init_distance": jnp.sqrt(_square(trained[n] - initial[n] for n in _names(trained))),
-        "effective_learning_rate": learning_rate / (weight + bias),
+        "effective_learning_rate": jnp.divide(learning_rate, weight + bias),
     }
 
 

@@ -37,7 +37,7 @@ def from_arrays(
 
     def fill(prefix: str, like: Any, index: Any = ...) -> Any:
         leaves = [arrays[name][index].copy() for name in _by_name(prefix, like)]
-        return jax.tree.structure(like).unflatten(leaves)
+        return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
     saved = {name: value.shape for name, value in arrays.items() if name.startswith("server")}
     if saved != {name: x.shape[1:] for name, x in _by_name("server", fresh.server).items()}:

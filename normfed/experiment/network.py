@@ -9,6 +9,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 from etils import epath
 from flax import serialization
@@ -74,7 +75,7 @@ def check_variables(given: Mapping[str, Any], model: federated.Model) -> dict[st
 def check_masking(model: federated.Model, variables: Mapping[str, Any]) -> None:
     """Refuses a model in which padding reaches real examples. That takes values, so it compiles."""
     x = np.random.default_rng(0).normal(size=(4, *model.example.shape)).astype(np.float32)
-    mask = np.arange(4) < 2
+    mask = jnp.arange(4) < 2
     forward = jax.jit(lambda v, x: model.apply(v, x, mask, train=True).logits[:2])
     other_padding = np.concatenate([x[:2], 10 - x[2:]])
     a, b = (forward(flatten(variables), each) for each in (x, other_padding))

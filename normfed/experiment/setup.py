@@ -124,12 +124,12 @@ class Builder:
         dtype = None if config.compute.dtype == "float32" else jnp.dtype(config.compute.dtype)
         model = federated.adapt(module, variables, x.shape[1:], dtype=dtype)
 
-        def logits(variables: Any, zero: jax.Array) -> jax.Array:
+        def logits(variables: Any, x: jax.Array, zero: jax.Array) -> jax.Array:
             algorithm.policy.private(variables, model.layers)  # raises if it does not fit
             inputs = algorithm.transform(x, federated.Context(True, zero, zero, jax.random.key(0)))
             return model.apply(variables, inputs, jnp.ones(len(x), bool)).logits
 
-        shape = jax.eval_shape(logits, model.shapes, 0).shape[1:]
+        shape = jax.eval_shape(logits, model.shapes, x, 0).shape[1:]
         if len(shape) != 1 or shape[0] < classes:
             raise InputError(f"The model gives logits of shape {shape} for {classes} classes.")
         in_flight = config.compute.clients_in_flight

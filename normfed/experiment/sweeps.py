@@ -49,7 +49,8 @@ def sweep(
     """
     root, builder = workdirs.as_path(workdir), Builder(model, dataset)
     names = sorted(values, key=lambda name: name == "seed")  # seeds in a row share a compilation
-    grid = [dict(zip(names, v, strict=True)) for v in itertools.product(*map(values.get, names))]  # type: ignore[call-overload]
+    combinations = itertools.product(*(values[name] for name in names))
+    grid = [dict(zip(names, each, strict=True)) for each in combinations]
     runs = {_folder_name(changes): resolve(config, **changes) for changes in grid}
     if not values or not runs:
         raise InputError("A sweep needs at least one field, each with at least one value.")

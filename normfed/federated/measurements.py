@@ -34,10 +34,12 @@ class ClientMeasurements(NamedTuple):
 
 def measure_client(client: Client, progress: Progress, probe_rows: int) -> ClientMeasurements:
     reader, slot = client.reader, client.slot
-    trees = progress.variables, client.received, client.server.initial
     norms = {
         path: diagnostics.weight_norms(
-            *(of_layer(tree, "params", path) for tree in trees), client.learning_rate
+            trained=of_layer(progress.variables, "params", path),
+            received=of_layer(client.received, "params", path),
+            initial=of_layer(client.server.initial, "params", path),
+            learning_rate=client.learning_rate,
         )
         for path in reader.model.layers.weights
     }

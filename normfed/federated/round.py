@@ -176,9 +176,9 @@ def _all_gather(tree: Any) -> Any:
     rows = [leaf.reshape(len(leaf), -1).astype(jnp.float32) for leaf in leaves]
     joined = lax.all_gather(jnp.concatenate(rows, 1), AXIS, tiled=True)
     parts = lax.split(joined, [row.shape[1] for row in rows], 1)
-    return structure.unflatten(
-        part.reshape(-1, *leaf.shape[1:]).astype(leaf.dtype)
-        for part, leaf in zip(parts, leaves, strict=True)
+    pairs = zip(parts, leaves, strict=True)
+    return jax.tree.unflatten(
+        structure, [part.reshape(-1, *leaf.shape[1:]).astype(leaf.dtype) for part, leaf in pairs]
     )
 
 

@@ -117,7 +117,8 @@ def test_the_wheel_has_the_presets_and_one_top_level_package(tmp_path, monkeypat
         assert {name.split("/")[0].partition("-")[0] for name in wheel.namelist()} == {"normfed"}
         assert "normfed/py.typed" in wheel.namelist()
         wheel.extractall(tmp_path / "site")
-    program = "from normfed.cli import arguments as a; print(a._PRESETS, a.read_config('paper_cnn').rounds)"
+    program = "from normfed.cli import arguments as a\n"
+    program += "print(a._PRESETS, a.read_config('paper_cnn').rounds)"
     output = subprocess.check_output(
         [sys.executable, "-c", program], cwd=tmp_path / "site", text=True
     )

@@ -17,7 +17,7 @@ from tests.experiment import tiny
 
 ROOT = Path(__file__).parents[2]
 FIELDS = tiny.FIELDS | {
-    "rounds": 40,
+    "rounds": 60,
     "eval_every": 20,
     "checkpoint_every": 4,
     "statistics.policy": "fedbn",
@@ -78,7 +78,7 @@ def test_a_kill_during_a_save_and_a_sigterm_change_no_byte(start, uninterrupted,
     finish(job, -signal.SIGKILL)
 
     job = start(tmp_path)
-    wait_for(job, tmp_path, "12")
+    wait_for(job, tmp_path, "24")
     job.terminate()
     log = finish(job, 128 + signal.SIGTERM)
     saved = len(tiny.rows(tmp_path / RUN))
@@ -108,7 +108,7 @@ def test_two_processes_match_one_and_resume_after_one_is_killed(start, uninterru
     finish(worker)
     assert not (tmp_path / "1").exists()
     two, one = experiment.load(tmp_path / "0" / RUN), experiment.load(uninterrupted)
-    assert [row["round"] for row in two.metrics] == list(range(1, 41))
+    assert [row["round"] for row in two.metrics] == list(range(1, 61))
     assert two.metrics[-1] | {"seconds": 0} == pytest.approx(
         one.metrics[-1] | {"seconds": 0}, rel=1e-3
     )
