@@ -4,8 +4,8 @@ from pathlib import Path
 import numpy as np
 
 
-def run(name):
-    return runpy.run_path(str(Path(__file__).parents[1] / "examples" / name))["main"]()
+def run(name, *arguments):
+    return runpy.run_path(str(Path(__file__).parents[1] / "examples" / name))["main"](*arguments)
 
 
 def test_linen_convnet():
@@ -20,3 +20,11 @@ def test_nnx_padded_sequences():
 def test_federated_standardization():
     union = run("federated_standardization.py")
     np.testing.assert_allclose([union.mean(0), union.std(0)], [[0, 0], [1, 1]], atol=1e-5)
+
+
+def test_own_model(tmp_path):
+    assert run("own_model.py", tmp_path) > 0.8
+
+
+def test_own_loop():
+    assert run("own_loop.py") < 0.1  # the share of the variance that is left unexplained

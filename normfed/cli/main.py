@@ -28,6 +28,9 @@ _LIST_FIELDS = flags.DEFINE_bool("list_fields", False, "List every config field 
 _REPORT = flags.DEFINE_multi_string(
     "report", [], "Write a report over the runs in this folder, without training. May be repeated."
 )
+_TARGET = flags.DEFINE_float(
+    "target", None, "With --report: the accuracy, as a fraction, that rounds are counted to.", 0, 1
+)
 _STUDY = flags.DEFINE_string("study", None, "Run the study of this name.")
 _MNIST = flags.DEFINE_string("mnist", None, "MNIST's path or TFDS name, for the two_clients study.")
 flags.adopt_module_key_flags(backend)
@@ -59,14 +62,16 @@ def _main(argv: list[str], overrides: dict[str, Any]) -> None:
     sys.path.append(str(Path.cwd()))  # for a config or a model that imports the user's modules
     config = configs.resolve(arguments.read_config(_CONFIG.value or "default"), **overrides)
     values = arguments.parse_sweep(_SWEEP.value)
+    if _TARGET.value is not None and not _REPORT.value:
+        raise InputError("--target is for --report, which can follow any launch.")
     if _LIST_FIELDS.value:
         print(configs.describe(config))
     elif _REPORT.value:
         from normfed import report
 
         folder = _WORKDIR.value or _REPORT.value[0]
-        report.build(_REPORT.value, folder)
-        _print_results(_REPORT.value, folder)
+        report.build(_REPORT.value, folder, target=_TARGET.value)
+        _print_results(_REPORT.value, folder, _TARGET.value)
     elif _STUDY.value:
         from normfed import studies
 
@@ -91,10 +96,11 @@ def _train(config: Any, values: dict[str, list[Any]]) -> None:
         _print_results([folder], folder)
 
 
-def _print_results(sources: list[str], folder: str) -> None:
+def _print_results(sources: list[str], folder: str, target: float | None = None) -> None:
     from normfed import report
 
-    print(f"\n{report.format_table(sources)}\n\nReport: {folder.rstrip('/')}/report.html")
+    table = report.format_table(sources, target=target)
+    print(f"\n{table}\n\nReport: {folder.rstrip('/')}/report.html")
 
 
 def _log_briefly() -> None:

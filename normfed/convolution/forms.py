@@ -32,8 +32,8 @@ def conv_general_dilated(
     del dimension_numbers, precision  # a CPU has one precision
     ones = (1,) * (x.ndim - 2)
     strides, dilation = tuple(strides), tuple(rhs_dilation or ones)
-    if tuple(lhs_dilation or ones) != ones:
-        x = lax.pad(x, x.dtype.type(0), [(0, 0, d - 1) for d in (1, *lhs_dilation, 1)])  # type: ignore[misc]
+    if lhs_dilation and tuple(lhs_dilation) != ones:
+        x = lax.pad(x, x.dtype.type(0), [(0, 0, d - 1) for d in (1, *lhs_dilation, 1)])
     if isinstance(padding, str):
         spans = [(size - 1) * d + 1 for size, d in zip(kernel.shape, dilation, strict=False)]
         padding = lax.padtype_to_pads(x.shape[1:-1], spans, strides, padding)

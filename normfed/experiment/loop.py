@@ -65,7 +65,7 @@ def rounds(
             if report.loss is None:
                 logging.warning("Round %d's clients have no examples: nothing changed.", round)
             else:
-                shown["loss"] = f"{report.loss:.3f}"
+                shown["loss"] = f"{report.loss:.3g}"
             if is_due(round, config.eval_every, config.rounds):
                 row |= _evaluate(setup, programs, population, state, held_out)
                 shown["accuracy"] = f"{row['test/accuracy']:.1%}"

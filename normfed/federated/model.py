@@ -76,7 +76,11 @@ class Model:
             )
         flat: dict[Path, Any] = flatten(changed)
         inputs, outputs = (
-            {key[1:-1]: value for key, value in flat.items() if (key[0], key[-1]) == (_RECORD, side)}
+            {
+                key[1:-1]: value
+                for key, value in flat.items()
+                if (key[0], key[-1]) == (_RECORD, side)
+            }
             for side in ("<input>", "<output>")
         )
         logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))

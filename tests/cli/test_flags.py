@@ -52,6 +52,7 @@ def launch(monkeypatch, tmp_path):
         ("--sweep_index=5", "runs 0 to 4"),
         ("--study=scale", "not one of: feature_scaling"),
         ("--report=nowhere", "nowhere"),
+        ("--target=0.9", "is for --report"),
         ("configs/default.py", "is not a flag"),
     ],
 )
@@ -139,3 +140,5 @@ def test_the_papers_cnn_learns_on_real_cifar10(real_data, launch, tmp_path, caps
     assert launch("--config=configs/paper_cnn.py", *(f"--config.{c}" for c in changes)) is None
     assert experiment.load("runs/paper_cnn").metrics[-1]["test/accuracy"] > 0.15  # chance is 0.1
     assert "runs/paper_cnn/report.html" in capsys.readouterr().out
+    assert launch("--report=runs/paper_cnn", "--target=0.11") is None
+    assert "11%" in capsys.readouterr().out

@@ -12,7 +12,7 @@ import pytest
 import requests
 import tensorflow_datasets as tfds
 
-from normfed import data
+from normfed import data, experiment
 from normfed.data import limits
 from normfed.errors import InputError
 
@@ -232,3 +232,10 @@ def test_tfds_prepares_real_mnist(real_data, tmp_path, monkeypatch):
     assert dataset.train.x.shape == (2000, 28, 28, 1)
     assert set(examples(dataset.train)) < set(examples(idx.train))
     assert sorted(examples(dataset.test)) == sorted(examples(idx.test))
+
+    config = experiment.default_config()
+    config.rounds, config.eval_every, config.diagnostics.every = 5, 0, 0
+    config.data.update(name="mnist", directory=str(tmp_path), train_split="train[:2000]")
+    config.model.name, config.model.norm, config.partition.kind = "mlp", "layer", "iid"
+    result = experiment.run(config, tmp_path / "run", report=False)
+    assert result.metrics[-1]["test/accuracy"] > 0.6  # chance is 0.1
