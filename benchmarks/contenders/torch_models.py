@@ -64,20 +64,20 @@ class Net(nn.Module):
 
     def _cnn(self, x: torch.Tensor) -> torch.Tensor:
         for name in "12":
-            x = F.max_pool2d(F.relu(self._conv(x, name), True), 2)
+            x = F.relu(F.max_pool2d(self._conv(x, name), 2), True)
         x = F.relu(self._layer(_flatten(x), "dense1", "norm3"), True)
         return F.relu(self.layers["dense2"](x), True)
 
     def _vgg11(self, x: torch.Tensor) -> torch.Tensor:
         for stage, depth in enumerate((1, 1, 2, 2, 2), 1):
             for i in range(1, depth + 1):
-                x = F.relu(self._conv(x, f"{stage}_{i}"), True)
-            x = F.max_pool2d(x, 2)
+                x = self._conv(x, f"{stage}_{i}")
+                x = F.relu(F.max_pool2d(x, 2) if i == depth else x, True)
         x = F.dropout(F.relu(self.layers["dense1"](_flatten(x)), True))
         return F.dropout(F.relu(self.layers["dense2"](x), True))
 
     def _resnet18(self, x: torch.Tensor) -> torch.Tensor:
-        x = F.max_pool2d(F.relu(self._conv(x, "0"), True), 3, 2, 1)
+        x = F.relu(F.max_pool2d(self._conv(x, "0"), 3, 2, 1), True)
         for block in range(1, 9):
             y = self._conv(F.relu(self._conv(x, f"{block}_1"), True), f"{block}_2")
             if f"conv{block}_skip" in self.layers:

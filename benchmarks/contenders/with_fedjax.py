@@ -53,18 +53,19 @@ def _forward(work: SimpleNamespace, params: Params, x: jax.Array) -> jax.Array:
     def dense(x: jax.Array, name: str) -> jax.Array:
         return x @ params[f"{name}/kernel"] + params[f"{name}/bias"]
 
-    def activate(x: jax.Array, name: str) -> jax.Array:
+    def norm(x: jax.Array, name: str) -> jax.Array:
         if f"{name}/scale" in params:
             axes = tuple(range(x.ndim - 1) if work.norm == "batch" else range(1, x.ndim))
             x = jax.nn.standardize(x, axes) * params[f"{name}/scale"] + params[f"{name}/bias"]
-        return jax.nn.relu(x)
+        return x
 
     for i in "12" if work.model == "cnn" else "":
         layout = "NHWC", "HWIO", "NHWC"
         x = jax.lax.conv_general_dilated(
             x, params[f"conv{i}/kernel"], (1, 1), "VALID", None, None, layout
         )
-        x = activate(x + params[f"conv{i}/bias"], f"norm{i}")
+        x = norm(x + params[f"conv{i}/bias"], f"norm{i}")
         x = jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
-    x = activate(dense(x.reshape(len(x), -1), "dense1"), "norm3")
+        x = jax.nn.relu(x)
+    x = jax.nn.relu(norm(dense(x.reshape(len(x), -1), "dense1"), "norm3"))
     return dense(jax.nn.relu(dense(x, "dense2")), "classifier")

@@ -1,13 +1,14 @@
 """Keeps XLA from fusing a step with its neighbours."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 
-def fenced(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+def fenced(function: Callable[[Any], Any], x: Any) -> Any:
     """`function(x)`, with input and output held in memory, in the backward pass too.
 
     Fused across a reshape, a loop needs a division for each index and is no longer vectorized:
@@ -16,4 +17,4 @@ def fenced(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Arra
     """
     result = jax.eval_shape(function, x)
     always = lax.optimization_barrier(jnp.array(True))
-    return lax.cond(always, function, lambda x: jnp.zeros(result.shape, result.dtype), x)
+    return lax.cond(always, function, lambda x: jax.tree.map(jnp.zeros_like, result), x)

@@ -1,7 +1,5 @@
 """Max pooling without `reduce_window`, whose gradient is a scalar loop on CPU."""
 
-import functools
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -16,26 +14,32 @@ def max_pool_2x2(x: jax.Array) -> jax.Array:
     batch, height, width, channels = x.shape
     height, width = height // 2, width // 2
     windows = x[:, : 2 * height, : 2 * width].reshape(batch, height, 2, width, 2, channels)
-    return fenced(_window_max, windows)
+    return _window_max(windows)
 
 
-def _corners(windows: jax.Array) -> list[jax.Array]:
-    return [windows[:, :, i, :, j] for i in (0, 1) for j in (0, 1)]
-
-
-@jax.custom_jvp
+@jax.custom_vjp
 def _window_max(windows: jax.Array) -> jax.Array:
-    return functools.reduce(jnp.maximum, _corners(windows))
+    return fenced(lambda windows: _best_and_winner(windows)[0], windows)
 
 
-@_window_max.defjvp
-def _window_max_jvp(
-    primals: tuple[jax.Array], tangents: tuple[jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    """Follows the first maximum of each window, as the stock layer does."""
-    (windows,), (tangent,) = primals, tangents
-    best = _window_max(windows)
-    a, b, c, _ = _corners(windows)
-    winner = jnp.where(a == best, 0, jnp.where(b == best, 1, jnp.where(c == best, 2, 3)))
-    chosen = winner[:, :, None, :, None] == jnp.arange(4).reshape(1, 1, 2, 1, 2, 1)
-    return best, jnp.where(chosen, tangent, 0).sum(axis=(2, 4))
+def _best_and_winner(windows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each window's maximum, and the first corner that has it, as in the stock layer."""
+    a, b, c, d = (windows[:, :, i, :, j] for i in (0, 1) for j in (0, 1))
+    best = jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d))
+    # Arithmetic, since nested selections compile to branches that the CPU cannot predict.
+    return best, (a < best) * (1 + (b < best) * (1 + (c < best)))
+
+
+def _forward(windows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return fenced(_best_and_winner, windows)
+
+
+def _backward(winner: jax.Array, dy: jax.Array) -> tuple[jax.Array]:
+    def to_winner(pooled: tuple[jax.Array, jax.Array]) -> jax.Array:
+        winner, dy = (a[:, :, None, :, None] for a in pooled)
+        return jnp.where(winner == jnp.arange(4).reshape(1, 1, 2, 1, 2, 1), dy, 0)
+
+    return (fenced(to_winner, (winner, dy)),)
+
+
+_window_max.defvjp(_forward, _backward)

@@ -31,8 +31,8 @@ class ResNet18(nn.Module):
             )
             return self.norm(conv(x), train, groups=channels // 16, name=f"norm{name}")
 
-        x = nn.relu(conv_norm(x, 64, 7, 2, "0"))
-        x = nn.max_pool(x, (3, 3), (2, 2), padding=((1, 1), (1, 1)))
+        x = conv_norm(x, 64, 7, 2, "0")
+        x = nn.relu(nn.max_pool(x, (3, 3), (2, 2), padding=((1, 1), (1, 1))))
         for block, channels in enumerate((64, 64, 128, 128, 256, 256, 512, 512), 1):
             stride = 1 if channels == x.shape[-1] else 2
             y = nn.relu(conv_norm(x, channels, 3, stride, f"{block}_1"))

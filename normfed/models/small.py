@@ -1,4 +1,7 @@
-"""The models that train in seconds on a CPU."""
+"""The models that train in seconds on a CPU.
+
+ReLU and max pooling commute, and pooling first leaves ReLU a quarter of the values.
+"""
 
 import flax.linen as nn
 import jax
@@ -35,7 +38,7 @@ class SmallCNN(nn.Module):
         for i, channels in enumerate((16, 32), 1):
             init = torch_default(9 * x.shape[-1])
             x = self.norm.conv(channels, (3, 3), name=f"conv{i}", **init)(x)
-            x = max_pool_2x2(nn.relu(self.norm(x, train, groups=4, name=f"norm{i}")))
+            x = nn.relu(max_pool_2x2(self.norm(x, train, groups=4, name=f"norm{i}")))
         return classify(x.reshape(len(x), -1), self.num_classes, self.norm)
 
 
@@ -51,7 +54,7 @@ class CNN(nn.Module):
         for i, (channels, groups) in enumerate([(6, 2), (16, 4)], 1):
             init = torch_default(25 * x.shape[-1])
             x = self.norm.conv(channels, (5, 5), padding="VALID", name=f"conv{i}", **init)(x)
-            x = max_pool_2x2(nn.relu(self.norm(x, train, groups=groups, name=f"norm{i}")))
+            x = nn.relu(max_pool_2x2(self.norm(x, train, groups=groups, name=f"norm{i}")))
         x = x.reshape(len(x), -1)
         x = self.norm.dense(120, name="dense1", **torch_default(x.shape[-1]))(x)
         x = nn.relu(self.norm(x, train, groups=4, name="norm3"))
