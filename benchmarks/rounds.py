@@ -48,6 +48,7 @@ CONTENDERS = {  # the environment, module and class of each
 }
 DU = {"examples": 200, "batch_size": 64, "epochs": 10, "learning_rate": 0.01, "momentum": 0.5}
 MCMAHAN = {"examples": 600, "batch_size": 10, "epochs": 1, "learning_rate": 0.01, "momentum": 0}
+DEEP = ("resnet18", "vgg11")
 
 
 def interpreter(environment: str | None) -> str:
@@ -66,6 +67,10 @@ def interpreter(environment: str | None) -> str:
 def write_work(folder: Path, model: str, norm: str) -> float:
     """Writes what `serve.read_work` reads, and returns the round's floating-point operations."""
     work, shape = (MCMAHAN, (28, 28, 1)) if model == "mlp" else (DU, (32, 32, 3))
+    if model in DEEP:
+        # The arithmetic is the same at any rate, but at 0.01 these models amplify rounding so
+        # much within a round that two libraries' updates could not be compared.
+        work = work | {"learning_rate": 1e-4}
     rng, count = np.random.default_rng(0), COHORT.value * work["examples"]
     y = rng.integers(0, 10, count, np.int32)
     x = rng.integers(0, 128, (10, *shape), np.uint8)[y] + rng.integers(
@@ -125,7 +130,7 @@ def one_round(process: subprocess.Popen, save_as: Path | str = "") -> list[float
 
 def compare(model: str, norm: str, folder: Path) -> None:
     operations = write_work(folder, model, norm)
-    few = model not in ("cnn", "mlp") or jax.default_backend() != "cpu"
+    few = model in DEEP or jax.default_backend() != "cpu"
     names = list(CONTENDERS)[: 2 if few else None]
     processes, first, rounds = {}, {}, {name: [] for name in names}
     with contextlib.ExitStack() as stack:
