@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Trains one experiment of docs/results.md, and writes its summary to results/NAME.csv:
+#   results/run.sh NAME [more flags, such as --config.data.name=PATH]
+# The same command again continues it.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+case "${1-}" in
+  mcmahan_iid | mcmahan_shards)
+    flags=(--config="$1" --sweep=client.learning_rate=0.0464,0.1,0.215) ;;
+  niid_dirichlet | niid_classes)
+    flags=(--config="$1") ;;
+  cnn)
+    flags=(--config=paper_cnn --config.rounds=1000
+      --sweep=model.norm=layer,batch,none,group,instance,batch_fixed) ;;
+  *)
+    echo "NAME is mcmahan_iid, mcmahan_shards, niid_dirichlet, niid_classes or cnn." >&2
+    exit 2 ;;
+esac
+
+workdir="${RUNS:-runs}/$1"
+python launch.py "${flags[@]}" --workdir="$workdir" "${@:2}"
+python results/summarize.py "$workdir" "results/$1.csv"
