@@ -110,3 +110,5 @@ def _log_briefly() -> None:
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     if not flags.FLAGS["verbosity"].present:
         handler.addFilter(lambda r: r.levelno > logging.INFO or r.pathname.startswith(package))
+        # Orbax's threads each log the traceback of an error that it then raises.
+        handler.addFilter(lambda r: not (r.exc_info and "orbax" in Path(r.pathname).parts))

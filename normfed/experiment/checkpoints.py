@@ -63,7 +63,8 @@ def save(folder: epath.Path, arrays: Arrays) -> None:
         with _checkpointer() as checkpointer:
             checkpointer.save(folder / str(round), tree, force=True)
     except ValueError as error:  # how TensorStore reports a full disk
-        raise OSError(str(error).split(" [")[0]) from error
+        cause = str(error).split(" [")[0].rpartition(": ")[2]
+        raise OSError(f"Round {round} could not be saved in {folder}: {cause}") from error
     finally:
         # Later rounds are there only if they were damaged. The rest is from interrupted saves.
         keep = [str(each) for each in _rounds(folder) if each <= round][:_KEPT]

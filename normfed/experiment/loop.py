@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ def is_due(round: int, every: int, last: int) -> bool:
 
 def rounds(
     setup: Setup, programs: Programs, population: federated.Population, state: federated.State
-) -> Iterator[tuple[federated.State, dict[str, Any], federated.Report]]:
+) -> Generator[tuple[federated.State, dict[str, Any], federated.Report], None, None]:
     """Yields each remaining round's state, its row of metrics and its report."""
     config, evaluator = setup.config, programs.evaluator
     held_out = {name: evaluator.place(each.x, each.y) for name, each in setup.task.held_out.items()}

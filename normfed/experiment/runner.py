@@ -150,9 +150,14 @@ def _lead(
         recorder.lock.acquire()  # for good: the main thread must not start another write
         logging.warning("Stopped and saved at round %d. Launch again to go on.", recorder.save())
 
-    with contextlib.closing(recorder), preemption.before_termination(stop):
+    # Closing the steps ends the progress bar's line, before any error is printed.
+    steps = loop.rounds(setup, programs, population, state)
+    with (
+        contextlib.closing(recorder),
+        contextlib.closing(steps),
+        preemption.before_termination(stop),
+    ):
         try:
-            steps = loop.rounds(setup, programs, population, state)
             for state, row, report in steps:
                 recorder.add(state, row, report)
                 if loop.is_due(state.round, config.checkpoint_every, config.rounds):

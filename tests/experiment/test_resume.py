@@ -1,5 +1,6 @@
 import errno
 import json
+import resource
 import shutil
 from pathlib import Path
 
@@ -140,6 +141,20 @@ def test_a_full_disk_leaves_the_old_file_whole(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         workdir.write(path, b"new content")
     assert tiny.files(tmp_path) == {tmp_path / "metrics.jsonl": b"old"}
+
+
+def test_a_refused_write_names_its_cause_and_keeps_the_checkpoint_before(tmp_path):
+    folder, weights = epath.Path(tmp_path), np.random.default_rng(0).random(500_000)
+    checkpoints.save(folder, {"round": np.array(1), "w": weights})
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"^Round 2 could not be saved in .*: File too large$"):
+            checkpoints.save(folder, {"round": np.array(2), "w": -weights})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.name for path in folder.iterdir()] == ["1"]
+    np.testing.assert_array_equal(checkpoints.restore(folder)["w"], weights)
 
 
 def test_a_workdir_in_use_is_refused(finished):
