@@ -15,6 +15,15 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
+def compile_alike() -> None:
+    """Keeps Python's call stack out of the programs, since the leader's differs from the others'.
+
+    With it they count as different programs, and under JAX 0.12 their collectives never meet.
+    """
+    if jax.process_count() > 1:
+        jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
 def from_leader(function: Callable[[], Any]) -> Any:
     """Calls `function` in the first process. All get its result, or its error."""
     if jax.process_count() == 1:

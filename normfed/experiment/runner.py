@@ -71,6 +71,7 @@ def write_report(folder: epath.Path, only_if_missing: bool = False) -> None:
 
 def execute(builder: Builder, setup: Setup, folder: epath.Path) -> bool:
     """Brings the run in `folder` to `config.rounds`. Returns False if it was there already."""
+    processes.compile_alike()
     with contextlib.ExitStack() as stack:
 
         def open_workdir() -> dict[str, Any]:
