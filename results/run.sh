@@ -5,16 +5,23 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+cnn=(--config=paper_cnn --config.data.validation_fraction=0.1)
 case "${1-}" in
   mcmahan_iid | mcmahan_shards)
     flags=(--config="$1" --sweep=client.learning_rate=0.0464,0.1,0.215) ;;
   niid_dirichlet | niid_classes)
     flags=(--config="$1") ;;
   cnn)
-    flags=(--config=paper_cnn --config.rounds=1000
+    flags=("${cnn[@]}" --config.rounds=1000
       --sweep=model.norm=layer,batch,none,group,instance,batch_fixed) ;;
+  policies)  # the ninth, average, is cnn's run with batch norm
+    flags=("${cnn[@]}" --config.rounds=500 --config.model.norm=batch
+      --sweep=statistics.policy=recompute,freeze,hybrid,shared,sync,fedbn,local,pooled) ;;
+  other_norms)
+    flags=("${cnn[@]}" --config.rounds=500 --sweep=model.norm=fedwon,feature,fedws) ;;
   *)
-    echo "NAME is mcmahan_iid, mcmahan_shards, niid_dirichlet, niid_classes or cnn." >&2
+    echo "NAME is one of: mcmahan_iid mcmahan_shards niid_dirichlet niid_classes" \
+      "cnn policies other_norms" >&2
     exit 2 ;;
 esac
 

@@ -1,14 +1,60 @@
-"""Keeps the accuracies of an experiment's runs as one small table.
+"""Keeps what docs/results.md needs of an experiment's runs, as small tables.
 
-python results/summarize.py WORKDIR OUT.csv
+    python results/summarize.py WORKDIR OUT.csv
+
+The accuracies go to OUT.csv, and any diagnostics to OUT_layers.csv. Runs that the workdir lacks
+keep their rows, so an experiment can be spread over machines.
 """
 
 import sys
+from pathlib import Path
+
+import pandas as pd
 
 from normfed import report
 
+ACCURACIES = [
+    "test/accuracy",
+    "test/accuracy_batch_statistics",
+    "validation/accuracy",
+    "clients/accuracy_mean",
+]
+COSTLY = [
+    "gradient_cosine",
+    "probe_mean_shift",
+    "own_mean_shift",
+    "statistics_mean_gap",
+    "statistics_std_gap",
+]
+
+
+def accuracies(metrics: pd.DataFrame) -> pd.DataFrame:
+    return metrics.dropna(subset="test/accuracy").filter(["run", "round", *ACCURACIES])
+
+
+def layers(diagnostics: pd.DataFrame) -> pd.DataFrame:
+    """The cohort's means in each costly round, and the smallest weight share up to that round."""
+    groups = diagnostics.groupby(["run", "round", "layer"], observed=True)
+    means = groups[diagnostics.columns.intersection(COSTLY)].mean().dropna(how="all")
+    least = groups["weight_share"].min().groupby(["run", "layer"], observed=True).cummin()
+    return means.join(least.rename("least_weight_share")).reset_index()
+
+
+def update(path: Path, table: pd.DataFrame) -> None:
+    """Writes these runs, in place of any earlier rows of theirs."""
+    if path.exists():
+        earlier = pd.read_csv(path)
+        table = pd.concat([earlier[~earlier["run"].isin(table["run"])], table])
+    table = table.astype({"run": str}).sort_values("run", kind="stable")
+    table.to_csv(path, index=False, float_format="%.4f")
+
+
+def summarize(workdir: Path, out: Path) -> None:
+    update(out, accuracies(report.load_metrics(workdir)))
+    diagnostics = report.load_diagnostics(workdir)
+    if "gradient_cosine" in diagnostics:
+        update(out.with_stem(f"{out.stem}_layers"), layers(diagnostics))
+
+
 if __name__ == "__main__":
-    workdir, out = sys.argv[1:]
-    metrics = report.load_metrics(workdir).dropna(subset="test/accuracy")
-    kept = metrics.filter(regex=r"^(run|round|(test|validation)/accuracy.*)$")
-    kept.to_csv(out, index=False, float_format="%.4f")
+    summarize(*map(Path, sys.argv[1:]))
