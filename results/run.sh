@@ -1,24 +1,24 @@
 #!/usr/bin/env bash
 # Trains one experiment of docs/results.md, and writes its summary to results/NAME.csv:
 #   results/run.sh NAME [more flags, such as --config.data.name=PATH]
-# The same command again continues it.
+# The same command again continues it, and with a larger --config.rounds lengthens it.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-cnn=(--config=paper_cnn --config.data.validation_fraction=0.1)
+cnn=(--config=paper_cnn --config.rounds=200)
+validated=("${cnn[@]}" --config.data.validation_fraction=0.1)
 case "${1-}" in
   mcmahan_iid | mcmahan_shards)
     flags=(--config="$1" --sweep=client.learning_rate=0.0464,0.1,0.215) ;;
   niid_dirichlet | niid_classes)
     flags=(--config="$1") ;;
   cnn)
-    flags=("${cnn[@]}" --config.rounds=1000
-      --sweep=model.norm=layer,batch,none,group,instance,batch_fixed) ;;
-  policies)  # the ninth, average, is cnn's run with batch norm
-    flags=("${cnn[@]}" --config.rounds=500 --config.model.norm=batch
-      --sweep=statistics.policy=recompute,freeze,hybrid,shared,sync,fedbn,local,pooled) ;;
+    flags=("${cnn[@]}" --sweep=model.norm=layer,batch,none,group,instance,batch_fixed) ;;
+  policies)
+    flags=("${validated[@]}" --config.model.norm=batch
+      --sweep=statistics.policy=average,recompute,freeze,hybrid,shared,sync,fedbn,local,pooled) ;;
   other_norms)
-    flags=("${cnn[@]}" --config.rounds=500 --sweep=model.norm=fedwon,feature,fedws) ;;
+    flags=("${validated[@]}" --sweep=model.norm=layer,fedwon,feature,fedws,none) ;;
   *)
     echo "NAME is one of: mcmahan_iid mcmahan_shards niid_dirichlet niid_classes" \
       "cnn policies other_norms" >&2
