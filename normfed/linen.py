@@ -131,6 +131,7 @@ class StandardizedConv(nn.Conv):
 
     Attributes:
       rho: None for FedWon's form, with a learned `gain` per output channel; a number for FedWS's.
+        With a small one, set `use_bias=False`: a bias would drown the input.
     """
 
     rho: float | None = None

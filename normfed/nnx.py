@@ -135,6 +135,7 @@ class StandardizedConv(nnx.Conv):
 
     Args:
       rho: None for FedWon's form, with a learned `gain` per output channel; a number for FedWS's.
+        With a small one, set `use_bias=False`: a bias would drown the input.
     """
 
     def __init__(self, *args: Any, rho: float | None = None, **kwargs: Any) -> None:

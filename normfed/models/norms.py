@@ -23,8 +23,12 @@ NORMS = {
     "fedws": "weight standardization in front of group norm",
 }
 
-# The norms that standardize weights, with the `rho` of `ops.weight_standardization`.
-_RHO = {"fedwon": None, "fedws": 0.001}
+# The norms that standardize weights, with their layers' options. FedWS's kernels are so small that
+# a bias would drown the input in the group norm, which has a bias of its own.
+_STANDARDIZED: dict[str, dict[str, Any]] = {
+    "fedwon": {"rho": None},
+    "fedws": {"rho": 0.001, "use_bias": False},
+}
 
 
 class FixedBatchNorm(nn.Module):
@@ -61,14 +65,14 @@ class Norm:
 
     def conv(self, *args: Any, **kwargs: Any) -> nn.Conv:
         """A convolution that the norm follows."""
-        if self.kind in _RHO:
-            return linen.StandardizedConv(*args, **kwargs, rho=_RHO[self.kind])  # type: ignore[misc]
+        if self.kind in _STANDARDIZED:
+            return linen.StandardizedConv(*args, **kwargs | _STANDARDIZED[self.kind])
         return nn.Conv(*args, **kwargs)
 
     def dense(self, *args: Any, **kwargs: Any) -> nn.Dense:
         """A dense layer that the norm follows."""
-        if self.kind in _RHO:
-            return linen.StandardizedDense(*args, **kwargs, rho=_RHO[self.kind])  # type: ignore[misc]
+        if self.kind in _STANDARDIZED:
+            return linen.StandardizedDense(*args, **kwargs | _STANDARDIZED[self.kind])
         return nn.Dense(*args, **kwargs)
 
     def __call__(self, x: jax.Array, train: bool, *, groups: int, name: str) -> jax.Array:
