@@ -1,8 +1,9 @@
 import jax
 import numpy as np
+import optax
 import pytest
 
-from normfed import federated, models
+from normfed import data, federated, models
 from normfed.errors import InputError
 
 
@@ -85,3 +86,26 @@ def test_the_large_models_start_as_published(name, layer, deviation):
     module, x = models.create(name, 10, models.Norm()), np.zeros((1, 32, 32, 3), "f4")
     kernel = jax.jit(lambda key: module.init(key, x, False)["params"][layer]["kernel"])
     assert kernel(jax.random.key(0)).std() == pytest.approx(deviation, rel=0.02)
+
+
+@pytest.mark.parametrize("norm", models.NORMS)
+def test_the_cnn_learns_with_every_norm(norm):
+    train = data.load("digits").train
+    x = train.x[:20].repeat(2, 1).repeat(2, 2) / np.float32(train.x.max())
+    module, optimizer = models.create("cnn", 10, models.Norm(norm)), optax.sgd(0.02, 0.9)
+    variables = module.init(jax.random.key(0), x, True)
+
+    def loss(params):
+        logits, _ = module.apply({**variables, "params": params}, x, True, mutable=True)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, train.y[:20]).mean()
+
+    @jax.jit
+    def step(params, state):
+        value, gradient = jax.value_and_grad(loss)(params)
+        update, state = optimizer.update(gradient, state)
+        return optax.apply_updates(params, update), state, value
+
+    params, state = variables["params"], optimizer.init(variables["params"])
+    for _ in range(150):
+        params, state, value = step(params, state)
+    assert value < np.log(10) / 2  # half the loss of guessing
