@@ -1,4 +1,4 @@
-"""Rebuilds the tables and the figure of docs/results.md from the summaries in this folder.
+"""Rebuilds the tables and figures of docs/results.md from the summaries in this folder.
 
     python results/page.py
 
@@ -7,6 +7,7 @@ A table stands between `<!-- NAME -->` and `<!-- end -->`, in that page or the R
 
 import re
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -25,12 +26,28 @@ PUBLISHED = {
     "batch_fixed": "33.66",
     "batch": "33.29 ± 0.66",
 }
+POLICIES = [
+    "average",
+    "pooled",
+    "recompute",
+    "local",
+    "fedbn",
+    "sync",
+    "freeze",
+    "shared",
+    "hybrid",
+]
+OTHER_NORMS = ["layer", "none", "feature", "fedwon", "fedws"]
 
 
-def curves(experiment: str, metric: str = ACCURACY) -> pd.DataFrame:
-    """Percent by round, with a column for each value of the swept field."""
-    table = pd.read_csv(HERE / f"{experiment}.csv")
-    table["run"] = table["run"].str.split("=").str[-1]
+def read(summary: str) -> pd.DataFrame:
+    """With each run named by its value of the swept field."""
+    table = pd.read_csv(HERE / f"{summary}.csv")
+    return table.assign(run=table["run"].str.split("=").str[-1])
+
+
+def curves(table: pd.DataFrame, metric: str = ACCURACY) -> pd.DataFrame:
+    """Percent by round, with a column for each run."""
     return 100 * table.pivot(index="round", columns="run", values=metric)
 
 
@@ -54,7 +71,7 @@ def markdown(header: list[str], rows: list[list[str]]) -> str:
 def mcmahan() -> str:
     rows = []
     for name, label, published in ("iid", "IID", "87 or 92"), ("shards", "shards", "664 or 831"):
-        runs = curves(f"mcmahan_{name}")
+        runs = curves(read(f"mcmahan_{name}"))
         rows.append([label, published, *(rounds_to(97, runs[rate]) for rate in runs)])
     return markdown(["Partition", "Published", *(f"Rate {rate}" for rate in runs)], rows)
 
@@ -65,60 +82,122 @@ def niid_bench() -> str:
         ("dirichlet", "Dirichlet 0.5", "68.2 ± 0.7"),
         ("classes", "two classes a client", "49.8 ± 3.3"),
     ):
-        curve = curves(f"niid_{name}").squeeze()
+        curve = curves(read(f"niid_{name}")).squeeze()
         rows.append([label, published, f"{curve.iloc[-1]:.1f}", f"{curve.max():.1f}", score(curve)])
     return markdown(["Partition", "Published", "Last round", "Best round", "Last ten"], rows)
 
 
 def pytorch() -> str:
-    means = curves("cnn").loc[110:200].mean()
+    means = curves(read("cnn")).loc[110:200].mean()
     independent = {"layer": "40.8", "none": "36.2", "batch": "32.5"}
     rows = [[f"`{norm}`", theirs, f"{means[norm]:.1f}"] for norm, theirs in independent.items()]
     return markdown(["Norm", "PyTorch, two seeds", "normfed"], rows)
 
 
+def cnn_curves() -> pd.DataFrame:
+    table = read("cnn")
+    runs = curves(table)[list(PUBLISHED)]
+    runs["batch, test-batch statistics"] = curves(table, WITH_TEST_BATCHES)["batch"]
+    return runs
+
+
 def cnn() -> str:
-    runs = curves("cnn")
-    rows = [
-        [f"`{norm}`", published, score(runs[norm]), f"{runs[norm].last_valid_index():,}"]
-        for norm, published in PUBLISHED.items()
-    ]
-    *_, (name, published, _, rounds) = rows
-    other = score(curves("cnn", WITH_TEST_BATCHES)["batch"])
-    rows.append([f"{name}, with test-batch statistics", published, other, rounds])
-    return markdown(["Norm", "Published, 5,000 rounds", "normfed", "Rounds"], rows)
+    rows = []
+    for name, curve in cnn_curves().items():
+        norm, comma, rest = name.partition(",")
+        trained = f"{curve.last_valid_index():,}"
+        rows.append([f"`{norm}`{comma}{rest}", PUBLISHED[norm], score(curve), trained])
+        rows[-1].append(rounds_to(40, curve))
+    return markdown(["Norm", "Published", "normfed", "Rounds", "Rounds to 40%"], rows)
+
+
+def _scores(kind: str, summary: str, names: list[str]) -> str:
+    """The first of `names` is the baseline."""
+    table = read(summary)
+    validation = curves(table, "validation/accuracy")
+    columns = {
+        "Validation": validation,
+        f"Lead over `{names[0]}`": validation.sub(validation[names[0]], axis="index"),
+        "Test": curves(table),
+        "Test, each client's own classes": curves(table, "clients/accuracy_mean"),
+    }
+    rows = [[f"`{name}`", *(score(runs[name]) for runs in columns.values())] for name in names]
+    rows[0][2] = ""
+    return markdown([kind, *columns], rows)
+
+
+def policies() -> str:
+    return _scores("Policy", "policies", POLICIES)
+
+
+def other_norms() -> str:
+    return _scores("Norm", "other_norms", OTHER_NORMS)
+
+
+def causes() -> str:
+    table = pd.concat(read(f"{name}_layers") for name in ("policies", "other_norms"))
+    last = table[table["round"] == table["round"].max()].set_index(["run", "layer"])
+    rows = []
+    for name in "average", "sync", "freeze", "hybrid", "layer", "none":
+        run = last.loc[name]
+        figures = [
+            run[["statistics_mean_gap", "statistics_std_gap"]].max(axis=None),
+            run["own_mean_shift"]["dense2"],
+            run["probe_mean_shift"]["conv2"],
+            run["gradient_cosine"][["conv1", "conv2", "dense1"]].abs().max(),
+            run["least_weight_share"].min(),
+        ]
+        rows.append([f"`{name}`", *("" if pd.isna(x) else f"{x:.3f}" for x in figures)])
+    header = ["Run", "Statistics gap", "Own-data shift", "Probe shift", "Cosine", "Least share"]
+    return markdown(header, rows)
 
 
 def fill(page: str) -> str:
-    tables = {table.__name__: table for table in (mcmahan, niid_bench, pytorch, cnn)}
+    tables = (mcmahan, niid_bench, pytorch, cnn, policies, other_norms, causes)
+    by_name = {table.__name__: table for table in tables}
     return re.sub(
         r"(?s)<!-- (\w+) -->.*?<!-- end -->",
-        lambda found: f"<!-- {found[1]} -->\n{tables[found[1]]()}\n<!-- end -->",
+        lambda found: f"<!-- {found[1]} -->\n{by_name[found[1]]()}\n<!-- end -->",
         page,
     )
 
 
-def draw_convergence() -> None:
-    runs = curves("cnn")
-    lines = {norm: (runs[norm], {"color": _colours.colour(norm)}) for norm in PUBLISHED}
-    lines["batch, test-batch statistics"] = (
-        curves("cnn", WITH_TEST_BATCHES)["batch"],
-        {"color": _colours.colour("batch"), "linestyle": "--"},
-    )
+def draw(name: str, title: str, runs: pd.DataFrame, styles: dict[str, dict[str, Any]]) -> None:
     with _style.styled():
-        sheet = _style.Sheet(1, 1, {name: style for name, (_, style) in lines.items()}, (7.5, 3.8))
+        sheet = _style.Sheet(1, 1, styles, (7.5, 3.8))
         axes = sheet.panel(
-            "The CNN of Du et al. on JPEG re-encoded CIFAR-10\n"
-            "One seed; each point is the mean of up to five evaluations",
+            f"{title}\nJPEG re-encoded CIFAR-10, one seed; means of five evaluations",
             "round",
             "test accuracy (%)",
         )
-        for curve, style in lines.values():
-            axes.plot(curve.dropna().rolling(5, min_periods=1).mean(), **style)
-        sheet.figure.savefig(HERE.parent / "docs/figures/results-cnn.png")
+        for run, style in styles.items():
+            axes.plot(runs[run].dropna().rolling(5, center=True).mean(), **style)
+        sheet.figure.savefig(HERE.parent / f"docs/figures/results-{name}.png")
+
+
+def draw_norms() -> None:
+    styles: dict[str, dict[str, Any]] = {n: {"color": _colours.colour(n)} for n in PUBLISHED}
+    styles["batch, test-batch statistics"] = styles["batch"] | {"linestyle": "--"}
+    draw("cnn", "Six norms in the CNN of Du et al.", cnn_curves(), styles)
+
+
+def draw_policies() -> None:
+    batch = _colours.colour("batch")
+    styles: dict[str, dict[str, Any]] = {
+        "layer": {"color": _colours.colour("layer")},
+        "average": {"color": batch},
+        "recompute": {"color": batch, "linestyle": "--"},
+        "sync": {"color": "#e69f00"},
+        "freeze": {"color": "#009e73"},
+        "shared": {"color": "#cc79a7"},
+        "hybrid": {"color": "#000000"},
+    }
+    runs = curves(read("policies")).assign(layer=curves(read("other_norms"))["layer"])
+    draw("policies", "Batch norm's policies, beside layer norm", runs, styles)
 
 
 if __name__ == "__main__":
     for path in PAGES:
         path.write_text(fill(path.read_text("utf-8")), "utf-8")
-    draw_convergence()
+    draw_norms()
+    draw_policies()

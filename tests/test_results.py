@@ -1,0 +1,43 @@
+"""The scripts behind docs/results.md."""
+
+import pandas as pd
+import pytest
+
+from results import page, summarize
+from tests.report.workdirs import write_diagnostics, write_run
+
+
+@pytest.mark.parametrize("path", page.PAGES, ids=lambda path: path.name)
+def test_the_tables_are_those_of_the_summaries(path):
+    text = path.read_text("utf-8")
+    assert "<!-- cnn -->" in text
+    assert page.fill(text) == text
+
+
+def test_a_score_takes_the_last_ten_evaluations_that_a_run_has():
+    curve = pd.Series([99.0] + [40.0, 46.0] * 5 + [None])
+    assert page.score(curve) == "43.0 ± 3.2"  # the root of 10 * 9 / 9
+
+
+def test_rounds_to_a_target():
+    curve = pd.Series({10: 30.0, 20: 40.0, 30: 35.0, 1000: 45.0, 1010: None})
+    assert page.rounds_to(40, curve) == "20"
+    assert page.rounds_to(50, curve) == "over 1,000"
+
+
+def test_a_summary_replaces_the_runs_of_its_workdir_and_keeps_the_others(tmp_path):
+    write_run(tmp_path / "here/a", [0.1, 0.2])
+    write_run(tmp_path / "here/b", [0.3])
+    write_run(tmp_path / "there/a", [0.4])
+    for workdir in "here", "there":
+        summarize.summarize(tmp_path / workdir, tmp_path / "out.csv")
+    assert pd.read_csv(tmp_path / "out.csv").values.tolist() == [["a", 1, 0.4], ["b", 1, 0.3]]
+
+
+def test_the_layers_summary_has_cohort_means_and_the_least_share_of_any_round(tmp_path):
+    run = write_run(tmp_path / "runs/a", [0.1, 0.2])
+    rows = [(1, 0, 0.2, None), (1, 1, 0.8, None), (2, 0, 0.4, 0.1), (2, 1, 0.6, 0.5)]
+    names = "round", "client", "weight_share", "gradient_cosine"
+    write_diagnostics(run, [dict(zip(names, row, strict=True), layer="dense") for row in rows])
+    summarize.summarize(tmp_path / "runs", tmp_path / "out.csv")
+    assert pd.read_csv(tmp_path / "out_layers.csv").values.tolist() == [["a", 2, "dense", 0.3, 0.2]]
