@@ -106,8 +106,8 @@ def cnn() -> str:
     for name, curve in cnn_curves().items():
         norm, comma, rest = name.partition(",")
         trained = f"{curve.last_valid_index():,}"
-        rows.append([f"`{norm}`{comma}{rest}", PUBLISHED[norm], score(curve), trained])
-        rows[-1].append(rounds_to(40, curve))
+        label = f"`{norm}`{comma}{rest}"
+        rows.append([label, PUBLISHED[norm], score(curve), trained, rounds_to(40, curve)])
     return markdown(["Norm", "Published", "normfed", "Rounds", "Rounds to 40%"], rows)
 
 
@@ -182,16 +182,18 @@ def draw_norms() -> None:
 
 
 def draw_policies() -> None:
-    batch = _colours.colour("batch")
-    styles: dict[str, dict[str, Any]] = {
-        "layer": {"color": _colours.colour("layer")},
-        "average": {"color": batch},
-        "recompute": {"color": batch, "linestyle": "--"},
-        "sync": {"color": "#e69f00"},
-        "freeze": {"color": "#009e73"},
-        "shared": {"color": "#cc79a7"},
-        "hybrid": {"color": "#000000"},
+    # A colour stands for a norm, so the policies differ in their marks.
+    marks = {
+        "average": "",
+        "recompute": "x",
+        "sync": "^",
+        "freeze": "o",
+        "shared": "v",
+        "hybrid": "s",
     }
+    styles: dict[str, dict[str, Any]] = {"layer": {"color": _colours.colour("layer")}}
+    for policy, mark in marks.items():
+        styles[policy] = {"color": _colours.colour("batch"), "marker": mark}
     runs = curves(read("policies")).assign(layer=curves(read("other_norms"))["layer"])
     draw("policies", "Batch norm's policies, beside layer norm", runs, styles)
 
