@@ -53,13 +53,22 @@ def curves(table: pd.DataFrame, metric: str = ACCURACY) -> pd.DataFrame:
 
 def rounds_to(percent: float, curve: pd.Series) -> str:
     reached = curve.index[curve >= percent]
-    return f"{reached[0]:,}" if len(reached) else f"over {curve.last_valid_index():,}"
+    return f"{reached[0]:,}" if len(reached) else f"over {trained(curve)}"
 
 
 def score(curve: pd.Series) -> str:
     """The mean and the deviation of the last ten evaluations."""
     last = curve.dropna().tail(10)
     return f"{last.mean():.1f} ± {last.std():.1f}"
+
+
+def lead(curve: pd.Series, baseline: pd.Series) -> str:
+    """The score of the differences, in the last rounds that both runs have."""
+    return "" if curve.name == baseline.name else score(curve - baseline)
+
+
+def trained(curve: pd.Series) -> str:
+    return f"{curve.last_valid_index():,}"
 
 
 def markdown(header: list[str], rows: list[list[str]]) -> str:
@@ -102,28 +111,28 @@ def cnn_curves() -> pd.DataFrame:
 
 
 def cnn() -> str:
+    runs = cnn_curves()
     rows = []
-    for name, curve in cnn_curves().items():
+    for name, curve in runs.items():
         norm, comma, rest = name.partition(",")
-        trained = f"{curve.last_valid_index():,}"
-        label = f"`{norm}`{comma}{rest}"
-        rows.append([label, PUBLISHED[norm], score(curve), trained, rounds_to(40, curve)])
-    return markdown(["Norm", "Published", "normfed", "Rounds", "Rounds to 40%"], rows)
+        figures = [trained(curve), score(curve), lead(curve, runs["layer"]), rounds_to(40, curve)]
+        rows.append([f"`{norm}`{comma}{rest}", PUBLISHED[norm], *figures])
+    header = ["Norm", "Published", "Rounds", "normfed", "Lead over `layer`", "Rounds to 40%"]
+    return markdown(header, rows)
 
 
 def _scores(kind: str, summary: str, names: list[str]) -> str:
     """The first of `names` is the baseline."""
     table = read(summary)
     validation = curves(table, "validation/accuracy")
-    columns = {
-        "Validation": validation,
-        f"Lead over `{names[0]}`": validation.sub(validation[names[0]], axis="index"),
-        "Test": curves(table),
-        "Test, each client's own classes": curves(table, "clients/accuracy_mean"),
-    }
-    rows = [[f"`{name}`", *(score(runs[name]) for runs in columns.values())] for name in names]
-    rows[0][2] = ""
-    return markdown([kind, *columns], rows)
+    test, own_classes = curves(table), curves(table, "clients/accuracy_mean")
+    rows = []
+    for name in names:
+        curve = validation[name]
+        figures = [trained(curve), score(curve), lead(curve, validation[names[0]])]
+        rows.append([f"`{name}`", *figures, score(test[name]), score(own_classes[name])])
+    header = [kind, "Rounds", "Validation", f"Lead over `{names[0]}`", "Test"]
+    return markdown([*header, "Test, each client's own classes"], rows)
 
 
 def policies() -> str:
@@ -136,7 +145,8 @@ def other_norms() -> str:
 
 def causes() -> str:
     table = pd.concat(read(f"{name}_layers") for name in ("policies", "other_norms"))
-    last = table[table["round"] == table["round"].max()].set_index(["run", "layer"])
+    ends = table.groupby("run")["round"].transform("max")
+    last = table[table["round"] == ends].set_index(["run", "layer"])
     rows = []
     for name in "average", "sync", "freeze", "hybrid", "layer", "none":
         run = last.loc[name]
@@ -147,9 +157,10 @@ def causes() -> str:
             run["gradient_cosine"][["conv1", "conv2", "dense1"]].abs().max(),
             run["least_weight_share"].min(),
         ]
-        rows.append([f"`{name}`", *("" if pd.isna(x) else f"{x:.3f}" for x in figures)])
-    header = ["Run", "Statistics gap", "Own-data shift", "Probe shift", "Cosine", "Least share"]
-    return markdown(header, rows)
+        cells = ["" if pd.isna(x) else f"{x:.3f}" for x in figures]
+        rows.append([f"`{name}`", f"{run['round'].max():,}", *cells])
+    header = ["Statistics gap", "Own-data shift", "Probe shift", "Cosine", "Least share"]
+    return markdown(["Run", "Round", *header], rows)
 
 
 def fill(page: str) -> str:

@@ -5,15 +5,15 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-cnn=(--config=paper_cnn --config.rounds=200)
-validated=("${cnn[@]}" --config.data.validation_fraction=0.1)
+validated=(--config=paper_cnn --config.rounds=500 --config.data.validation_fraction=0.1)
 case "${1-}" in
   mcmahan_iid | mcmahan_shards)
     flags=(--config="$1" --sweep=client.learning_rate=0.0464,0.1,0.215) ;;
   niid_dirichlet | niid_classes)
     flags=(--config="$1") ;;
   cnn)
-    flags=("${cnn[@]}" --sweep=model.norm=layer,batch,none,group,instance,batch_fixed) ;;
+    flags=(--config=paper_cnn --config.rounds=1000
+      --sweep=model.norm=layer,batch,none,group,instance,batch_fixed) ;;
   policies)
     flags=("${validated[@]}" --config.model.norm=batch
       --sweep=statistics.policy=average,recompute,freeze,hybrid,shared,sync,fedbn,local,pooled) ;;

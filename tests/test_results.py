@@ -19,6 +19,12 @@ def test_a_score_takes_the_last_ten_evaluations_that_a_run_has():
     assert page.score(curve) == "43.0 ± 3.2"  # the root of 10 * 9 / 9
 
 
+def test_a_lead_compares_the_same_rounds_when_one_run_is_longer():
+    runs = pd.DataFrame({"long": [30.0, 40.0, 90.0], "short": [31.0, 43.0, None]})
+    assert page.lead(runs["short"], runs["long"]) == "2.0 ± 1.4"  # of 1 and 3
+    assert page.lead(runs["long"], runs["short"]) == "-2.0 ± 1.4"
+
+
 def test_rounds_to_a_target():
     curve = pd.Series({10: 30.0, 20: 40.0, 30: 35.0, 1000: 45.0, 1010: None})
     assert page.rounds_to(40, curve) == "20"
