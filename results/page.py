@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from matplotlib.ticker import MultipleLocator
 
 from normfed.report import _colours, _style
 
@@ -53,7 +54,12 @@ def curves(table: pd.DataFrame, metric: str = ACCURACY) -> pd.DataFrame:
 
 def rounds_to(percent: float, curve: pd.Series) -> str:
     reached = curve.index[curve >= percent]
-    return f"{reached[0]:,}" if len(reached) else f"over {trained(curve)}"
+    return f"{reached[0]:,}" if len(reached) else "not reached"
+
+
+def smoothed(curve: pd.Series) -> pd.Series:
+    """Means of five evaluations, as one alone depends on the classes of its cohort."""
+    return curve.dropna().rolling(5, center=True).mean()
 
 
 def score(curve: pd.Series) -> str:
@@ -115,8 +121,9 @@ def cnn() -> str:
     rows = []
     for name, curve in runs.items():
         norm, comma, rest = name.partition(",")
-        figures = [trained(curve), score(curve), lead(curve, runs["layer"]), rounds_to(40, curve)]
-        rows.append([f"`{norm}`{comma}{rest}", PUBLISHED[norm], *figures])
+        figures = [trained(curve), score(curve), lead(curve, runs["layer"])]
+        reached = rounds_to(40, smoothed(curve))
+        rows.append([f"`{norm}`{comma}{rest}", PUBLISHED[norm], *figures, reached])
     header = ["Norm", "Published", "Rounds", "normfed", "Lead over `layer`", "Rounds to 40%"]
     return markdown(header, rows)
 
@@ -182,7 +189,8 @@ def draw(name: str, title: str, runs: pd.DataFrame, styles: dict[str, dict[str, 
             "test accuracy (%)",
         )
         for run, style in styles.items():
-            axes.plot(runs[run].dropna().rolling(5, center=True).mean(), **style)
+            axes.plot(smoothed(runs[run]), **style)
+        axes.yaxis.set_major_locator(MultipleLocator(5))
         sheet.figure.savefig(HERE.parent / f"docs/figures/results-{name}.png")
 
 
@@ -204,7 +212,7 @@ def draw_policies() -> None:
     }
     styles: dict[str, dict[str, Any]] = {"layer": {"color": _colours.colour("layer")}}
     for policy, mark in marks.items():
-        styles[policy] = {"color": _colours.colour("batch"), "marker": mark}
+        styles[policy] = {"color": _colours.colour("batch"), "marker": mark, "markevery": 3}
     runs = curves(read("policies")).assign(layer=curves(read("other_norms"))["layer"])
     draw("policies", "Batch norm's policies, beside layer norm", runs, styles)
 

@@ -28,7 +28,12 @@ def test_a_lead_compares_the_same_rounds_when_one_run_is_longer():
 def test_rounds_to_a_target():
     curve = pd.Series({10: 30.0, 20: 40.0, 30: 35.0, 1000: 45.0, 1010: None})
     assert page.rounds_to(40, curve) == "20"
-    assert page.rounds_to(50, curve) == "over 1,000"
+    assert page.rounds_to(50, curve) == "not reached"
+
+
+def test_one_lucky_evaluation_does_not_reach_a_target_once_smoothed():
+    curve = pd.Series([30.0, 45, 30, 40, 40, 40, 50, 50], index=range(10, 90, 10))
+    assert page.rounds_to(40, page.smoothed(curve)) == "50"  # the means are 37, 39, 40 and 44
 
 
 def test_a_summary_replaces_the_runs_of_its_workdir_and_keeps_the_others(tmp_path):
