@@ -65,7 +65,7 @@ def smoothed(curve: pd.Series) -> pd.Series:
 def score(curve: pd.Series) -> str:
     """The mean and the deviation of the last ten evaluations."""
     last = curve.dropna().tail(10)
-    return f"{last.mean():.1f} ± {last.std():.1f}"
+    return f"{last.mean():z.1f} ± {last.std():.1f}"
 
 
 def lead(curve: pd.Series, baseline: pd.Series) -> str:

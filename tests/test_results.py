@@ -25,6 +25,10 @@ def test_a_lead_compares_the_same_rounds_when_one_run_is_longer():
     assert page.lead(runs["long"], runs["short"]) == "-2.0 ± 1.4"
 
 
+def test_a_score_that_rounds_to_zero_has_no_sign():
+    assert page.score(pd.Series([-0.04, -0.04])) == "0.0 ± 0.0"
+
+
 def test_rounds_to_a_target():
     curve = pd.Series({10: 30.0, 20: 40.0, 30: 35.0, 1000: 45.0, 1010: None})
     assert page.rounds_to(40, curve) == "20"
