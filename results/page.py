@@ -27,6 +27,7 @@ PUBLISHED = {
     "batch_fixed": "33.66",
     "batch": "33.29 ± 0.66",
 }
+FAST_HYBRID = "hybrid, rate 0.1"
 POLICIES = [
     "average",
     "pooled",
@@ -37,6 +38,7 @@ POLICIES = [
     "freeze",
     "shared",
     "hybrid",
+    FAST_HYBRID,
 ]
 OTHER_NORMS = ["layer", "none", "feature", "fedwon", "fedws"]
 
@@ -45,6 +47,11 @@ def read(summary: str) -> pd.DataFrame:
     """With each run named by its value of the swept field."""
     table = pd.read_csv(HERE / f"{summary}.csv")
     return table.assign(run=table["run"].str.split("=").str[-1])
+
+
+def read_policies(suffix: str = "") -> pd.DataFrame:
+    fast = read(f"hybrid_rate{suffix}").query("run == '0.1'").assign(run=FAST_HYBRID)
+    return pd.concat([read(f"policies{suffix}"), fast])
 
 
 def curves(table: pd.DataFrame, metric: str = ACCURACY) -> pd.DataFrame:
@@ -75,6 +82,12 @@ def lead(curve: pd.Series, baseline: pd.Series) -> str:
 
 def trained(curve: pd.Series) -> str:
     return f"{curve.last_valid_index():,}"
+
+
+def row_name(run: str) -> str:
+    """A config value as code, and any remark after its comma as text."""
+    value, comma, remark = run.partition(",")
+    return f"`{value}`{comma}{remark}"
 
 
 def markdown(header: list[str], rows: list[list[str]]) -> str:
@@ -120,42 +133,40 @@ def cnn() -> str:
     runs = cnn_curves()
     rows = []
     for name, curve in runs.items():
-        norm, comma, rest = name.partition(",")
         figures = [trained(curve), score(curve), lead(curve, runs["layer"])]
         reached = rounds_to(40, smoothed(curve))
-        rows.append([f"`{norm}`{comma}{rest}", PUBLISHED[norm], *figures, reached])
+        rows.append([row_name(name), PUBLISHED[name.split(",")[0]], *figures, reached])
     header = ["Norm", "Published", "Rounds", "normfed", "Lead over `layer`", "Rounds to 40%"]
     return markdown(header, rows)
 
 
-def _scores(kind: str, summary: str, names: list[str]) -> str:
+def _scores(kind: str, table: pd.DataFrame, names: list[str]) -> str:
     """The first of `names` is the baseline."""
-    table = read(summary)
     validation = curves(table, "validation/accuracy")
     test, own_classes = curves(table), curves(table, "clients/accuracy_mean")
     rows = []
     for name in names:
         curve = validation[name]
         figures = [trained(curve), score(curve), lead(curve, validation[names[0]])]
-        rows.append([f"`{name}`", *figures, score(test[name]), score(own_classes[name])])
+        rows.append([row_name(name), *figures, score(test[name]), score(own_classes[name])])
     header = [kind, "Rounds", "Validation", f"Lead over `{names[0]}`", "Test"]
     return markdown([*header, "Test, each client's own classes"], rows)
 
 
 def policies() -> str:
-    return _scores("Policy", "policies", POLICIES)
+    return _scores("Policy", read_policies(), POLICIES)
 
 
 def other_norms() -> str:
-    return _scores("Norm", "other_norms", OTHER_NORMS)
+    return _scores("Norm", read("other_norms"), OTHER_NORMS)
 
 
 def causes() -> str:
-    table = pd.concat(read(f"{name}_layers") for name in ("policies", "other_norms"))
+    table = pd.concat([read_policies("_layers"), read("other_norms_layers")])
     ends = table.groupby("run")["round"].transform("max")
     last = table[table["round"] == ends].set_index(["run", "layer"])
     rows = []
-    for name in "average", "sync", "freeze", "hybrid", "layer", "none":
+    for name in "average", "sync", "freeze", "hybrid", FAST_HYBRID, "layer", "none":
         run = last.loc[name]
         figures = [
             run[["statistics_mean_gap", "statistics_std_gap"]].max(axis=None),
@@ -165,7 +176,7 @@ def causes() -> str:
             run["least_weight_share"].min(),
         ]
         cells = ["" if pd.isna(x) else f"{x:.3f}" for x in figures]
-        rows.append([f"`{name}`", f"{run['round'].max():,}", *cells])
+        rows.append([row_name(name), f"{run['round'].max():,}", *cells])
     header = ["Statistics gap", "Own-data shift", "Probe shift", "Cosine", "Least share"]
     return markdown(["Run", "Round", *header], rows)
 
@@ -213,7 +224,8 @@ def draw_policies() -> None:
     styles: dict[str, dict[str, Any]] = {"layer": {"color": _colours.colour("layer")}}
     for policy, mark in marks.items():
         styles[policy] = {"color": _colours.colour("batch"), "marker": mark, "markevery": 3}
-    runs = curves(read("policies")).assign(layer=curves(read("other_norms"))["layer"])
+    styles[FAST_HYBRID] = styles["hybrid"] | {"linestyle": "--"}
+    runs = curves(read_policies()).assign(layer=curves(read("other_norms"))["layer"])
     draw("policies", "Batch norm's policies, beside layer norm", runs, styles)
 
 

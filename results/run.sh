@@ -17,11 +17,14 @@ case "${1-}" in
   policies)
     flags=("${validated[@]}" --config.model.norm=batch
       --sweep=statistics.policy=average,recompute,freeze,hybrid,shared,sync,fedbn,local,pooled) ;;
+  hybrid_rate)
+    flags=("${validated[@]}" --config.model.norm=batch --config.statistics.policy=hybrid
+      --sweep=statistics.hybrid_rate=0.1) ;;
   other_norms)
     flags=("${validated[@]}" --sweep=model.norm=layer,fedwon,feature,fedws,none) ;;
   *)
     echo "NAME is one of: mcmahan_iid mcmahan_shards niid_dirichlet niid_classes" \
-      "cnn policies other_norms" >&2
+      "cnn policies hybrid_rate other_norms" >&2
     exit 2 ;;
 esac
 
