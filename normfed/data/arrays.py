@@ -53,7 +53,7 @@ def from_arrays(
         )
     xs = _stored_type(xs)
     ys, class_names = labels.encode(ys)
-    owners, _ = labels.encode(owners)
+    owners, client_names = labels.encode(owners)
     _check_lengths(xs, ys | owners)
     _check_classes(ys, class_names)
 
@@ -67,7 +67,7 @@ def from_arrays(
             len(test.y),
             len(ys["y_train"]),
         )
-    return Dataset(train, test, class_names)
+    return Dataset(train, test, class_names, client_names)
 
 
 def _given(**values: ArrayLike | None) -> _Arrays:

@@ -1,7 +1,7 @@
 """The form that every data set takes once it is loaded."""
 
 import hashlib
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -22,16 +22,52 @@ class Split(NamedTuple):
     client: np.ndarray | None = None
 
 
-class Dataset(NamedTuple):
-    """A training and a test split. Label `i` stands for `class_names[i]`."""
-
+class _DatasetItems(NamedTuple):
     train: Split
     test: Split
     class_names: tuple[str, ...]
 
+
+class Dataset(_DatasetItems):
+    """A training and a test split, which unpacks as `train, test, class_names`.
+
+    Attributes:
+      train: the examples that are divided among the clients.
+      test: the examples that models are evaluated on.
+      class_names: label `i` in `Split.y` stands for `class_names[i]`.
+      client_names: the ids that the data's author gave to the clients. Code `i` in `Split.client`
+        stands for `client_names[i]`. It is empty if the data has no client ids. It is not an item
+        of the tuple, because programs rely on unpacking exactly three.
+    """
+
+    _client_names: tuple[str, ...] = ()
+
+    def __new__(
+        cls,
+        train: Split,
+        test: Split,
+        class_names: tuple[str, ...],
+        client_names: tuple[str, ...] = (),
+    ) -> Self:
+        dataset = super().__new__(cls, train, test, class_names)
+        dataset._client_names = tuple(client_names)
+        return dataset
+
+    @property
+    def client_names(self) -> tuple[str, ...]:
+        return self._client_names
+
     @property
     def num_classes(self) -> int:
         return len(self.class_names)
+
+    def _replace(self, /, **changes: Any) -> Self:  # type: ignore[override]
+        """Returns a copy with some attributes changed, of which `client_names` may be one."""
+        client_names = changes.pop("client_names", self.client_names)
+        train, test, class_names = super()._replace(**changes)
+        return type(self)(train, test, class_names, client_names)
+
+    __replace__ = _replace  # type: ignore[assignment]  # what `copy.replace` calls
 
 
 def fingerprint(dataset: Dataset) -> str:

@@ -84,6 +84,17 @@ def test_splits_share_one_numbering_of_classes_and_clients():
     assert dataset.class_names == ("10", "20", "30")
     assert (dataset.train.y.tolist(), dataset.test.y.tolist()) == ([2, 0, 1], [2, 1])
     assert (dataset.train.client.tolist(), dataset.test.client.tolist()) == ([3, 0, 1], [3, 2])
+    assert dataset.client_names == ("al", "bo", "cy", "zoe")
+
+
+def test_client_names_are_the_users_own_ids():
+    ids = np.array([170, 9, 1000])[Y % 3]
+    dataset = data.from_arrays(X, Y % 3, client_train=ids)  # with a hold-out
+    assert dataset.client_names == ("9", "170", "1000")
+    for split in dataset.train, dataset.test:
+        owners = [dataset.client_names[code] for code in split.client]
+        assert owners == [("170", "9", "1000")[label] for label in split.y]
+    assert data.from_arrays(X, Y).client_names == ()
 
 
 def test_missing_test_split_is_a_fixed_logged_hold_out(caplog):

@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
@@ -56,3 +59,38 @@ def test_fingerprint_sees_one_changed_value(split, field):
     assert data.fingerprint(dataset) == data.fingerprint(make())
     getattr(getattr(dataset, split), field)[4] += 1
     assert data.fingerprint(dataset) != data.fingerprint(make())
+
+
+def with_clients():
+    split = numbered([0, 1] * 2, np.array([0, 0, 1, 1], np.int32))
+    return data.Dataset(split, split, ("a", "b"), client_names=("oslo", "rome"))
+
+
+def test_client_names_are_no_item_of_the_tuple():
+    train, test, names = dataset = with_clients()
+    assert dataset._fields == ("train", "test", "class_names")
+    assert data.Dataset(train, test, names).client_names == ()
+    assert data.Dataset._make(dataset).client_names == ()
+
+
+def test_client_names_leave_the_released_fingerprint_as_it_was():
+    assert data.fingerprint(with_clients()) == "66feac300c55af2622365201d7b90f92"  # from 3c50666
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [
+        lambda dataset: dataset._replace(test=dataset.train),
+        lambda dataset: pickle.loads(pickle.dumps(dataset)),
+        copy.copy,
+        copy.deepcopy,
+    ],
+)
+def test_copies_keep_the_client_names(duplicate):
+    other = duplicate(with_clients())
+    assert type(other) is data.Dataset
+    assert (other.class_names, other.client_names) == (("a", "b"), ("oslo", "rome"))
+
+
+def test_client_names_can_be_replaced():
+    assert with_clients()._replace(client_names=("x", "y")).client_names == ("x", "y")

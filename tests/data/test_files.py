@@ -82,7 +82,8 @@ def test_npz_prefers_test_to_val_and_names_what_it_leaves(tmp_path, caplog):
 def test_npz_with_clients_and_no_splits(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     np.savez(tmp_path / "a.npz", x=X, y=Y, client=["b", "a"] * 5)
-    train, test, _ = data.load("~/a.npz")
+    train, test, _ = dataset = data.load("~/a.npz")
+    assert dataset.client_names == ("a", "b")
     assert (np.bincount(train.client).tolist(), sorted(test.client)) == ([4, 4], [0, 1])
 
 

@@ -83,7 +83,8 @@ def test_images_labels_and_clients_stay_together(toy, tmp_path, monkeypatch, fil
         pytest.importorskip("array_record", reason="array_record exists only on Linux")
         NormfedToy(data_dir=tmp_path, file_format=file_format).download_and_prepare()
     for _ in "decoded", "cached":
-        train, test, names = toy(client_feature="writer")
+        train, test, names = dataset = toy(client_feature="writer")
+        assert dataset.client_names == ("w0", "w1", "w2", "w3")
         monkeypatch.setattr(tfds, "builder", None)  # so the second load can only use the cache
         assert names == NAMES
         for split, expected in (train, range(20)), (test, range(20, 30)):
@@ -91,6 +92,12 @@ def test_images_labels_and_clients_stay_together(toy, tmp_path, monkeypatch, fil
             assert sorted(rows) == list(expected)
             np.testing.assert_array_equal(split.y, rows % 3)
             np.testing.assert_array_equal(split.client, rows % 4)
+
+
+@needs_tensorflow
+def test_clients_from_a_class_label_have_its_names(toy):
+    assert toy(client_feature="species").client_names == NAMES
+    assert toy().client_names == ()
 
 
 @needs_tensorflow

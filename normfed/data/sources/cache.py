@@ -19,7 +19,7 @@ from typing import BinaryIO
 import numpy as np
 from absl import logging
 
-_FORMAT = 1  # raise it when a reader starts to return something else for the same files
+_FORMAT = 2  # raise it when a reader starts to return something else for the same files
 _ALIGNMENT = 64
 
 

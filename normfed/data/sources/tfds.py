@@ -44,11 +44,18 @@ def load(
         if paths:  # otherwise, as in a bucket, a change to the files would go unseen
             entry.store(arrays)
 
-    names = arrays.pop("label_names").tolist()
+    label_names, client_names = arrays.pop("label_names"), arrays.pop("client_names")
     dataset = from_arrays(**arrays, channel_axis=-1)
-    if not names:
-        return dataset
-    return dataset._replace(class_names=tuple(names[int(code)] for code in dataset.class_names))
+    return dataset._replace(
+        class_names=_look_up(dataset.class_names, label_names.tolist()),
+        client_names=_look_up(dataset.client_names, client_names.tolist()),
+    )
+
+
+def _look_up(values: tuple[str, ...], names: list[str]) -> tuple[str, ...]:
+    """Replaces the numbers that a `ClassLabel` feature stores by their names, if it has any."""
+    by_number = {str(number): name for number, name in enumerate(names)}
+    return tuple(by_number.get(value, value) for value in values)
 
 
 def _prepared_files(name: str, directory: str) -> list[str]:
@@ -159,7 +166,13 @@ def _read(
     sizes = {role: _split_size(builder, role, split) for role, split in splits.items()}
 
     label_names = getattr(builder.info.features[keys["y"]], "names", [])
-    arrays = {"label_names": np.array(label_names, str)}
+    client_names = (
+        getattr(builder.info.features[keys["client"]], "names", []) if client_feature else []
+    )
+    arrays = {
+        "label_names": np.array(label_names, str),
+        "client_names": np.array(client_names, str),
+    }
     for role, split in splits.items():
         logging.info("Decoding %d examples of %s, split %s.", sizes[role], builder.name, split)
         columns: dict[str, list[Any]] = {column: [] for column in keys}
