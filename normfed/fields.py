@@ -1,0 +1,129 @@
+"""The config fields that belong to no single method: their defaults, meanings and valid values.
+
+A method's own fields come from its factory; see `normfed.methods`. This module needs no JAX, so
+that a reader of workdirs can fill in the fields that an older run lacks.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    """A config field. One whose default is None also takes None.
+
+    Attributes:
+      default: its value in `default_config`.
+      meaning: the text that `--list_fields` shows.
+      kind: the type; needed only where the default is None.
+      least: the smallest valid number.
+      below: the bound that numbers stay under.
+      may_change: whether a resumed run may change it. Training either does not depend on such a
+        field, or only through content that is compared by its fingerprint.
+    """
+
+    default: Any
+    meaning: str
+    kind: type | None = None
+    least: float = 0
+    below: float = math.inf
+    may_change: bool = False
+
+
+# fmt: off
+FIELDS = {
+    "seed": Field(0, "Decides the partition, initial weights, cohorts and batches.", below=2**31),
+    "rounds": Field(40, "Rounds to train; 0 saves the initial model. Raise it to extend a run.",
+                    below=2**31, may_change=True),
+    "eval_every": Field(2, "Rounds between evaluations; 0 for only the last round.",
+                        may_change=True),
+    "checkpoint_every": Field(100, "Rounds between checkpoints; 0 for only the last round.",
+                              may_change=True),
+    "initial_variables": Field("", "A model.msgpack to start from, in place of a random model.",
+                               may_change=True),
+
+    "data.name": Field("digits", "digits, a TFDS name, or the path of an .npz, a folder of IDX "
+                       "files or a folder of class folders.", may_change=True),
+    "data.directory": Field("", "TFDS's data directory; by default its own.", may_change=True),
+    "data.train_split": Field("", "The TFDS split to train on; by default train.", may_change=True),
+    "data.test_split": Field("", "The TFDS split to test on; by default test.", may_change=True),
+    "data.client_feature": Field("", "The TFDS feature that holds the client id.", may_change=True),
+    "data.channel_axis": Field(None, "The arrays' channel axis; by default judged from the shape.",
+                               int, least=-4, below=4, may_change=True),
+    "data.scaling": Field("symmetric", "How inputs are scaled."),
+    "data.crop_padding": Field(0, "Augment with random crops, after padding each image with this "
+                               "many reflected pixels; at most 1,000.", below=1_001),
+    "data.flip": Field(False, "Augment with random left-right flips."),
+    "data.validation_fraction": Field(0.0, "The share of the training split that is held out to "
+                                      "choose settings on.", below=1),
+
+    "partition.kind": Field("classes", "How the examples are divided among the clients."),
+    "partition.num_clients": Field(10, "The number of clients. The partition natural takes it from "
+                                   "the data instead.", least=1),
+    "partition.classes_per_client": Field(2, "The shards that a client gets under the partitions "
+                                          "classes and shards.", least=1),
+    "partition.examples_per_class": Field(0, "The examples in a shard; 0 uses all the data."),
+    "partition.alpha": Field(0.5, "The concentration of the partitions dirichlet and quantity. "
+                             "Smaller is more skewed."),
+    "partition.min_examples": Field(0, "The fewest examples that a client may have."),
+    "partition.feature_shift": Field("none", "What differs in how each client sees its images."),
+    "partition.shift_strength": Field(0.5, "The largest feature shift that a client can draw."),
+    "partition.centralized": Field(False, "Join all the clients' examples on one client."),
+
+    "model.name": Field("small_cnn", "A built-in model, or your own as package.module:name or "
+                        "file.py:name."),
+    "model.norm": Field("batch", "The normalization."),
+    "model.norm_momentum": Field(None, "The share of the running statistics that a step keeps; by "
+                                 "default 0.9.", float, below=1),
+    "model.norm_epsilon": Field(None, "Added to the variance; by default 1e-5.", float),
+    "model.num_groups": Field(None, "Group norm's groups; by default the model's own.", int,
+                              least=1),
+
+    "client.epochs": Field(1, "The passes over its examples that a client makes in a round; at "
+                           "most 10,000.", least=1, below=10_001),
+    "client.batch_size": Field(16, "The examples in a local step; 0 for all of the client's."),
+    "client.learning_rate": Field(0.05, "The learning rate of the clients' SGD."),
+    "client.momentum": Field(0.0, "The momentum of the clients' SGD. It starts afresh every round.",
+                             below=1),
+    "client.weight_decay": Field(0.0, "Each parameter times this is added to its gradient."),
+    "client.clip_norm": Field(0.0, "The largest norm of a local gradient; 0 for no clipping."),
+    "client.schedule": Field("constant", "How the learning rate falls over the rounds."),
+    "client.decay_rounds": Field(0, "The rounds in which step and exponential fall by decay_rate, "
+                                 "and cosine falls to zero; 0 for the rounds of the first launch."),
+    "client.decay_rate": Field(0.5, "The factor by which the schedules step and exponential fall."),
+    "client.correction": Field("none", "What is added to each local gradient."),
+
+    "server.clients_per_round": Field(0, "The cohort's size; 0 for all clients."),
+    "server.aggregator": Field("mean", "How the server combines the clients' uploads."),
+    "server.optimizer": Field("sgd", "The optimizer that steps along the aggregated update. sgd at "
+                              "a learning rate of 1.0 is FedAvg."),
+    "server.learning_rate": Field(1.0, "The learning rate of the server optimizer. The adaptive "
+                                  "ones need about 0.01."),
+    "server.momentum": Field(0.9, "The first-moment decay of momentum, adam and yogi.", below=1),
+    "server.beta2": Field(0.99, "The second-moment decay of adam and yogi.", below=1),
+    "server.epsilon": Field(1e-3, "Added to the denominator of adam, yogi and adagrad."),
+
+    "statistics.policy": Field("average", "How batch norm's statistics are handled."),
+
+    "compression.kind": Field("none", "What a client does to its upload before sending it."),
+
+    "evaluation.batch_size": Field(128, "The examples in a test batch. It changes a score only "
+                                   "where a norm uses the test batch's statistics.", least=1),
+    "evaluation.clients": Field(100, "The most clients that are scored on their own test data; a "
+                                "fixed sample if there are more.", may_change=True),
+    "evaluation.examples_per_client": Field(100, "The test examples drawn for each such client; at "
+                                            "most 100,000.", least=1, below=100_001),
+
+    "diagnostics.every": Field(20, "Rounds between the costly diagnostics, which the first and "
+                               "last round also take; 0 for never.", may_change=True),
+    "diagnostics.probe_size": Field(128, "The examples in the batch that clients are compared on.",
+                                    least=1),
+
+    "compute.dtype": Field("float32", "The type that layers compute in. Weights and statistics "
+                           "stay float32."),
+    "compute.clients_in_flight": Field(0, "The clients that a device trains at once; 0 for one on "
+                                       "CPU and as many as fit on an accelerator.",
+                                       may_change=True),
+}
+# fmt: on

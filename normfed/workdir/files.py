@@ -1,0 +1,89 @@
+"""Paths, which may be local or in an object store, and writes that are never left half done."""
+
+import contextlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import filelock
+from etils import epath
+
+from normfed.errors import InputError
+
+PathLike = str | os.PathLike
+
+
+def as_path(path: PathLike) -> epath.Path:
+    """The one absolute name of a local path, or a remote path as it is."""
+    name = os.fspath(path)
+    # epath's own `resolve` does not follow links, so one folder could have many names.
+    return epath.Path(name if _is_remote(name) else os.path.realpath(os.path.expanduser(name)))
+
+
+@contextlib.contextmanager
+def replacing(path: epath.Path) -> Iterator[epath.Path]:
+    """Yields a temporary path to write to, which then replaces `path` in one step.
+
+    A kill or a full disk thus leaves the old file whole, and two writers cannot mix their bytes.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.parent / f".{path.name}.{uuid.uuid4().hex}.partial"
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write(path: epath.Path, content: bytes | str) -> None:
+    """Replaces a file in one step."""
+    with replacing(path) as partial:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def write_json(path: epath.Path, value: Any, indent: int | None = 2) -> None:
+    write(path, json.dumps(value, indent=indent) + "\n")
+
+
+def read_json(path: epath.Path) -> Any:
+    """The file's content, or None if there is no such file."""
+    if not path.exists():
+        return None
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise DamagedError(path, error) from error
+
+
+class DamagedError(InputError):
+    """A file of a workdir that cannot be read. The message is one line with the file's name."""
+
+    def __init__(self, path: epath.Path, cause: object) -> None:
+        super().__init__(path, " ".join(str(cause).split())[:160].rstrip("."))
+
+    def __str__(self) -> str:
+        return "{} is damaged: {}.".format(*self.args)
+
+
+@contextlib.contextmanager
+def locked(folder: epath.Path) -> Iterator[None]:
+    """Creates the folder and holds its lock, which the system frees however the process ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if _is_remote(folder):  # Object stores have no such lock.
+        yield
+        return
+    lock = filelock.FileLock(folder / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"{folder} is in use by another run. Wait, or use another one.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _is_remote(path: PathLike) -> bool:
+    return "://" in os.fspath(path)

@@ -1,0 +1,41 @@
+"""Compares the fingerprints of two runs, which tell apart what their configs cannot.
+
+    data               a hash of all examples
+    initial_variables  a hash of the pretrained variables, or None
+    model              the class and fields of the user's own model as text, or None
+    code               None for a run of built-in parts only, and absent in format 1. Otherwise:
+        software         a hash of the versions of normfed, JAX and Flax, and of the backend
+        model            a hash of the program that the model traces to, or None if it is built in
+        methods          likewise for the round, or None if it has no method from a plug-in
+        shapes           a hash of the names, shapes and types of the model's variables
+        outputs          the model's outputs for fixed inputs and variables
+
+A program's hash notices any edit that changes the computation, and no other. But other software
+traces the same source to another program, so across versions the shapes and outputs decide.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+# The largest relative difference between outputs that counts as another machine's rounding.
+_ROUNDING = 0.02
+
+
+def changed_code(a: Mapping[str, Any], b: Mapping[str, Any]) -> str | None:
+    """Returns `model` or `methods` if that part of the user's code differs between two runs."""
+    first, second = a.get("code"), b.get("code")
+    if not first or not second:
+        return None
+    if first["software"] == second["software"]:
+        return next((part for part in ("model", "methods") if first[part] != second[part]), None)
+    if first["shapes"] != second["shapes"] or len(first["outputs"]) != len(second["outputs"]):
+        return "model"
+    difference = np.linalg.norm(np.subtract(first["outputs"], second["outputs"]))
+    return "model" if difference > _ROUNDING * np.linalg.norm(first["outputs"]) else None
+
+
+def same_code(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
+    """Whether two runs of one config trained with the same code, as far as their records show."""
+    return changed_code(a, b) is None

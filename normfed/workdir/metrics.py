@@ -1,0 +1,63 @@
+"""`metrics.jsonl`: one JSON object for each round, in order."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from etils import epath
+
+from normfed.workdir import files
+
+FILE_NAME = "metrics.jsonl"
+
+
+def read_metrics(folder: epath.Path) -> list[dict[str, Any]]:
+    """Every row; none if the file is missing."""
+    path = folder / FILE_NAME
+    try:
+        return [json.loads(line) for line in _lines(path)]
+    except ValueError as error:
+        raise files.DamagedError(path, f"a line is not whole JSON ({error})") from error
+
+
+def read_intact_metrics(folder: epath.Path) -> list[dict[str, Any]]:
+    """The rows of rounds 1, 2, 3 and so on, up to the first that is missing or damaged."""
+    rows: list[dict[str, Any]] = []
+    for line in _lines(folder / FILE_NAME):
+        try:
+            row = json.loads(line)
+        except ValueError:
+            break
+        if not isinstance(row, dict) or row.get("round") != len(rows) + 1:
+            break
+        rows.append(row)
+    return rows
+
+
+def check_complete(folder: epath.Path, rows: Sequence[Mapping[str, Any]], rounds: int) -> None:
+    """Raises if a run that finished after `rounds` rounds has lost some of their rows."""
+    if len(rows) < rounds:
+        raise files.DamagedError(
+            folder / FILE_NAME,
+            f"it has {len(rows)} of the run's {rounds} rounds. Launch the run again to rebuild it",
+        )
+
+
+class MetricsLog:
+    """Continues the file after `rows`. It is rewritten whole, as object stores cannot append."""
+
+    def __init__(self, folder: epath.Path, rows: Sequence[Mapping[str, Any]]) -> None:
+        self._path = folder / FILE_NAME
+        self._lines: list[str] = []
+        for row in rows:
+            self.add(row)
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        self._lines.append(json.dumps(row, allow_nan=False) + "\n")
+
+    def flush(self) -> None:
+        files.write(self._path, "".join(self._lines))
+
+
+def _lines(path: epath.Path) -> list[bytes]:
+    return list(filter(None, path.read_bytes().splitlines())) if path.exists() else []
