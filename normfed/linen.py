@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from flax.linen.dtypes import canonicalize_dtype
 from jax.typing import ArrayLike
 
-from normfed import _layers, ops
-from normfed.ops._activations import batch_layout, instance_layout
-from normfed.ops._arguments import wide_dtype
-from normfed.ops._normalize import Layout, normalize
+from normfed import layer_support, ops
+from normfed.ops.activations import batch_norm_spec, instance_norm_spec
+from normfed.ops.arguments import wide_dtype
+from normfed.ops.normalization import NormSpec, normalize
 
 __all__ = [
     "BatchNorm",
@@ -83,7 +83,9 @@ class LayerNorm(nn.LayerNorm):
     @nn.compact
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
         x = jnp.asarray(x)
-        return _normalize(self, x, _layers.layer_layout(self, x.shape), mask, self.axis_name)[0]
+        return _normalize(
+            self, x, layer_support.layer_norm_spec(self, x.shape), mask, self.axis_name
+        )[0]
 
 
 class RMSNorm(nn.RMSNorm):
@@ -92,8 +94,8 @@ class RMSNorm(nn.RMSNorm):
     @nn.compact
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
         x = jnp.asarray(x)
-        layout = _layers.layer_layout(self, x.shape, subtract_mean=False)
-        return _normalize(self, x, layout, mask, self.axis_name)[0]
+        spec = layer_support.layer_norm_spec(self, x.shape, subtract_mean=False)
+        return _normalize(self, x, spec, mask, self.axis_name)[0]
 
 
 class InstanceNorm(nn.InstanceNorm):
@@ -102,8 +104,8 @@ class InstanceNorm(nn.InstanceNorm):
     @nn.compact
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
         x = jnp.asarray(x)
-        layout = instance_layout("feature_axes", self.feature_axes, x.shape)
-        return _normalize(self, x, layout, mask, self.axis_name)[0]
+        spec = instance_norm_spec("feature_axes", self.feature_axes, x.shape)
+        return _normalize(self, x, spec, mask, self.axis_name)[0]
 
 
 class GroupNorm(nn.GroupNorm):
@@ -112,9 +114,9 @@ class GroupNorm(nn.GroupNorm):
     @nn.compact
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
         x = jnp.asarray(x)
-        num_groups = _layers.count_groups(self.num_groups, self.group_size, x.shape[-1])
-        layout = _layers.group_layout(self.reduction_axes, num_groups, x.shape)
-        return _normalize(self, x, layout, mask, self.axis_name)[0]
+        num_groups = layer_support.count_groups(self.num_groups, self.group_size, x.shape[-1])
+        spec = layer_support.group_norm_spec(self.reduction_axes, num_groups, x.shape)
+        return _normalize(self, x, spec, mask, self.axis_name)[0]
 
 
 class FeatureNorm(nn.Module):
@@ -155,10 +157,10 @@ class StandardizedDense(nn.Dense):
 
 
 def _normalize(
-    layer: Any, x: jax.Array, layout: Layout, mask: ArrayLike | None, axis_name: Any, **options: Any
+    layer: Any, x: jax.Array, spec: NormSpec, mask: ArrayLike | None, axis_name: Any, **options: Any
 ) -> tuple[jax.Array, ops.Moments]:
     """Declares the layer's scale and bias, and normalizes with them."""
-    shape = tuple(x.shape[axis] for axis in layout.channel_axes)
+    shape = tuple(x.shape[axis] for axis in spec.channel_axes)
     scale = bias = None
     if layer.use_scale:
         scale = layer.param("scale", layer.scale_init, shape, layer.param_dtype)
@@ -171,7 +173,7 @@ def _normalize(
         x,
         scale,
         bias,
-        layout,
+        spec,
         epsilon=layer.epsilon,
         mask=mask,
         axis_name=axis_name,
@@ -192,27 +194,27 @@ def _batch_norm(
     inference = nn.merge_param(
         "use_running_average", layer.use_running_average, use_running_average
     )
-    layout = batch_layout("axis", layer.axis, x.shape)
-    shape = tuple(x.shape[axis] for axis in layout.channel_axes)
+    spec = batch_norm_spec("axis", layer.axis, x.shape)
+    shape = tuple(x.shape[axis] for axis in spec.channel_axes)
     stored_dtype = jnp.float32 if layer.force_float32_reductions else layer.param_dtype
     mean = layer.variable("batch_stats", "mean", jnp.zeros, shape, stored_dtype)
     var = layer.variable("batch_stats", "var", jnp.ones, shape, stored_dtype)
-    running = _layers.running_moments(mean.value, var.value)
+    running = layer_support.running_moments(mean.value, var.value)
     if inference:
-        return _normalize(layer, x, layout, mask, None, statistics=running)[0]
+        return _normalize(layer, x, spec, mask, None, statistics=running)[0]
 
-    renorm = None if steps is None else _layers.ramped_renorm(layer, running, steps.value)
+    renorm = None if steps is None else layer_support.ramped_renorm(layer, running, steps.value)
     # `init` may run outside the mapped axis, and must not count as a step.
     axis_name = None if layer.is_initializing() else layer.axis_name
-    y, batch = _normalize(layer, x, layout, mask, axis_name, renorm=renorm)
+    y, batch = _normalize(layer, x, spec, mask, axis_name, renorm=renorm)
     if not layer.is_initializing():
-        _, new_mean, new_var = _layers.moving_average(running, batch, layer.momentum)
+        _, new_mean, new_var = layer_support.moving_average(running, batch, layer.momentum)
         if not layer.force_float32_reductions:
             dtype = jnp.result_type(mean.value, layer.dtype or x.dtype)
             new_mean, new_var = new_mean.astype(dtype), new_var.astype(jnp.finfo(dtype).dtype)
         mean.value, var.value = new_mean, new_var
         if steps is not None:
-            steps.value = _layers.count_step(steps.value, batch)
+            steps.value = layer_support.count_step(steps.value, batch)
     return y
 
 

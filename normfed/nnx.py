@@ -16,10 +16,10 @@ from flax.nnx.nn.dtypes import canonicalize_dtype
 from jax import lax
 from jax.typing import ArrayLike
 
-from normfed import _layers, ops
-from normfed.ops._activations import batch_layout, instance_layout
-from normfed.ops._arguments import Shape, wide_dtype
-from normfed.ops._normalize import Layout, normalize
+from normfed import layer_support, ops
+from normfed.ops.activations import batch_norm_spec, instance_norm_spec
+from normfed.ops.arguments import Shape, wide_dtype
+from normfed.ops.normalization import NormSpec, normalize
 
 __all__ = [
     "BatchNorm",
@@ -90,7 +90,7 @@ class LayerNorm(nnx.LayerNorm):
 
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
         x = jnp.asarray(x)
-        return _normalize(self, x, _layers.layer_layout(self, x.shape), mask)[0]
+        return _normalize(self, x, layer_support.layer_norm_spec(self, x.shape), mask)[0]
 
 
 class RMSNorm(nnx.RMSNorm):
@@ -98,8 +98,8 @@ class RMSNorm(nnx.RMSNorm):
 
     def __call__(self, x: ArrayLike, mask: ArrayLike | None = None) -> jax.Array:
         x = jnp.asarray(x)
-        layout = _layers.layer_layout(self, x.shape, subtract_mean=False)
-        return _normalize(self, x, layout, mask)[0]
+        spec = layer_support.layer_norm_spec(self, x.shape, subtract_mean=False)
+        return _normalize(self, x, spec, mask)[0]
 
 
 class InstanceNorm(nnx.InstanceNorm):
@@ -107,8 +107,8 @@ class InstanceNorm(nnx.InstanceNorm):
 
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
         x = jnp.asarray(x)
-        layout = instance_layout("feature_axes", self.feature_axes, x.shape)
-        return _normalize(self, x, layout, mask)[0]
+        spec = instance_norm_spec("feature_axes", self.feature_axes, x.shape)
+        return _normalize(self, x, spec, mask)[0]
 
 
 class GroupNorm(nnx.GroupNorm):
@@ -116,8 +116,8 @@ class GroupNorm(nnx.GroupNorm):
 
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
         x = jnp.asarray(x)
-        layout = _layers.group_layout(self.reduction_axes, self.num_groups, x.shape)
-        return _normalize(self, x, layout, mask)[0]
+        spec = layer_support.group_norm_spec(self.reduction_axes, self.num_groups, x.shape)
+        return _normalize(self, x, spec, mask)[0]
 
 
 class FeatureNorm(nnx.Module):
@@ -168,26 +168,26 @@ def _promote(layer: Any, *arrays: Any) -> Any:
 
 
 def _normalize(
-    layer: Any, x: jax.Array, layout: Layout, mask: ArrayLike | None
+    layer: Any, x: jax.Array, spec: NormSpec, mask: ArrayLike | None
 ) -> tuple[jax.Array, ops.Moments]:
     if isinstance(layer, nnx.RMSNorm):
         (x, scale), bias = _promote(layer, x, _value(layer.scale)), None
     else:
         x, scale, bias = _promote(layer, x, _value(layer.scale), _value(layer.bias))
-    return _apply(layer, x, scale, bias, layout, mask)
+    return _apply(layer, x, scale, bias, spec, mask)
 
 
 def _apply(
-    layer: Any, x: jax.Array, scale: Any, bias: Any, layout: Layout, mask: Any, **options: Any
+    layer: Any, x: jax.Array, scale: Any, bias: Any, spec: NormSpec, mask: Any, **options: Any
 ) -> tuple[jax.Array, ops.Moments]:
     # NNX stores scale and bias flat, even with several feature axes.
-    channels = tuple(x.shape[axis] for axis in layout.channel_axes)
+    channels = tuple(x.shape[axis] for axis in spec.channel_axes)
     scale, bias = (_unflatten(a, channels, x.shape) for a in (scale, bias))
     return normalize(
         x,
         scale,
         bias,
-        layout,
+        spec,
         epsilon=layer.epsilon,
         mask=mask,
         axis_name=layer.axis_name,
@@ -222,21 +222,23 @@ def _batch_norm(
             "use_running_average=None in both the constructor and the call. Pass True or False to "
             "one of them, or call model.train() or model.eval()."
         )
-    layout = batch_layout("axis", layer.axis, x.shape)
-    channels = tuple(x.shape[axis] for axis in layout.channel_axes)
+    spec = batch_norm_spec("axis", layer.axis, x.shape)
+    channels = tuple(x.shape[axis] for axis in spec.channel_axes)
     variables = (layer.mean, layer.var, layer.scale, layer.bias)
     x, mean, var, scale, bias = _promote(layer, x, *map(_value, variables))
-    running = _layers.running_moments(*(_unflatten(a, channels, x.shape) for a in (mean, var)))
+    running = layer_support.running_moments(
+        *(_unflatten(a, channels, x.shape) for a in (mean, var))
+    )
     if inference:
-        return _apply(layer, x, scale, bias, layout, mask, statistics=running)[0]
+        return _apply(layer, x, scale, bias, spec, mask, statistics=running)[0]
 
-    renorm = None if steps is None else _layers.ramped_renorm(layer, running, steps[...])
-    y, batch = _apply(layer, x, scale, bias, layout, mask, renorm=renorm)
+    renorm = None if steps is None else layer_support.ramped_renorm(layer, running, steps[...])
+    y, batch = _apply(layer, x, scale, bias, spec, mask, renorm=renorm)
     batch = jax.tree.map(jnp.ravel, lax.stop_gradient(batch))
-    stored = _layers.running_moments(layer.mean[...], layer.var[...])
-    _, layer.mean[...], layer.var[...] = _layers.moving_average(stored, batch, layer.momentum)
+    stored = layer_support.running_moments(layer.mean[...], layer.var[...])
+    _, layer.mean[...], layer.var[...] = layer_support.moving_average(stored, batch, layer.momentum)
     if steps is not None:
-        steps[...] = _layers.count_step(steps[...], batch)
+        steps[...] = layer_support.count_step(steps[...], batch)
     return y
 
 

@@ -165,9 +165,9 @@ def _stock(x: jax.Array, kernel: jax.Array, padding: Padding) -> jax.Array:
 
     @jax.custom_batching.sequential_vmap  # vmap would make it a grouped convolution, also slow
     def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
-        layout = "NHWC", "HWIO", "NHWC"
+        dimensions = "NHWC", "HWIO", "NHWC"
         x, kernel = lax.optimization_barrier((x, kernel))
-        y = lax.conv_general_dilated(x, kernel, (1, 1), padding, dimension_numbers=layout)
+        y = lax.conv_general_dilated(x, kernel, (1, 1), padding, dimension_numbers=dimensions)
         return lax.optimization_barrier(y)
 
     return convolve(x, kernel)

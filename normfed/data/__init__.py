@@ -1,11 +1,11 @@
 """Data sets as NumPy arrays, their partitions into clients, and transforms for the device."""
 
 from normfed.data.arrays import from_arrays
+from normfed.data.augmentation import FEATURE_SHIFTS, crop_and_flip, feature_shift
 from normfed.data.dataset import Dataset, Split, fingerprint, hold_out
 from normfed.data.partitions import PARTITIONS, client_test_sets, partition
 from normfed.data.scaling import SCALINGS, Scaling, fit_scaling, scale
 from normfed.data.sources import load
-from normfed.data.transforms import FEATURE_SHIFTS, crop_and_flip, feature_shift
 
 __all__ = [
     "FEATURE_SHIFTS",

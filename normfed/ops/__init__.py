@@ -6,7 +6,7 @@
 [2.] [2.] [1.]
 """
 
-from normfed.ops._activations import (
+from normfed.ops.activations import (
     batch_norm,
     batch_renorm,
     feature_norm,
@@ -15,9 +15,9 @@ from normfed.ops._activations import (
     layer_norm,
     rms_norm,
 )
-from normfed.ops._inputs import standardize
-from normfed.ops._moments import Moments, moments, pool_moments
-from normfed.ops._weights import weight_standardization
+from normfed.ops.inputs import standardize
+from normfed.ops.statistics import Moments, moments, pool_moments
+from normfed.ops.weights import weight_standardization
 
 __all__ = [
     "Moments",

@@ -60,8 +60,8 @@ def test_every_form_works_under_vmap(shape):
     x, kernel = (RNG.normal(size=s).astype("f4") for s in [(2, 3, *shape), (2, 3, 3, shape[2], 4)])
 
     def mapped(function):
-        layout = "NHWC", "HWIO", "NHWC"
-        return jax.vmap(lambda x, k: function(x, k, (1, 1), "SAME", dimension_numbers=layout))
+        dimensions = "NHWC", "HWIO", "NHWC"
+        return jax.vmap(lambda x, k: function(x, k, (1, 1), "SAME", dimension_numbers=dimensions))
 
     functions = convolution.conv_general_dilated, jax.lax.conv_general_dilated
     assert_same_with_gradients(*map(mapped, functions), x, kernel)

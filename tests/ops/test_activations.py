@@ -124,7 +124,7 @@ def test_feature_norm_gives_length_sqrt_d():
     close(np.moveaxis(y, 1, -1), reference.norm("feature", X))
 
 
-@pytest.mark.parametrize("module", [ops, ops._moments, ops._inputs])
+@pytest.mark.parametrize("module", [ops, ops.statistics, ops.inputs])
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(module)
     assert attempted and not failed

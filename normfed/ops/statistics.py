@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from normfed.ops._arguments import (
+from normfed.ops.arguments import (
     Axes,
     AxisName,
     Shape,
@@ -19,7 +19,7 @@ from normfed.ops._arguments import (
     per_channel,
     widen,
 )
-from normfed.ops._reduction import Reduction, Spread, about_pivot, as_pivot, local_spread, square
+from normfed.ops.reduction import Reduction, Spread, about_pivot, as_pivot, local_spread, square
 
 
 class Moments(NamedTuple):

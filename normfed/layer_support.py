@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from normfed.ops._arguments import (
+from normfed.ops.arguments import (
     Shape,
     as_axes,
     check_divides,
@@ -14,31 +14,31 @@ from normfed.ops._arguments import (
     check_not_negative,
     other_axes,
 )
-from normfed.ops._moments import Moments
-from normfed.ops._normalize import Layout, Renorm
+from normfed.ops.normalization import NormSpec, Renorm
+from normfed.ops.statistics import Moments
 
 
-def layer_layout(layer: Any, shape: Shape, *, subtract_mean: bool = True) -> Layout:
-    """The layout of a `LayerNorm` or an `RMSNorm`."""
-    return Layout(
+def layer_norm_spec(layer: Any, shape: Shape, *, subtract_mean: bool = True) -> NormSpec:
+    """The spec of a `LayerNorm` or an `RMSNorm`."""
+    return NormSpec(
         as_axes("reduction_axes", layer.reduction_axes, shape),
         as_axes("feature_axes", layer.feature_axes, shape),
         subtract_mean=subtract_mean,
     )
 
 
-def group_layout(reduction_axes: Any, num_groups: int, shape: Shape) -> Layout:
-    """The layout of a `GroupNorm`, whose channels are last."""
+def group_norm_spec(reduction_axes: Any, num_groups: int, shape: Shape) -> NormSpec:
+    """The spec of a `GroupNorm`, whose channels are last."""
     channel_axes = (len(shape) - 1,)
     if reduction_axes is None:
-        return Layout(other_axes([0], shape) or channel_axes, channel_axes, num_groups)
+        return NormSpec(other_axes([0], shape) or channel_axes, channel_axes, num_groups)
     axes = as_axes("reduction_axes", reduction_axes, shape)
     if axes[-1:] != channel_axes:
         raise ValueError(
             f"reduction_axes={reduction_axes} leaves out the channels, the last axis of shape "
             f"{shape}: add -1."
         )
-    return Layout(axes, channel_axes, num_groups)
+    return NormSpec(axes, channel_axes, num_groups)
 
 
 def count_groups(num_groups: int | None, group_size: int | None, channels: int) -> int:

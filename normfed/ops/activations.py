@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from normfed.ops._arguments import (
+from normfed.ops.arguments import (
     Axes,
     AxisName,
     Shape,
@@ -13,8 +13,8 @@ from normfed.ops._arguments import (
     check_limits,
     other_axes,
 )
-from normfed.ops._moments import Moments
-from normfed.ops._normalize import Layout, Renorm, normalize
+from normfed.ops.normalization import NormSpec, Renorm, normalize
+from normfed.ops.statistics import Moments
 
 
 def batch_norm(
@@ -54,7 +54,7 @@ def batch_norm(
         x,
         scale,
         bias,
-        batch_layout("channel_axis", channel_axis, x.shape),
+        batch_norm_spec("channel_axis", channel_axis, x.shape),
         statistics=statistics,
         axis_name=axis_name,
         mask=mask,
@@ -97,7 +97,7 @@ def batch_renorm(
         x,
         scale,
         bias,
-        batch_layout("channel_axis", channel_axis, x.shape),
+        batch_norm_spec("channel_axis", channel_axis, x.shape),
         renorm=Renorm(running, r_max, d_max),
         axis_name=axis_name,
         mask=mask,
@@ -125,8 +125,8 @@ def layer_norm(
     would mix the time steps of a sequence. Other arguments are as in `batch_norm`.
     """
     x = jnp.asarray(x)
-    layout = Layout(_example_axes(axes, x.shape), as_axes("channel_axis", channel_axis, x.shape))
-    return normalize(x, scale, bias, layout, mask=mask, epsilon=epsilon, ddof=ddof)[0]
+    spec = NormSpec(_example_axes(axes, x.shape), as_axes("channel_axis", channel_axis, x.shape))
+    return normalize(x, scale, bias, spec, mask=mask, epsilon=epsilon, ddof=ddof)[0]
 
 
 def instance_norm(
@@ -146,8 +146,8 @@ def instance_norm(
     The first axis is the batch. The arguments are as in `batch_norm`.
     """
     x = jnp.asarray(x)
-    layout = instance_layout("channel_axis", channel_axis, x.shape)
-    return normalize(x, scale, bias, layout, mask=mask, epsilon=epsilon, ddof=ddof)[0]
+    spec = instance_norm_spec("channel_axis", channel_axis, x.shape)
+    return normalize(x, scale, bias, spec, mask=mask, epsilon=epsilon, ddof=ddof)[0]
 
 
 def group_norm(
@@ -171,8 +171,8 @@ def group_norm(
     x = jnp.asarray(x)
     channel_axes = _channels_after_batch("channel_axis", channel_axis, x.shape)
     check_divides("num_groups", num_groups, x.shape[channel_axis])
-    layout = Layout(other_axes([0], x.shape), channel_axes, num_groups)
-    return normalize(x, scale, bias, layout, mask=mask, epsilon=epsilon, ddof=ddof)[0]
+    spec = NormSpec(other_axes([0], x.shape), channel_axes, num_groups)
+    return normalize(x, scale, bias, spec, mask=mask, epsilon=epsilon, ddof=ddof)[0]
 
 
 def rms_norm(
@@ -192,8 +192,8 @@ def rms_norm(
     """
     x = jnp.asarray(x)
     channel_axes = as_axes("channel_axis", channel_axis, x.shape)
-    layout = Layout(_example_axes(axes, x.shape), channel_axes, subtract_mean=False)
-    return normalize(x, scale, None, layout, mask=mask, epsilon=epsilon)[0]
+    spec = NormSpec(_example_axes(axes, x.shape), channel_axes, subtract_mean=False)
+    return normalize(x, scale, None, spec, mask=mask, epsilon=epsilon)[0]
 
 
 def feature_norm(
@@ -213,16 +213,16 @@ def feature_norm(
     return rms_norm(x, axes=axes, mask=mask, channel_axis=channel_axis, epsilon=epsilon)
 
 
-def batch_layout(name: str, channel_axes: Axes, shape: Shape) -> Layout:
+def batch_norm_spec(name: str, channel_axes: Axes, shape: Shape) -> NormSpec:
     """Reduces all but the channels, which the caller knows as the argument `name`."""
     channels = as_axes(name, channel_axes, shape)
-    return Layout(other_axes(channels, shape), channels, per_example=False)
+    return NormSpec(other_axes(channels, shape), channels, per_example=False)
 
 
-def instance_layout(name: str, channel_axes: Axes, shape: Shape) -> Layout:
+def instance_norm_spec(name: str, channel_axes: Axes, shape: Shape) -> NormSpec:
     """Reduces all but the batch and the channels."""
     channels = _channels_after_batch(name, channel_axes, shape)
-    return Layout(other_axes([0, *channels], shape), channels)
+    return NormSpec(other_axes([0, *channels], shape), channels)
 
 
 def _channels_after_batch(name: str, channel_axes: Axes, shape: Shape) -> Shape:

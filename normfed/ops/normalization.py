@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from normfed.ops._arguments import (
+from normfed.ops.arguments import (
     AxisName,
     IndexGroups,
     Shape,
@@ -20,7 +20,8 @@ from normfed.ops._arguments import (
     per_channel,
     widen,
 )
-from normfed.ops._moments import (
+from normfed.ops.reduction import Reduction
+from normfed.ops.statistics import (
     Moments,
     about_zero,
     center,
@@ -28,10 +29,9 @@ from normfed.ops._moments import (
     per_channel_moments,
     variance,
 )
-from normfed.ops._reduction import Reduction
 
 
-class Layout(NamedTuple):
+class NormSpec(NamedTuple):
     """What tells one norm from another. All axes are sorted and not negative.
 
     Attributes:
@@ -62,7 +62,7 @@ def normalize(
     x: jax.Array,
     scale: ArrayLike | None,
     bias: ArrayLike | None,
-    layout: Layout,
+    spec: NormSpec,
     *,
     epsilon: float,
     ddof: int = 0,
@@ -81,34 +81,31 @@ def normalize(
     check_not_negative(epsilon=epsilon, ddof=ddof)
     shape, dtype = x.shape, output_dtype(x) if dtype is None else dtype
     if scale is not None:
-        scale = per_channel("scale", scale, layout.channel_axes, shape)
+        scale = per_channel("scale", scale, spec.channel_axes, shape)
     if bias is not None:
-        bias = per_channel("bias", bias, layout.channel_axes, shape)
-    x, mask, axes = widen(x), as_mask(mask, shape), layout.axes
+        bias = per_channel("bias", bias, spec.channel_axes, shape)
+    x, mask, axes = widen(x), as_mask(mask, shape), spec.axes
 
-    if layout.num_groups is not None:
-        (channel,) = layout.channel_axes
-        check_divides("num_groups", layout.num_groups, shape[channel])
-        x = _split(x, channel, layout.num_groups)
+    if spec.num_groups is not None:
+        (channel,) = spec.channel_axes
+        check_divides("num_groups", spec.num_groups, shape[channel])
+        x = _split(x, channel, spec.num_groups)
         mask, scale, bias = (
-            None if a is None else _split(a, channel, layout.num_groups)
-            for a in (mask, scale, bias)
+            None if a is None else _split(a, channel, spec.num_groups) for a in (mask, scale, bias)
         )
         axes = tuple(axis + (axis >= channel) for axis in axes)
 
     groups = None if axis_index_groups is None else tuple(map(tuple, axis_index_groups))
     over = Reduction(axes, mask, as_axis_name(axis_name), groups)
-    if layout.per_example and over.size(x.shape) == 1:
-        raise _single_value_error(shape, layout)
+    if spec.per_example and over.size(x.shape) == 1:
+        raise _single_value_error(shape, spec)
     if statistics is not None:
-        statistics = per_channel_moments("statistics", statistics, layout.channel_axes, shape)
+        statistics = per_channel_moments("statistics", statistics, spec.channel_axes, shape)
     if renorm is not None:
-        running = per_channel_moments("running", renorm.running, layout.channel_axes, shape)
+        running = per_channel_moments("running", renorm.running, spec.channel_axes, shape)
         renorm = renorm._replace(running=running)
 
-    y, used = _compute(
-        x, scale, bias, over, statistics, renorm, epsilon, ddof, layout.subtract_mean
-    )
+    y, used = _compute(x, scale, bias, over, statistics, renorm, epsilon, ddof, spec.subtract_mean)
     return y.reshape(shape).astype(dtype), used
 
 
@@ -164,12 +161,12 @@ def _split(a: jax.Array, axis: int, num_groups: int) -> jax.Array:
     return a.reshape(*a.shape[:axis], *parts, *a.shape[axis + 1 :])
 
 
-def _single_value_error(shape: Shape, layout: Layout) -> ValueError:
-    if layout.num_groups is None:
+def _single_value_error(shape: Shape, spec: NormSpec) -> ValueError:
+    if spec.num_groups is None:
         cause, cure = "", "Reduce over more values (layer norm takes all the channels)"
     else:
-        cause, cure = f" with num_groups={layout.num_groups}", "Use fewer groups"
+        cause, cure = f" with num_groups={spec.num_groups}", "Use fewer groups"
     return ValueError(
-        f"Normalizing shape {shape} over axes {layout.axes}{cause} takes each statistic from a "
+        f"Normalizing shape {shape} over axes {spec.axes}{cause} takes each statistic from a "
         f"single element, which erases the input. {cure}, or leave this norm out."
     )

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from normfed.ops._arguments import AxisName, Shape
+from normfed.ops.arguments import AxisName, Shape
 
 # `mean(x^2) - mean(x)^2` magnifies rounding errors by `1 + mean^2 / var`. Up to this ratio, a
 # mean three standard deviations from zero, it is trusted: that costs one decimal digit at most.

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from normfed.ops._arguments import (
+from normfed.ops.arguments import (
     as_axes,
     as_mask,
     check_not_negative,
@@ -14,8 +14,8 @@ from normfed.ops._arguments import (
     per_channel,
     widen,
 )
-from normfed.ops._moments import center, variance
-from normfed.ops._reduction import Reduction
+from normfed.ops.reduction import Reduction
+from normfed.ops.statistics import center, variance
 
 
 def weight_standardization(

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from normfed.ops._arguments import (
+from normfed.ops.arguments import (
     Axes,
     as_axes,
     as_mask,
@@ -13,8 +13,8 @@ from normfed.ops._arguments import (
     output_dtype,
     widen,
 )
-from normfed.ops._moments import Moments, check_moments, per_channel_moments, variance
-from normfed.ops._reduction import Reduction
+from normfed.ops.reduction import Reduction
+from normfed.ops.statistics import Moments, check_moments, per_channel_moments, variance
 
 
 def standardize(
