@@ -1,4 +1,4 @@
-"""Data sets as NumPy arrays, their partitions into clients, and transforms for the device."""
+"""Data sets as NumPy arrays, their partitions into clients, and their scaling and augmentation."""
 
 from normfed.data.arrays import from_arrays
 from normfed.data.augmentation import FEATURE_SHIFTS, crop_and_flip, feature_shift

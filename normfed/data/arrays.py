@@ -1,4 +1,4 @@
-"""Checks and cleans arrays. Every source passes through here."""
+"""Checks arrays and brings them to the form of a `Dataset`, for the user and for the readers."""
 
 import numpy as np
 from absl import logging
@@ -116,8 +116,8 @@ def _channels_last(key: str, x: np.ndarray, channel_axis: int | None) -> np.ndar
     if x.ndim == 2:
         return x
     if channel_axis is None:
-        first = x.shape[1] in _USUAL_CHANNELS and x.shape[3] not in _USUAL_CHANNELS
-        channel_axis = 1 if first else -1
+        channels_first = x.shape[1] in _USUAL_CHANNELS and x.shape[3] not in _USUAL_CHANNELS
+        channel_axis = 1 if channels_first else -1
     return np.moveaxis(x, channel_axis, -1)
 
 
@@ -160,7 +160,7 @@ def _finite_float32(key: str, x: np.ndarray) -> np.ndarray:
 
 
 def _warn_of_odd_range(x: np.ndarray) -> None:
-    """Both cases train badly under the default scaling, with nothing else to show why."""
+    """Warns of tiny integers and large floats, which train badly under the default scaling."""
     largest = x.max()
     if x.dtype == np.uint8 and largest < 32:
         cause = "integers are taken to span 0..255"

@@ -1,13 +1,16 @@
-"""Feature shift and augmentation: pure functions of a batch, for use in compiled code."""
+"""Augmentation and feature shift, as pure functions of a batch that can be jitted."""
 
 import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from normfed.data.limits import MAX_CROP_PADDING
 from normfed.errors import InputError, choose
 
-# Keeps a client's level apart from whatever else is drawn from the same seed and client id.
+# Folded into the key, this makes a client's level independent of everything else that is drawn
+# from the same seed and client id.
 _LEVEL_STREAM = 0x5A1F7
 
 
@@ -37,9 +40,19 @@ def feature_shift(
 def crop_and_flip(
     x: jax.Array, key: jax.Array, *, padding: int = 4, flip: bool = True
 ) -> jax.Array:
-    """Pads each image by reflection, crops it back at random, and mirrors it half of the time."""
-    if padding < 0:
-        raise InputError(f"data.crop_padding={padding} must be at least 0.")
+    """Pads each image by reflection, crops it back at random, and mirrors it half of the time.
+
+    Args:
+      x: images of shape (examples, height, width, channels).
+      key: the source of each image's crop and flip.
+      padding: the pixels added on each side, from 0 to 1,000.
+      flip: whether to mirror images from left to right.
+    """
+    if not 0 <= padding <= MAX_CROP_PADDING:
+        raise InputError(
+            f"data.crop_padding={padding} must be from 0 to the limit of {MAX_CROP_PADDING:,} "
+            "pixels. The usual value for 32x32 images is 4."
+        )
     if not padding and not flip:
         return x
     if x.ndim != 4:
@@ -48,9 +61,9 @@ def crop_and_flip(
             "flipped. Set data.crop_padding=0 and data.flip=False."
         )
     _, height, width, _ = x.shape
-    # Padding the coordinates, not the pixels, leaves one gather and no padded copy.
-    rows = jnp.pad(jnp.arange(height), padding, mode="reflect")
-    columns = jnp.pad(jnp.arange(width), padding, mode="reflect")
+    # The coordinates are padded instead of the pixels, so that no padded copy of an image is made.
+    rows = np.pad(np.arange(height), padding, mode="reflect")
+    columns = np.pad(np.arange(width), padding, mode="reflect")
     offsets = 2 * padding + 1
 
     def augment(image: jax.Array, key: jax.Array) -> jax.Array:
@@ -65,7 +78,7 @@ def crop_and_flip(
 
 
 def _example_keys(key: jax.Array, count: int) -> jax.Array:
-    """One key a position, the same however far the batch is padded."""
+    """Returns a key for each example, which does not depend on how far the batch is padded."""
     return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(count))
 
 

@@ -96,7 +96,8 @@ def hold_out(split: Split, fraction: float, seed: int) -> tuple[Split, Split]:
     order = np.lexsort((rng.random(len(group)), group))
     group = group[order]
     rank = np.arange(len(group)) - (np.cumsum(sizes) - sizes)[group]
-    # Each group's examples are spread evenly over [0, 1), so the lowest take a fair share of each.
+    # Each group's examples get evenly spaced positions in [0, 1), so that holding out the lowest
+    # positions takes the same share of every group. A group's last example is never held out.
     position = (rank + rng.random(len(sizes))[group]) / sizes[group]
     position[rank == sizes[group] - 1] = np.inf
 

@@ -1,4 +1,4 @@
-"""The size above which a data set is refused, before it is read."""
+"""The sizes above which a request is refused, before it can exhaust memory or time."""
 
 import psutil
 
@@ -6,11 +6,14 @@ from normfed.errors import InputError
 
 _GIB = 2**30
 MAX_BYTES = 16 * _GIB
+MAX_CROP_PADDING = 1_000
+MAX_TEST_EXAMPLES_PER_CLIENT = 100_000
+MAX_TEST_EXAMPLES_OF_ALL_CLIENTS = 100_000_000
 
 
 def check_size(num_bytes: int, source: object) -> None:
     """Raises if arrays of `num_bytes` are too large to hold."""
-    # Loading briefly holds a second copy, hence the half.
+    # Only half of the memory is allowed, because loading briefly holds a second copy.
     limit = min(MAX_BYTES, psutil.virtual_memory().total // 2)
     if num_bytes > limit:
         raise InputError(

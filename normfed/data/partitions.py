@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from absl import logging
 
+from normfed.data import limits
 from normfed.data.dataset import Split
 from normfed.errors import InputError, choose
 
@@ -40,10 +41,11 @@ def partition(
       split: the training examples.
       kind: one of `PARTITIONS`.
       num_clients: ignored by `natural`, which makes one client for each id in the split.
-      classes_per_client: shards a client, for `classes` and `shards`.
-      examples_per_class: examples a shard, for the same two; 0 spreads all the data over them.
+      classes_per_client: the number of shards that each client gets, in `classes` and `shards`.
+      examples_per_class: the size of such a shard. At 0, the shards are sized to use all the data.
       alpha: the concentration of `dirichlet` and `quantity`; smaller is more uneven.
-      min_examples: the least a client holds. At 0, `dirichlet` may leave clients empty.
+      min_examples: the fewest examples that a client may hold. At 0, `dirichlet` may leave clients
+        empty.
       seed: the same seed gives the same clients.
     """
     divide = choose("partition.kind", kind, _KINDS)
@@ -73,12 +75,13 @@ def client_test_sets(
     test examples with its id. Otherwise each gets `size` examples in its own class proportions,
     among the classes that `test` has. Clients may share examples; one client gets an example
     twice only if its class has too few. A client that nothing matches gets none.
+
+    `size` may be at most 100,000, and `size` times the number of clients at most 100 million.
     """
     if train.client is not None and test.client is not None:
         by_id = _group(test.client, max(train.client.max(), test.client.max()) + 1)
         return [by_id[train.client[client[0]]] if len(client) else client for client in clients]
-    if size < 1:
-        raise InputError(f"A client's test set needs at least one example, not {size}.")
+    _check_test_set_size(size, len(clients))
     classes = np.unique(test.y)
     counts = np.zeros((len(classes), len(clients)), int)
     for k, client in enumerate(clients):
@@ -86,36 +89,38 @@ def client_test_sets(
         if held.any():
             counts[:, k] = _apportion(size, held)
     rng = np.random.default_rng([seed, *b"client_test_sets"])
-    # Shuffled, so that a batch of them does not hold a single class.
+    # Each set is shuffled, so that a batch of it does not hold just one class.
     return [rng.permutation(client) for client in _deal(_by_class(test.y, rng), counts)]
 
 
 def _iid(split: Split, options: _Options, rng: np.random.Generator) -> _Clients:
-    """Equal random shares."""
+    """Gives each client an equal random share."""
     return np.array_split(rng.permutation(len(split.y)), options.num_clients)
 
 
 def _classes(split: Split, options: _Options, rng: np.random.Generator) -> _Clients:
-    """Shards of a single class each, as in Du et al. 2022."""
-    pools = _by_class(split.y, rng)
+    """Gives each client random shards that hold one class each, as in Du et al. 2022."""
+    by_class = _by_class(split.y, rng)
     num_shards = _count_shards(len(split.y), options)
     if size := options.examples_per_class:
-        shards = [shard for pool in pools for shard in _whole_shards(pool, size)]
+        shards = [shard for members in by_class for shard in _whole_shards(members, size)]
         return _draw_shards(shards, options, rng)
-    if num_shards < len(pools):
+    if num_shards < len(by_class):
         raise InputError(
-            f"{num_shards} single-class shards cannot hold all {len(pools)} classes. Raise "
+            f"{num_shards} single-class shards cannot hold all {len(by_class)} classes. Raise "
             "partition.num_clients or partition.classes_per_client, or use partition.kind=shards."
         )
-    # One shard for each class, and the others by class size.
-    spare = np.array([len(pool) - 1 for pool in pools])
-    counts = 1 + _apportion(num_shards - len(pools), spare)
-    shards = [s for pool, n in zip(pools, counts, strict=True) for s in np.array_split(pool, n)]
+    # Each class gets one shard, and the remaining shards go to the classes by their size.
+    spare = np.array([len(members) - 1 for members in by_class])
+    counts = 1 + _apportion(num_shards - len(by_class), spare)
+    shards = [
+        s for members, n in zip(by_class, counts, strict=True) for s in np.array_split(members, n)
+    ]
     return _draw_shards(shards, options, rng)
 
 
 def _shards(split: Split, options: _Options, rng: np.random.Generator) -> _Clients:
-    """Sorts by label and cuts, as in McMahan et al. 2017. A shard may span classes."""
+    """Cuts the data, sorted by label, into shards that may span classes (McMahan et al. 2017)."""
     ordered = np.concatenate(_by_class(split.y, rng))
     num_shards = _count_shards(len(ordered), options)
     if size := options.examples_per_class:
@@ -124,21 +129,21 @@ def _shards(split: Split, options: _Options, rng: np.random.Generator) -> _Clien
 
 
 def _dirichlet(split: Split, options: _Options, rng: np.random.Generator) -> _Clients:
-    """Label skew: each class is shared out in its own Dirichlet proportions."""
-    pools = _by_class(split.y, rng)
-    counts = np.stack([_apportion(len(pool), _shares(options, rng)) for pool in pools])
-    return _top_up(_deal(pools, counts), split.y, options.min_examples, rng)
+    """Skews the labels: each class is divided in proportions that are drawn for that class."""
+    by_class = _by_class(split.y, rng)
+    counts = np.stack([_apportion(len(members), _shares(options, rng)) for members in by_class])
+    return _top_up(_deal(by_class, counts), split.y, options.min_examples, rng)
 
 
 def _quantity(split: Split, options: _Options, rng: np.random.Generator) -> _Clients:
-    """Size skew: random examples, in Dirichlet proportions above a floor."""
+    """Skews the sizes: each client gets the minimum, and a Dirichlet share of the rest."""
     floor = max(options.min_examples, 1)
     sizes = floor + _apportion(len(split.y) - floor * options.num_clients, _shares(options, rng))
     return _cut(rng.permutation(len(split.y)), sizes)
 
 
 def _natural(split: Split, options: _Options, rng: np.random.Generator) -> _Clients:
-    """The data's own clients, in the order of their ids."""
+    """Returns the data's own clients, in the order of their ids."""
     if split.client is None:
         raise InputError(
             "partition.kind=natural needs a client id for each example: "
@@ -187,6 +192,22 @@ def _check_enough_examples(num_examples: int, num_clients: int, min_examples: in
         )
 
 
+def _check_test_set_size(size: int, num_clients: int) -> None:
+    field = f"evaluation.examples_per_client={size}"
+    if size < 1:
+        raise InputError(f"{field}: a client's test set needs at least one example.")
+    if size > limits.MAX_TEST_EXAMPLES_PER_CLIENT:
+        raise InputError(
+            f"{field} is above the limit of {limits.MAX_TEST_EXAMPLES_PER_CLIENT:,}. Lower it."
+        )
+    most = limits.MAX_TEST_EXAMPLES_OF_ALL_CLIENTS
+    if int(size) * num_clients > most:
+        raise InputError(
+            f"{field} for each of {num_clients:,} clients is above the limit of {most:,} test "
+            f"examples in all. Lower it to {most // num_clients:,}."
+        )
+
+
 def _count_shards(num_examples: int, options: _Options) -> int:
     _check_at_least("classes_per_client", options.classes_per_client, 1)
     num_shards = options.num_clients * options.classes_per_client
@@ -210,8 +231,8 @@ def _draw_shards(shards: _Clients, options: _Options, rng: np.random.Generator) 
             f"{options.examples_per_class} examples, but the data makes {len(shards)}. Lower "
             "partition.num_clients or partition.examples_per_class (0 fits the shards to the data)."
         )
-    hands = rng.choice(len(shards), shape, replace=False)
-    return [np.concatenate([shards[i] for i in hand]) for hand in hands]
+    drawn = rng.choice(len(shards), shape, replace=False)
+    return [np.concatenate([shards[i] for i in own]) for own in drawn]
 
 
 def _shares(options: _Options, rng: np.random.Generator) -> np.ndarray:
@@ -221,9 +242,9 @@ def _shares(options: _Options, rng: np.random.Generator) -> np.ndarray:
 
 
 def _top_up(clients: _Clients, y: np.ndarray, least: int, rng: np.random.Generator) -> _Clients:
-    """Moves examples to the clients below `least`, from the others by their surplus.
+    """Fills clients up to `least` examples, which the others give in proportion to their surplus.
 
-    The usual remedy, drawing again until no client is short, may never end at a small alpha.
+    The usual remedy, drawing again until no client is too small, may never end at a small alpha.
     """
     sizes = np.array([len(client) for client in clients])
     needs = np.maximum(least - sizes, 0)
@@ -232,41 +253,41 @@ def _top_up(clients: _Clients, y: np.ndarray, least: int, rng: np.random.Generat
     gives = _apportion(needs.sum(), np.maximum(sizes - least, 0))
     clients = [rng.permutation(client) for client in clients]
     moved = np.concatenate([client[:n] for client, n in zip(clients, gives, strict=True)])
-    pools = [moved[positions] for positions in _group(y[moved], y.max() + 1)]
-    supply = np.array([len(pool) for pool in pools])
-    counts = np.zeros((len(pools), len(clients)), int)
+    by_class = [moved[positions] for positions in _group(y[moved], y.max() + 1)]
+    supply = np.array([len(members) for members in by_class])
+    counts = np.zeros((len(by_class), len(clients)), int)
     for k in np.flatnonzero(needs):
         # A client takes its own main classes first, then the most plentiful, so the skew survives.
-        wanted = np.lexsort((-supply, -np.bincount(y[clients[k]], minlength=len(pools))))
+        wanted = np.lexsort((-supply, -np.bincount(y[clients[k]], minlength=len(by_class))))
         counts[wanted, k] = np.diff(np.minimum(np.cumsum(supply[wanted]), needs[k]), prepend=0)
         supply -= counts[:, k]
-    gains = _deal(pools, counts)
+    gains = _deal(by_class, counts)
     return [np.concatenate([c[n:], gain]) for c, n, gain in zip(clients, gives, gains, strict=True)]
 
 
 def _apportion(total: int, weights: np.ndarray) -> np.ndarray:
-    """Whole numbers that sum to `total`, each less than 1 from its share by weight."""
+    """Returns whole numbers that sum to `total`, each within 1 of its share by weight."""
     if total == 0:
         return np.zeros(len(weights), int)
     running = np.cumsum(weights)
     return np.diff(np.floor(running * total / running[-1] + 0.5).astype(int), prepend=0)
 
 
-def _deal(pools: list[np.ndarray], counts: np.ndarray) -> _Clients:
-    """Gives client k the next `counts[c, k]` of each pool c. A pool that runs out starts over."""
-    dealt = np.concatenate([np.resize(p, n.sum()) for p, n in zip(pools, counts, strict=True)])
+def _deal(by_class: list[np.ndarray], counts: np.ndarray) -> _Clients:
+    """Gives client k the next `counts[c, k]` examples of class c, reusing a class that runs out."""
+    dealt = np.concatenate([np.resize(p, n.sum()) for p, n in zip(by_class, counts, strict=True)])
     num_clients = counts.shape[1]
     owner = np.concatenate([np.repeat(np.arange(num_clients), n) for n in counts])
     return [dealt[positions] for positions in _group(owner, num_clients)]
 
 
 def _by_class(y: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
-    """The shuffled indices of each class that occurs."""
-    return [rng.permutation(pool) for pool in _group(y) if len(pool)]
+    """Returns the shuffled indices of each class that occurs."""
+    return [rng.permutation(members) for members in _group(y) if len(members)]
 
 
 def _group(ids: np.ndarray, num_ids: int = 0) -> list[np.ndarray]:
-    """The positions at which each of 0, 1, 2, ... occurs in `ids`."""
+    """Returns the positions at which each of 0, 1, 2, ... occurs in `ids`."""
     return _cut(np.argsort(ids, kind="stable"), np.bincount(ids, minlength=num_ids))
 
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from normfed.errors import choose
 
-_CHUNK = 2**22  # values at a time, so that a float64 copy of the data never exists
+# The variance is summed over this many values at a time, to avoid a float64 copy of all the data.
+_CHUNK = 2**22
 
 
 class Scaling(NamedTuple):
@@ -26,8 +27,8 @@ def fit_scaling(x_train: np.ndarray, scaling: str = "symmetric") -> Scaling:
     and variance 1. `none` changes nothing.
     """
     fit = choose("data.scaling", scaling, _FITS)
-    offset, spread = (np.full(x_train.shape[-1], value, np.float64) for value in fit(x_train))
-    factor = 1 / np.where(spread > 0, spread, 1)  # a constant channel is only shifted
+    offset, divisor = (np.full(x_train.shape[-1], value, np.float64) for value in fit(x_train))
+    factor = 1 / np.where(divisor > 0, divisor, 1)  # a constant channel is only shifted
     return Scaling(offset.astype(np.float32), factor.astype(np.float32))
 
 
@@ -37,23 +38,23 @@ def scale(x: jax.Array | np.ndarray, scaling: Scaling) -> jax.Array:
     return (jnp.asarray(x, jnp.float32) - offset) * factor
 
 
-_OffsetAndSpread = tuple[np.ndarray | float, np.ndarray | float]
+_OffsetAndDivisor = tuple[np.ndarray | float, np.ndarray | float]
 
 
-def _symmetric(x: np.ndarray) -> _OffsetAndSpread:
+def _symmetric(x: np.ndarray) -> _OffsetAndDivisor:
     return (127.5, 127.5) if x.dtype == np.uint8 else (0, 1)
 
 
-def _unit(x: np.ndarray) -> _OffsetAndSpread:
+def _unit(x: np.ndarray) -> _OffsetAndDivisor:
     if x.dtype == np.uint8:
         return 0, 255
-    # Over the examples first: NumPy is many times slower along a short last axis.
+    # The examples are reduced first, because NumPy is many times slower if the last axis is short.
     low = x.min(axis=0).reshape(-1, x.shape[-1]).min(axis=0)
     high = x.max(axis=0).reshape(-1, x.shape[-1]).max(axis=0)
     return low, high - low
 
 
-def _standard(x: np.ndarray) -> _OffsetAndSpread:
+def _standard(x: np.ndarray) -> _OffsetAndDivisor:
     def channel_mean(total: np.ndarray) -> np.ndarray:
         return total.reshape(-1, x.shape[-1]).mean(axis=0) / len(x)
 

@@ -91,6 +91,14 @@ def test_crop_and_flip_draws_every_crop_of_the_reflected_image_and_nothing_else(
     assert {image.tobytes() for image in drawn} == {crop.tobytes() for crop in crops}
 
 
+def test_the_largest_padding_reflects_the_image_again_and_again():
+    image = np.float32([[0, 1], [2, 3]])
+    augment = jax.jit(functools.partial(data.crop_and_flip, padding=1000, flip=False))
+    drawn = np.asarray(augment(np.tile(image[..., None], (100, 1, 1, 1)), jax.random.key(0)))
+    crops = image, image[::-1], image[:, ::-1], image[::-1, ::-1]
+    assert {crop.tobytes() for crop in drawn} == {crop.tobytes() for crop in crops}
+
+
 @pytest.mark.parametrize(
     "transform",
     [
@@ -111,6 +119,8 @@ def test_padding_a_batch_does_not_change_its_examples(transform):
         (lambda: shift(IMAGES, "noise", strength=-1.0), "partition.shift_strength"),
         (lambda: data.crop_and_flip(PIXELS, jax.random.key(0)), "not images"),
         (lambda: data.crop_and_flip(IMAGES, jax.random.key(0), padding=-1), "data.crop_padding"),
+        (lambda: data.crop_and_flip(IMAGES, jax.random.key(0), padding=1001), "limit of 1,000"),
+        (lambda: data.crop_and_flip(IMAGES, jax.random.key(0), padding=10**9), "limit of 1,000"),
     ],
 )
 def test_bad_settings_say_what_to_change(call, advice):

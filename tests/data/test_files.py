@@ -35,6 +35,7 @@ def test_digits_are_scikit_learns():
     assert sorted(ours.tolist()) == sorted(np.column_stack([pixels, labels]).tolist())
 
 
+@pytest.mark.slow
 def test_digits_import_no_heavy_library():
     code = (
         "import sys; from normfed import data; data.load('digits');"
@@ -66,6 +67,8 @@ def test_bad_names(name, options, cause):
         "X_train Y_train X_val Y_val",
         "train_images train_labels test_images test_labels",
         "trainX trainY testX testY",
+        "train/x train/y test/x test/y",
+        "mine/x_train mine/y_train mine/x_test mine/y_test",
     ],
 )
 def test_npz_keys_as_people_name_them(tmp_path, save, keys):
@@ -77,6 +80,13 @@ def test_npz_prefers_test_to_val_and_names_what_it_leaves(tmp_path, caplog):
     np.savez(tmp_path / "a.npz", x_val=X, y_val=Y, notes={"never": "unpickled"}, **ARRAYS)
     assert_loads_the_arrays(tmp_path / "a.npz")
     assert "x_val, y_val, notes" in caplog.text
+
+
+def test_npz_arrays_with_longer_names_replace_no_split(tmp_path, caplog):
+    extra = {"x_train_extra": X, "y_train_extra": Y, "x_test_hard": X, "y_test_hard": Y}
+    np.savez(tmp_path / "a.npz", **ARRAYS, **extra)
+    assert_loads_the_arrays(tmp_path / "a.npz")
+    assert ", ".join(extra) in caplog.text
 
 
 def test_npz_with_clients_and_no_splits(tmp_path, monkeypatch):
@@ -92,6 +102,7 @@ def test_npz_with_clients_and_no_splits(tmp_path, monkeypatch):
     [
         ({"arr_0": X, "arr_1": Y}, "x_train and y_train, but has: arr_0, arr_1"),
         (ARRAYS | {"train_images": X}, "both x_train and train_images"),
+        (ARRAYS | {"extra/x_train": X}, "both x_train and extra/x_train"),
         (ARRAYS | {"y_train": Y[:7].astype(object)}, "y_train in .* only pickle could load"),
     ],
 )
@@ -110,6 +121,14 @@ def test_damaged_npz(tmp_path, save, damage):
     save(path, **ARRAYS)
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(InputError, match="truncated"):
+        data.load(path)
+
+
+def test_npz_whose_header_was_damaged_to_a_smaller_shape(tmp_path):
+    path = tmp_path / "a.npz"
+    np.savez(path, x=np.zeros((10, 9000), np.uint8), y=Y)
+    path.write_bytes(path.read_bytes().replace(b"(10, 9000)", b"(10, 1000)"))
+    with pytest.raises(InputError, match=r"x in .* damaged"):
         data.load(path)
 
 
@@ -161,6 +180,24 @@ def test_idx_both_packed_and_unpacked(tmp_path):
     write_idx(tmp_path)
     write_idx(tmp_path, "{split}-{role}-idx{rank}-ubyte.gz", gzip.compress)
     assert_loads_the_arrays(tmp_path)
+
+
+def test_idx_files_with_longer_names_replace_no_split(tmp_path, caplog):
+    write_idx(tmp_path)
+    assert_loads_the_arrays(tmp_path)
+    assert not caplog.text
+    for name in "train-extra-images-idx3-ubyte", "val-images-idx3-ubyte":
+        (tmp_path / name).write_bytes(idx_bytes(X))
+    assert_loads_the_arrays(tmp_path)
+    assert "train-extra-images-idx3-ubyte, val-images-idx3-ubyte" in caplog.text
+
+
+def test_idx_splits_of_two_data_sets_get_a_warning(tmp_path, caplog):
+    write_idx(tmp_path, "digits-{split}-{role}-idx{rank}-ubyte")
+    for path in list(tmp_path.glob("*t10k*")):
+        path.rename(path.with_name(path.name.replace("digits", "letters")))
+    assert_loads_the_arrays(tmp_path)
+    assert "different data sets" in caplog.text
 
 
 def test_idx_of_two_data_sets_is_ambiguous(tmp_path):

@@ -1,6 +1,7 @@
 """Image folders, and through them the cache."""
 
 import os
+import struct
 import unicodedata
 
 import numpy as np
@@ -50,6 +51,23 @@ def test_split_folders_as_people_name_them(tmp_path, train, test):
     assert_loads(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("train", "test", "others"),
+    [
+        ("train", "test", ["extra_train", "train_extra"]),
+        ("train", "test", ["Training", "test_hard"]),
+        ("Training", "val", ["train_extra", "val_hard"]),
+        ("train", "test", ["val_a", "val_b"]),
+    ],
+)
+def test_the_most_exact_folder_name_wins(tmp_path, caplog, train, test, others):
+    write(tmp_path, train=train, test=test)
+    for other in others:
+        save(tmp_path / other / "cat/0.png", X[0])
+    assert_loads(tmp_path)
+    assert f": {', '.join(others)}." in caplog.text
+
+
 def test_mixed_formats_and_opaque_alpha(tmp_path):
     write(tmp_path, formats=[(".PNG", "RGBA"), (".Bmp", None), (".tiff", None), (".webp", None)])
     assert_loads(tmp_path)
@@ -60,6 +78,43 @@ def test_grey_in_any_mode_has_one_channel(tmp_path):
     write(tmp_path, GREY, formats=formats)
     save(tmp_path / "train/cat/0.png", GREY[0].astype(np.uint16) * 257)
     assert_loads(tmp_path, GREY[..., None])
+
+
+def test_32_bit_integers_from_0_to_255_keep_their_values(tmp_path):
+    pixels = GREY.copy()
+    pixels[0] = 200
+    write(tmp_path, pixels.astype(np.int32), formats=[(".tiff", None)])
+    assert_loads(tmp_path, pixels[..., None])
+
+
+@pytest.mark.parametrize("value", [256, 70_000, -1000])
+@pytest.mark.parametrize("position", [0, 7])
+def test_other_32_bit_integers_keep_their_values_as_floats(tmp_path, position, value):
+    pixels = GREY.astype(np.int32)
+    pixels[position, 0, 0] = value
+    write(tmp_path, pixels, formats=[(".tiff", None)])
+    assert_loads(tmp_path, pixels[..., None].astype(np.float32))
+
+
+def test_unsigned_32_bit_integers_do_not_wrap_around(tmp_path):
+    write(tmp_path, np.full(GREY.shape, -(2**31), np.int32), formats=[(".tiff", None)])
+    # Pillow writes only signed ones, so the tag SampleFormat is changed from 2 to 1.
+    signed, unsigned = (struct.pack("<HHIH", 339, 3, 1, value) for value in (2, 1))
+    for path in tmp_path.rglob("*.tiff"):
+        path.write_bytes(path.read_bytes().replace(signed, unsigned))
+    assert_loads(tmp_path, np.full((8, 5, 6, 1), 2**31, np.float32))
+
+
+@pytest.mark.parametrize("suffix", [".tiff", ".png", ".pgm"])
+def test_16_bit_grey_is_reduced_to_8_bits(tmp_path, suffix):
+    write(tmp_path, GREY.astype(np.uint16) * 257, formats=[(suffix, None)])
+    assert_loads(tmp_path, GREY[..., None])
+
+
+def test_float_pixels_are_refused(tmp_path):
+    write(tmp_path, GREY.astype(np.float32), formats=[(".tiff", None)])
+    with pytest.raises(InputError, match=r"0\.tiff has float32 pixels"):
+        data.load(tmp_path)
 
 
 def test_grey_among_colour_is_repeated(tmp_path):
@@ -89,12 +144,22 @@ def test_stray_files_are_passed_over(tmp_path, caplog):
         (tmp_path / name).write_text("stray")
     save(tmp_path / "train/.ipynb_checkpoints/0.png", X[0])
     save(tmp_path / "__MACOSX/train/cat/0.png", X[0])
-    (tmp_path / "train/empty").mkdir()
     assert_loads(tmp_path)
     assert not caplog.text
     (tmp_path / "train/cat/9.heic").write_text("unknown format")
     assert_loads(tmp_path)
     assert "9.heic" in caplog.text
+
+
+@pytest.mark.parametrize("split", ["train", "test"])
+def test_class_folders_without_images_get_a_warning(tmp_path, caplog, split):
+    write(tmp_path)
+    (tmp_path / split / "emu").mkdir()
+    (tmp_path / split / "fox/cubs").mkdir(parents=True)
+    for _ in "decoded", "cached":
+        caplog.clear()
+        assert_loads(tmp_path)
+        assert f"{split} hold no images: emu, fox." in caplog.text
 
 
 def test_accents_match_however_they_are_encoded(tmp_path):
@@ -138,7 +203,8 @@ def test_class_names_may_contain_the_word_train_or_test(tmp_path):
         (["train/0.png", "test/0.png", "other/0.png"], "no images in class folders"),
         (["test/a/0.png", "val/a/0.png"], "needs one train folder"),
         (["cat/0.png", "dog/0.png", "test/0.png"], "needs one train folder"),
-        (["train/a/0.png", "train_extra/a/0.png"], "needs one train folder"),
+        (["train_a/a/0.png", "train_b/a/0.png"], "train_a, train_b; it needs one train folder"),
+        (["train/a/0.png", "test_a/a/0.png", "test_b/a/0.png"], "test_a, test_b, train; it needs"),
         (["cat/train/0.png", "dog/train/0.png"], "train folder of its own"),
     ],
 )

@@ -172,3 +172,23 @@ def test_client_test_sets_follow_natural_ids():
     clients = data.partition(train, "natural", num_clients=0)
     sets = data.client_test_sets(train, clients, test, size=20, seed=0)
     assert [indices.tolist() for indices in sets] == [[2], [0, 3], []]
+
+
+@pytest.mark.parametrize(
+    ("size", "num_clients", "cause"),
+    [
+        (0, 2, "at least one example"),
+        (100_001, 2, "limit of 100,000"),
+        (10**9, 2, "limit of 100,000"),
+        (100_000, 2000, "2,000 clients .* limit of 100,000,000 .* Lower it to 50,000"),
+    ],
+)
+def test_client_test_sets_of_impossible_sizes_are_refused(size, num_clients, cause):
+    clients = [np.array([0])] * num_clients
+    with pytest.raises(InputError, match=f"evaluation.examples_per_client={size}.*{cause}"):
+        data.client_test_sets(CIFAR, clients, CIFAR, size=size, seed=0)
+
+
+def test_client_test_sets_of_the_largest_size():
+    sets = data.client_test_sets(CIFAR, [np.array([0])], CIFAR, size=100_000, seed=0)
+    assert [len(indices) for indices in sets] == [100_000]

@@ -6,6 +6,7 @@ import importlib.util
 import shutil
 import subprocess
 import sys
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import tensorflow_datasets as tfds
 
 from normfed import data, experiment
 from normfed.data import limits
+from normfed.data.sources import tfrecord
 from normfed.errors import InputError
 
 needs_tensorflow = pytest.mark.skipif(
@@ -51,6 +53,34 @@ class NormfedToy(tfds.core.GeneratorBasedBuilder):
         for i in rows:
             photo, species = X[i, : i + 1] if ragged else X[i], i % 3 if labelled else -1
             yield i, {"photo": photo, "species": species, "writer": f"w{i % 4}", "index": i}
+
+
+class NormfedSplits(NormfedToy):
+    """Has the splits in `ROWS`, which a test sets."""
+
+    ROWS: ClassVar[dict[str, range]] = {}
+
+    def _split_generators(self, dl_manager):
+        return {name: self._generate_examples(rows) for name, rows in self.ROWS.items()}
+
+
+class NormfedTable(tfds.core.GeneratorBasedBuilder):
+    """Holds plain floats. Unlike a PNG, they have no checksum of their own."""
+
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self):
+        features = {"x": tfds.features.Tensor(shape=(2,), dtype=np.float32), "y": np.int64}
+        return tfds.core.DatasetInfo(
+            builder=self, features=tfds.features.FeaturesDict(features), supervised_keys=("x", "y")
+        )
+
+    def _split_generators(self, dl_manager):
+        return {"train": self._generate_examples(), "test": self._generate_examples()}
+
+    def _generate_examples(self):
+        for i in range(2):
+            yield i, {"x": [1.5, i], "y": i}
 
 
 @pytest.fixture(autouse=True)
@@ -101,6 +131,75 @@ def test_clients_from_a_class_label_have_its_names(toy):
 
 
 @needs_tensorflow
+@pytest.mark.parametrize(
+    ("names", "warned"),
+    [
+        ("train test train_extra test_extra", False),
+        ("train validation extra_train validation_hard", False),
+        ("training val train_extra test_challenge", False),
+        ("train_small test_easy unlabelled validation_hard", True),
+    ],
+)
+def test_the_most_exact_split_name_wins(monkeypatch, caplog, names, warned):
+    rows = range(20), range(20, 24), range(24, 30), range(3)
+    monkeypatch.setattr(NormfedSplits, "ROWS", dict(zip(names.split(), rows, strict=True)))
+    train, test, _ = data.load("normfed_splits")
+    assert (sorted(rows_of(train)), sorted(rows_of(test))) == (list(rows[0]), list(rows[1]))
+    assert ("has no split named" in caplog.text) == warned
+
+
+@needs_tensorflow
+def test_equally_good_split_names_are_refused_until_one_is_chosen(monkeypatch):
+    rows = {"train": range(20), "test_a": range(20, 24), "test_b": range(24, 30)}
+    monkeypatch.setattr(NormfedSplits, "ROWS", rows)
+    with pytest.raises(InputError, match=r"data\.test_split to one of: test_a, test_b"):
+        data.load("normfed_splits")
+    assert len(data.load("normfed_splits", test_split="test_b").test.y) == 6
+
+
+@needs_tensorflow
+@pytest.mark.parametrize("file_format", ["tfrecord", "array_record"])
+def test_a_changed_value_is_refused_although_the_data_was_cached(tmp_path, file_format):
+    if file_format == "array_record":
+        pytest.importorskip("array_record", reason="array_record exists only on Linux")
+    NormfedTable(data_dir=tmp_path, file_format=file_format).download_and_prepare()
+    assert data.load("normfed_table", directory=str(tmp_path)).train.x[:, 0].tolist() == [1.5] * 2
+    (path,) = tmp_path.glob(f"normfed_table/*/*-train.{file_format}*")
+    path.write_bytes(path.read_bytes().replace(np.float32(1.5).tobytes(), np.float32(96).tobytes()))
+    with pytest.raises(InputError, match=r"(?s)normfed_table.*damaged"):
+        data.load("normfed_table", directory=str(tmp_path))
+
+
+@needs_tensorflow
+def test_every_changed_byte_and_every_cut_of_a_tfrecord_is_noticed(tmp_path):
+    import tensorflow as tf
+
+    path, written = tmp_path / "a.tfrecord", [b"first", b"", b"third"]
+    with tf.io.TFRecordWriter(str(path)) as writer:
+        for record in written:
+            writer.write(record)
+    assert list(tfrecord.records(str(path))) == written
+    content = path.read_bytes()
+    for i in range(len(content)):
+        path.write_bytes(content[:i] + bytes([content[i] ^ 1]) + content[i + 1 :])
+        with pytest.raises(InputError, match=r"a\.tfrecord .* fails its checksum"):
+            list(tfrecord.records(str(path)))
+    for length in set(range(len(content))) - {0, 21, 37}:  # Those three fall between records.
+        path.write_bytes(content[:length])
+        with pytest.raises(InputError, match=r"a\.tfrecord is truncated"):
+            list(tfrecord.records(str(path)))
+
+
+@needs_tensorflow
+def test_a_tfrecord_with_too_few_records_is_named(toy, tmp_path):
+    toy()
+    (path,) = tmp_path.glob("normfed_toy/*/*-train.tfrecord*")
+    path.write_bytes(b"")
+    with pytest.raises(InputError, match=f"{path.name} is truncated"):
+        toy()
+
+
+@needs_tensorflow
 def test_slices_select_what_tensorflow_reads(toy, tmp_path):
     splits = {"train_split": "train[25%:75%]+validation[:2]", "test_split": "train[-3:]"}
     dataset = toy(**splits)
@@ -109,6 +208,7 @@ def test_slices_select_what_tensorflow_reads(toy, tmp_path):
         assert sorted(rows_of(split)) == sorted(example["index"] for example in expected)
 
 
+@pytest.mark.slow
 @needs_tensorflow
 def test_prepared_data_loads_without_tensorflow_and_cached_data_without_tfds(toy, tmp_path):
     expected = data.fingerprint(toy())
@@ -219,6 +319,7 @@ def test_failed_download_says_what_to_do():
     assert len(str(refusal.value).splitlines()) == 2
 
 
+@pytest.mark.slow
 @needs_tensorflow
 def test_tfds_prepares_real_mnist(real_data, tmp_path, monkeypatch):
     # TFDS takes files from downloads/manual in place of a download, if their checksums match.

@@ -1,4 +1,4 @@
-"""Finds the reader for a name. A reader returns arrays under the names `from_arrays` takes."""
+"""Finds the reader for `data.name`. A reader returns the arguments of `from_arrays`."""
 
 import os
 from pathlib import Path
@@ -63,11 +63,11 @@ def _is_path(name: str) -> bool:
 def _load_folder(folder: Path, channel_axis: int | None) -> Dataset:
     inner = files.subfolders(folder)
     # torchvision keeps its IDX files in MNIST/raw.
-    for place in [folder, *(path for path in inner if path.name == "raw")]:
-        if paths := idx.find(place):
+    for candidate in [folder, *(path for path in inner if path.name == "raw")]:
+        if paths := idx.find(candidate):
             arrays = {key: idx.read(path) for key, path in paths.items()}
             return from_arrays(**arrays, channel_axis=channel_axis)
-    # Unpacking an archive often adds a level.
-    if len(inner) == 1 and (files.subfolders(inner[0]) or idx.find(inner[0])):
+    # Unpacking an archive often puts everything into one more folder.
+    if len(inner) == 1 and (files.subfolders(inner[0]) or idx.is_in(inner[0])):
         return _load_folder(inner[0], channel_axis)
     return from_arrays(**images.read(folder), channel_axis=-1)

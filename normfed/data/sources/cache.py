@@ -1,58 +1,64 @@
 """Keeps decoded arrays on disk, for the sources that are slow to read.
 
-An entry is a line of JSON and then the arrays' bytes. Unlike an `.npz` it can be mapped into
-memory, which halves the time of a load.
+Each source has one uncompressed `.npz` archive, whose zip checksums reveal damage.
 """
 
 import contextlib
 import hashlib
-import json
-import math
-import mmap
 import os
 import uuid
-import zlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 import numpy as np
 from absl import logging
 
-_FORMAT = 2  # raise it when a reader starts to return something else for the same files
-_ALIGNMENT = 64
+from normfed.data.sources import npz
+from normfed.errors import InputError
+
+_FORMAT = 3  # Raise it when a reader starts to return something else for the same files.
+
+# The name of an extra array that holds the version of the source files, and then the names of
+# the other arrays. Zip has no checksum for its list of members, so damage could hide one.
+_MANIFEST = "manifest"
 
 
 class Entry:
-    """One source's place in the cache, valid while none of `paths` changes."""
+    """The cached arrays of one source, which are valid until one of its files changes.
+
+    Args:
+      source: a text that identifies the source and the options it is read with.
+      paths: the source's files.
+    """
 
     def __init__(self, source: str, paths: Iterable[str]):
         root = os.path.expanduser(os.environ.get("NORMFED_CACHE") or "~/.cache/normfed")
-        self._path = Path(root, "data", f"{_hash(source)}.arrays")
-        # Taken before the source is read, so a file that changes meanwhile is read again next time.
-        self._stamp = _hash(_FORMAT, [_stamp(path) for path in paths])
+        self._path = Path(root, "data", f"{_hash(source)}.npz")
+        # This is taken before the source is read, so that a file that changes during the reading
+        # is read again next time.
+        self._version = _hash(_FORMAT, [_file_version(path) for path in paths])
 
     def fetch(self) -> dict[str, np.ndarray] | None:
         """Returns the stored arrays, or None if they are missing, stale or damaged."""
-        with contextlib.suppress(OSError, ValueError, KeyError), self._path.open("rb") as file:
-            header = json.loads(file.readline())
-            if header["stamp"] == self._stamp:
-                return _map_arrays(file, header["arrays"])
+        with contextlib.suppress(OSError, InputError), npz.open_archive(self._path) as archive:
+            version, *names = npz.read_array(archive, f"{_MANIFEST}.npy").tolist()
+            if version == self._version:
+                return {name: npz.read_array(archive, f"{name}.npy") for name in names}
         return None
 
     def store(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Replaces the entry if the cache can be written, and returns `arrays`."""
-        layout = [(key, a.dtype.str, a.shape, zlib.crc32(a.data)) for key, a in arrays.items()]
-        # Written aside and renamed, so that jobs that share the cache never see half a file.
+        members: dict[str, Any] = {_MANIFEST: np.array([self._version, *arrays]), **arrays}
+        # The file is written under another name and then renamed, so that jobs that share the
+        # cache never see half of it.
         partial = self._path.with_suffix(f".{uuid.uuid4().hex}.partial")
         try:
             partial.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
-                file.write(json.dumps({"stamp": self._stamp, "arrays": layout}).encode() + b"\n")
-                for array in arrays.values():
-                    file.write(bytes(-file.tell() % _ALIGNMENT))
-                    file.write(array.data)
-            # Another job may have got there first, and NFS takes a replaced file from its readers.
+                np.savez(file, **members)
+            # Another job may have stored the entry meanwhile. It is then left alone, because on
+            # NFS, replacing a file breaks the jobs that are reading it.
             if self.fetch() is None:
                 partial.replace(self._path)
         except OSError as error:
@@ -63,23 +69,11 @@ class Entry:
         return arrays
 
 
-def _map_arrays(file: BinaryIO, layout: list) -> dict[str, np.ndarray]:
-    content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # writes stay in this process
-    arrays, offset = {}, file.tell()
-    for key, dtype, shape, checksum in layout:
-        offset += -offset % _ALIGNMENT
-        arrays[key] = np.frombuffer(content, dtype, math.prod(shape), offset).reshape(shape)
-        offset += arrays[key].nbytes
-        if zlib.crc32(arrays[key].data) != checksum:
-            raise ValueError(f"{key} is damaged")
-    return arrays
-
-
 def _hash(*values: object) -> str:
     return hashlib.sha256(ascii(values).encode()).hexdigest()[:32]
 
 
-def _stamp(path: str) -> tuple[str, int, int, int]:
+def _file_version(path: str) -> tuple[str, int, int, int]:
     status = os.stat(path)
-    # The change time catches a replacement that keeps the size and modification time.
+    # The change time catches a replacement that keeps the size and the modification time.
     return path, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -9,7 +9,7 @@ from normfed.data.dataset import Dataset, Split, hold_out
 
 def load() -> Dataset:
     """Returns the 1,797 digits as uint8 images, with a fixed fifth as the test split."""
-    # Read in place: importing scikit-learn for `load_digits` costs far more than the reading.
+    # The file is read directly, because importing scikit-learn takes far longer than reading it.
     path = metadata.distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
     table = np.loadtxt(str(path), delimiter=",")
     pixels = np.round(table[:, :-1] * 255 / 16).astype(np.uint8)  # stored as 0..16

@@ -1,8 +1,8 @@
-"""What the readers share: the names people give to splits, and which files to pass over."""
+"""What the readers share: the names that people give to splits, and which files to ignore."""
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -26,8 +26,18 @@ def split_of(name: str) -> str | None:
     return next((_SPLITS[word] for word in words(name) if word in _SPLITS), None)
 
 
+def best_names(split: str, names: Iterable[str]) -> list[str]:
+    """Returns the names that stand most exactly for `split`. Several mean that it is ambiguous.
+
+    For `train`, the name `train` itself is best. Next comes a synonym such as `Training`, and
+    last a longer name such as `train_extra`.
+    """
+    ranks = {n: (n != split, len(words(n)) > 1) for n in names if split_of(n) == split}
+    return [name for name, rank in ranks.items() if rank == min(ranks.values())]
+
+
 def train_and_test(found: dict[str, T]) -> dict[str, T]:
-    """Keeps the keys `*_train` and `*_test`; `*_validation` stands in if there is no test split."""
+    """Keeps the keys `*_train` and `*_test`. Without the latter, `*_validation` becomes them."""
     test = "test" if found.keys() & {"x_test", "y_test"} else "validation"
     return {k.replace(test, "test"): v for k, v in found.items() if k.endswith(("train", test))}
 

@@ -9,29 +9,41 @@ from io import BufferedIOBase
 from pathlib import Path
 
 import numpy as np
+from absl import logging
 
+from normfed.data.labels import abridge
 from normfed.data.limits import check_size
 from normfed.data.sources import files
 from normfed.errors import InputError
 
-# train-images-idx3-ubyte.gz, t10k-labels.idx1-ubyte, emnist-letters-test-images-idx3-ubyte
+# It matches names such as train-images-idx3-ubyte.gz, t10k-labels.idx1-ubyte and
+# emnist-letters-test-images-idx3-ubyte.
 _NAME = re.compile(
-    r"(?:.*[-_.])?(?P<split>[a-z0-9]+)[-_.](?P<role>image|label)s?"
+    r"(?P<prefix>(?:.*[-_.])?)(?P<split>[a-z0-9]+)[-_.](?P<content>image|label)s?"
     r"[-_.](?:idx\d?(?:[-_.][a-z]+)??|ubyte)(?:\.gz)?"
 )
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
+def is_in(folder: Path) -> bool:
+    """Returns whether the folder holds anything with the name of an IDX file."""
+    return any(_NAME.fullmatch(entry.name.lower()) for entry in files.entries(folder))
+
+
 def find(folder: Path) -> dict[str, Path]:
     """Returns the folder's IDX files as `x_train`, `y_train` and so on; empty if it has none."""
     found: dict[str, Path] = {}
+    prefixes, unused = set(), []
     for entry in files.entries(folder):
-        match = _NAME.fullmatch(entry.name.lower())
-        if not match or not (split := files.split_of(match["split"])):
+        if not (match := _NAME.fullmatch(entry.name.lower())):
             continue
+        if not (split := files.split_of(match["split"])):
+            unused.append(entry.name)
+            continue
+        prefixes.add(re.sub("[-_.]", "", match["prefix"]))
         # Some unzip tools put each file into a folder of its own name.
         for path in map(Path, files.walk(entry.path) if entry.is_dir() else [entry.path]):
-            key = f"{'x' if match['role'] == 'image' else 'y'}_{split}"
+            key = f"{'x' if match['content'] == 'image' else 'y'}_{split}"
             other = found.setdefault(key, path)
             if _spelling(other) != _spelling(path):
                 raise InputError(
@@ -41,13 +53,23 @@ def find(folder: Path) -> dict[str, Path]:
     if found and not {"x_train", "y_train"} <= found.keys():
         missing = "labels-idx1" if "x_train" in found else "images-idx3"
         raise InputError(f"{folder} has IDX files, but no train-{missing}-ubyte.")
-    return files.train_and_test(found)
+    used = files.train_and_test(found)
+    if unused := unused + [path.name for path in found.values() if path not in used.values()]:
+        logging.warning("Not using these IDX files of %s: %s.", folder, abridge(unused))
+    if len(prefixes) > 1:
+        logging.warning(
+            "The names of the IDX files in %s start differently, so they may belong to different "
+            "data sets: %s.",
+            folder,
+            abridge(path.name for path in found.values()),
+        )
+    return used
 
 
 def read(path: Path) -> np.ndarray:
     """Returns the array in one IDX file."""
     with path.open("rb") as file:
-        # By content, since browsers unpack a download and keep the .gz in its name.
+        # The content decides, since browsers may unpack a download and keep .gz in its name.
         compressed = file.peek(2).startswith(b"\x1f\x8b")
         try:
             return _parse(gzip.GzipFile(fileobj=file) if compressed else file, path)
@@ -56,7 +78,7 @@ def read(path: Path) -> np.ndarray:
 
 
 def _spelling(path: Path) -> str:
-    """Equal for the packed and the unpacked copy of a file."""
+    """Returns a form of the file's name that its gzipped and unpacked copies have in common."""
     return re.sub(r"[-_.]|gz$", "", path.name.lower())
 
 
@@ -68,7 +90,8 @@ def _parse(file: BufferedIOBase, path: Path) -> np.ndarray:
     dtype = np.dtype(_TYPES[code])
     size = math.prod(shape) * dtype.itemsize
     check_size(size, path)
-    content = file.read(size + 1)  # one more, to reach the end, where gzip checks its sum
+    # Asking for one byte more reaches the end of the file, where gzip verifies its checksum.
+    content = file.read(size + 1)
     if len(content) != size:
         fault = "is truncated" if len(content) < size else "is longer than it should be"
         raise InputError(f"{path} {fault}: its header gives shape {shape}. Fetch it again.")

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from absl import logging
@@ -16,6 +17,8 @@ _EXTENSIONS = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
     *(".pbm", ".pgm", ".ppm", ".pnm"),
 )
+
+_TIFF_SAMPLE_FORMAT, _UNSIGNED = 339, (1,)  # a tag of the TIFF standard, and its default value
 
 _Listing = dict[str, str]  # the class of each image, by path
 
@@ -34,50 +37,65 @@ def read(folder: Path) -> dict[str, np.ndarray]:
 
 
 def _list_splits(folder: Path) -> tuple[_Listing, _Listing]:
-    splits = _split_folders(folder)
-    train = _list_classes(splits.get("train", folder))
+    """Lists the training images and the test images, of which there may be none."""
+    has_splits = _has_split_folders(folder)
+    train_folder = _split_folder(folder, "train") if has_splits else folder
+    if train_folder is None:
+        raise _unclear_splits(folder)
+    train = _list_classes(train_folder)
     if not train:
         raise InputError(
-            f"Found no images in class folders in {splits.get('train', folder)}. data.name takes "
+            f"Found no images in class folders in {train_folder}. data.name takes "
             "a folder of train/<class>/ and test/<class>/ images, one of IDX files, or an .npz."
         )
-    if not splits:
+    if not has_splits:
         return train, {}
     test: _Listing = {}
-    unused = [path for path in files.subfolders(folder) if path != splits["train"]]
+    unused = [path for path in files.subfolders(folder) if path != train_folder]
     for split in ("test", "validation"):
-        if split in splits and (test := _list_classes(splits[split])):
-            unused.remove(splits[split])
+        if (test_folder := _split_folder(folder, split)) and (test := _list_classes(test_folder)):
+            unused.remove(test_folder)
             break
     if unused:
         logging.warning("Not using these folders of %s: %s.", folder, _names(unused))
     return train, test
 
 
-def _split_folders(folder: Path) -> dict[str, Path]:
-    """Returns the folder of each split, or nothing if `folder` holds the classes itself."""
+def _has_split_folders(folder: Path) -> bool:
+    """Returns whether the subfolders are splits. Otherwise they are the classes themselves."""
     inner = files.subfolders(folder)
     named = {path: split for path in inner if (split := files.split_of(path.name))}
-    # Among other classes, `train` or `test tube` with images straight inside is a class too.
+    # A folder named `train` or `test tube` is a class if it holds its images directly, and at
+    # least half of the folders are named like no split.
     could_be_classes = 2 * len(named) <= len(inner) and all(
         not files.subfolders(path) and (split == "train" or len(files.words(path.name)) > 1)
         for path, split in named.items()
     )
-    if could_be_classes:
-        for path in inner:
-            if any(files.split_of(below.name) == "train" for below in files.subfolders(path)):
-                raise InputError(
-                    f"{path} has a train folder of its own. Point data.name at the one folder "
-                    "that holds train/<class>/ and test/<class>/."
-                )
-        return {}
-    splits = {split: path for path, split in named.items()}
-    if "train" not in splits or len(splits) < len(named):
-        raise InputError(
-            f"{folder} has {_names(named)}; it needs one train folder and at most one each for "
-            "test and validation."
-        )
-    return splits
+    if not could_be_classes:
+        return True
+    for path in inner:
+        if any(files.split_of(below.name) == "train" for below in files.subfolders(path)):
+            raise InputError(
+                f"{path} has a train folder of its own. Point data.name at the one folder "
+                "that holds train/<class>/ and test/<class>/."
+            )
+    return False
+
+
+def _split_folder(folder: Path, split: str) -> Path | None:
+    """Returns the subfolder whose name stands most exactly for the split, if any does."""
+    names = files.best_names(split, (path.name for path in files.subfolders(folder)))
+    if len(names) > 1:
+        raise _unclear_splits(folder)
+    return folder / names[0] if names else None
+
+
+def _unclear_splits(folder: Path) -> InputError:
+    named = _names(path for path in files.subfolders(folder) if files.split_of(path.name))
+    return InputError(
+        f"{folder} has {named}; it needs one train folder and at most one each for test and "
+        "validation. Name the folders to use exactly train and test."
+    )
 
 
 def _names(paths: Iterable[Path]) -> str:
@@ -86,7 +104,8 @@ def _names(paths: Iterable[Path]) -> str:
 
 def _list_classes(folder: Path) -> _Listing:
     inner = files.subfolders(folder)
-    if len(inner) == 1 and inner[0].name == folder.name:  # unzipped into a folder of its own name
+    # An archive is often unpacked into a folder of its own name, which gives train/train/.
+    if len(inner) == 1 and inner[0].name == folder.name:
         folder = inner[0]
     listing, skipped = {}, []
     for entry in files.entries(folder):
@@ -105,14 +124,18 @@ def _list_classes(folder: Path) -> _Listing:
             folder,
             abridge((os.path.relpath(path, folder) for path in skipped), limit=3),
         )
+    classes = set(listing.values())
+    if empty := [path for path in files.subfolders(folder) if path.name not in classes]:
+        logging.warning("These class folders of %s hold no images: %s.", folder, _names(empty))
     return listing
 
 
 def _decode_all(folder: Path, paths: list[str]) -> np.ndarray:
+    """Returns the images as one array: uint8 if all their values allow it, and else float32."""
     logging.info("Decoding %d images in %s.", len(paths), folder)
     first = _decode(paths[0])
-    check_size(len(paths) * first.size, folder)
-    x = np.empty((len(paths), *first.shape), np.uint8)
+    check_size(len(paths) * first.nbytes, folder)
+    x = np.zeros((len(paths), *first.shape), first.dtype)
     any_grey = False
     for index, path in enumerate(paths):
         image = _decode(path)
@@ -123,8 +146,11 @@ def _decode_all(folder: Path, paths: list[str]) -> np.ndarray:
             )
         any_grey |= image.shape[2] == 1
         if image.shape[2] > x.shape[3]:
-            check_size(3 * x.size, folder)
+            check_size(3 * x.nbytes, folder)
             x = x.repeat(3, axis=3)
+        if image.itemsize > x.itemsize:
+            check_size(image.itemsize * x.size, folder)
+            x = x.astype(image.dtype)
         x[index] = image
     # Some formats have no grey mode, so a grey data set in mixed formats would turn into colour.
     if any_grey and x.shape[3] == 3 and all((image == image[..., :1]).all() for image in x):
@@ -133,7 +159,7 @@ def _decode_all(folder: Path, paths: list[str]) -> np.ndarray:
 
 
 def _decode(path: str) -> np.ndarray:
-    """Returns uint8 (height, width, 1 or 3): the picture as a viewer shows it."""
+    """Returns the picture as a viewer shows it, with shape (height, width, 1 or 3)."""
     from PIL import Image, ImageOps
 
     try:
@@ -141,7 +167,7 @@ def _decode(path: str) -> np.ndarray:
             ImageOps.exif_transpose(file, in_place=True)
             image: Image.Image = file
             if image.mode.startswith(("I", "F")):
-                return _from_16_bits(np.asarray(image), path)
+                return _from_wide_pixels(file, path)[..., None]
             grey = image.mode in ("1", "L", "LA")
             if image.has_transparency_data:
                 white = Image.new("RGBA", image.size, "white")
@@ -153,10 +179,16 @@ def _decode(path: str) -> np.ndarray:
         ) from error
 
 
-def _from_16_bits(pixels: np.ndarray, path: str) -> np.ndarray:
-    """Pillow's own conversion would clip at 255."""
-    if pixels.dtype.kind == "f" or pixels.min() < 0 or pixels.max() > 65535:
+def _from_wide_pixels(image: Any, path: str) -> np.ndarray:
+    """Converts a grey image of more than 8 bits a pixel, which Pillow would clip at 255."""
+    pixels = np.asarray(image)
+    if pixels.dtype.kind == "f":
         raise InputError(
             f"{path} has {pixels.dtype} pixels of no set range. Use an .npz for these."
         )
-    return np.round(pixels / 257).astype(np.uint8)[..., None]
+    if image.mode != "I" or image.format != "TIFF":
+        return np.round(pixels / 257).astype(np.uint8)  # These run from black to white at 65535.
+    # Signed and 32-bit integers have no agreed value for white, so they keep their values.
+    if image.tag_v2.get(_TIFF_SAMPLE_FORMAT, _UNSIGNED) == _UNSIGNED:
+        pixels = pixels.view(np.uint32)  # Pillow hands them over as signed.
+    return pixels.astype(np.uint8 if pixels.min() >= 0 and pixels.max() <= 255 else np.float32)

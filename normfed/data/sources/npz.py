@@ -1,8 +1,7 @@
-"""Reads an `.npz` archive, never unpickling."""
+"""Reads an `.npz` archive without unpickling anything."""
 
 import zipfile
-import zlib
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 from absl import logging
@@ -12,7 +11,8 @@ from normfed.data.limits import check_size
 from normfed.data.sources import files
 from normfed.errors import InputError
 
-_ROLES = {
+# The field of a `Split` that each word in an array's name stands for.
+_FIELDS = {
     **dict.fromkeys(["x", "image", "images", "data", "features"], "x"),
     **dict.fromkeys(["y", "label", "labels", "target", "targets"], "y"),
     **dict.fromkeys(["client", "clients", "client_id", "client_ids"], "client"),
@@ -21,31 +21,56 @@ _ROLES = {
 
 def read(path: Path) -> dict[str, np.ndarray]:
     """Returns the archive's arrays under the names that `from_arrays` takes."""
+    with open_archive(path) as archive:
+        keys = [name.removesuffix(".npy") for name in archive.namelist() if _is_array(name)]
+        members = {name: f"{key}.npy" for name, key in _match_keys(path, keys).items()}
+        check_size(sum(archive.getinfo(member).file_size for member in members.values()), path)
+        return {name: read_array(archive, member) for name, member in members.items()}
+
+
+def open_archive(path: Path) -> zipfile.ZipFile:
+    """Opens the zip file, or raises an `InputError` if it is none."""
     try:
-        archive = zipfile.ZipFile(path)
-    except zipfile.BadZipFile:
+        return zipfile.ZipFile(path)
+    except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError):
         raise InputError(
             f"{path} is truncated or not an .npz archive. data.name takes a file written by "
             "numpy.savez, or a folder of IDX files or of images; unpack other archives first."
         ) from None
-    with archive:
-        members = {Path(m.filename).stem: m for m in archive.infolist() if _is_array(m.filename)}
-        keys = _match_keys(path, list(members))
-        check_size(sum(members[key].file_size for key in keys.values()), path)
-        return {name: _read_array(archive, members[key]) for name, key in keys.items()}
 
 
-def _is_array(filename: str) -> bool:
-    return filename.endswith(".npy") and not Path(filename).name.startswith(".")
+def read_array(archive: zipfile.ZipFile, member: str) -> np.ndarray:
+    """Returns the array in one `.npy` member, after verifying the member's checksum."""
+    where = f"{member.removesuffix('.npy')} in {archive.filename}"
+    try:
+        with archive.open(member) as file:
+            array = np.lib.format.read_array(file, allow_pickle=False)
+            # `zipfile` verifies the checksum only at the member's end, which NumPy does not reach
+            # if damage to the header has made the shape smaller.
+            if file.read(1):
+                raise ValueError("it is longer than its header says")
+            return array
+    except Exception as error:  # zipfile, zlib and NumPy's header parser raise many types
+        if "allow_pickle" in str(error):
+            raise InputError(
+                f"{where} is an object array, which only pickle could load. Save labels with "
+                "numpy.asarray(labels, dtype=str), and examples as numbers, all of one size."
+            ) from None
+        raise InputError(f"{where} is truncated or damaged ({error}).") from error
+
+
+def _is_array(member: str) -> bool:
+    return member.endswith(".npy") and not PurePosixPath(member).name.startswith(".")
 
 
 def _match_keys(path: Path, keys: list[str]) -> dict[str, str]:
-    """Maps `x_train` and the rest to the archive's own spelling, such as `train_images`."""
+    """Maps `x_train` and the rest to the archive's names, such as `train_images` or `train/x`."""
     found: dict[str, str] = {}
     for key in keys:
-        role = _ROLES.get("_".join(word for word in files.words(key) if not files.split_of(word)))
-        split = files.split_of(key) or "train"
-        if role and (other := found.setdefault(f"{role}_{split}", key)) != key:
+        *_, folder, name = "", *key.split("/")
+        field = _FIELDS.get("_".join(w for w in files.words(name) if not files.split_of(w)))
+        split = files.split_of(name) or files.split_of(folder) or "train"
+        if field and (other := found.setdefault(f"{field}_{split}", key)) != key:
             raise InputError(f"{path} has both {other} and {key}; keep one, or rename the other.")
     if not {"x_train", "y_train"} <= found.keys():
         raise InputError(
@@ -56,17 +81,3 @@ def _match_keys(path: Path, keys: list[str]) -> dict[str, str]:
     if unused := [key for key in keys if key not in used.values()]:
         logging.warning("Not using these arrays of %s: %s.", path, abridge(unused))
     return used
-
-
-def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
-    where = f"{Path(member.filename).stem} in {archive.filename}"
-    try:
-        with archive.open(member) as file:
-            return np.lib.format.read_array(file, allow_pickle=False)
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        if "allow_pickle" in str(error):
-            raise InputError(
-                f"{where} is an object array, which only pickle could load. Save labels with "
-                "numpy.asarray(labels, dtype=str), and examples as numbers, all of one size."
-            ) from None
-        raise InputError(f"{where} is truncated or damaged ({error}).") from error

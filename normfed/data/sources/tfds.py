@@ -1,11 +1,13 @@
-"""Loads TensorFlow Datasets. Only preparing one needs TensorFlow; a cache hit needs neither."""
+"""Loads a data set of TensorFlow Datasets (TFDS).
+
+TensorFlow is imported only to prepare a data set, and TFDS only if the cache does not have it.
+"""
 
 import contextlib
 import difflib
 import itertools
 import os
 import re
-import struct
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
@@ -28,11 +30,12 @@ def load(
     name: str, directory: str, train_split: str, test_split: str, client_feature: str
 ) -> Dataset:
     """Returns the data set, which TFDS first downloads and prepares if it has to."""
-    # TFDS's own default, worked out here because importing TFDS takes longer than a cached load.
+    # This repeats TFDS's own default, because importing TFDS takes longer than a cached load.
     directory = directory or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
     if "://" not in directory:
         directory = os.path.abspath(os.path.expanduser(directory))
-    version = metadata.version("tensorflow-datasets")  # it picks the data set's own version
+    # The version of TFDS decides which version of the data set a name stands for.
+    version = metadata.version("tensorflow-datasets")
     source = f"tfds {version} {[name, directory, train_split, test_split, client_feature]}"
 
     arrays = cache.Entry(source, _prepared_files(name, directory)).fetch()
@@ -41,7 +44,8 @@ def load(
         paths = _prepared_files(name, directory)
         entry = cache.Entry(source, paths)
         arrays = _read(builder, train_split, test_split, client_feature)
-        if paths:  # otherwise, as in a bucket, a change to the files would go unseen
+        # Files in a bucket are not listed, so the cache could not tell when they change.
+        if paths:
             entry.store(arrays)
 
     label_names, client_names = arrays.pop("label_names"), arrays.pop("client_names")
@@ -73,11 +77,11 @@ def _builder(name: str, directory: str) -> Any:
         base = re.split("[/:]", name)[0]
         if _prepared_files(name, directory):
             raise InputError(
-                f"TFDS cannot open {name} in {directory}: {_summary(error)}\n{_IF_DAMAGED}"
+                f"TFDS cannot open {name} in {directory}: {_one_line(error)}\n{_IF_DAMAGED}"
             ) from error
         if base in known:
             configs = list(tfds.builder_cls(base).builder_configs)
-            detail = f"Its configs are: {abridge(configs, 20)}." if configs else _summary(error)
+            detail = f"Its configs are: {abridge(configs, 20)}." if configs else _one_line(error)
             raise InputError(
                 f"data.name={name!r} is no variant of TFDS's {base}. {detail}"
             ) from error
@@ -92,7 +96,8 @@ def _prepared_builder(name: str, directory: str, client_feature: str) -> Any:
     import filelock
 
     builder = _builder(name, directory)
-    keys = _feature_keys(builder, client_feature)  # before a download that would be of no use
+    # Unusable features are refused here, before a download that would be wasted.
+    keys = _feature_keys(builder, client_feature)
     if builder.is_prepared():
         return builder
     try:
@@ -114,11 +119,12 @@ def _prepared_builder(name: str, directory: str, client_feature: str) -> Any:
             builder.download_and_prepare()
     except Exception as error:  # each data set runs its own code here, and may raise anything
         raise InputError(
-            f"TFDS could not download and prepare {name}: {_summary(error)}\n"
+            f"TFDS could not download and prepare {name}: {_one_line(error)}\n"
             f"Check the network and {directory}, or prepare it on another machine and set "
             "data.directory to a copy; or set data.name to local files."
         ) from error
-    return _builder(name, directory)  # afresh, since another job may have done the preparing
+    # A new builder sees the files even if another job has prepared them.
+    return _builder(name, directory)
 
 
 def _feature_keys(builder: Any, client_feature: str) -> dict[str, str]:
@@ -159,11 +165,10 @@ def _read(
     builder: Any, train_split: str, test_split: str, client_feature: str
 ) -> dict[str, np.ndarray]:
     keys = _feature_keys(builder, client_feature)
-    named = {files.split_of(split): split for split in builder.info.splits}
-    splits = {"train": train_split or named.get("train", "train")}
-    if test_split := test_split or named.get("test") or named.get("validation", ""):
+    splits = {"train": train_split or _default_split(builder, "train", ["train"]) or "train"}
+    if test_split := test_split or _default_split(builder, "test", ["test", "validation"]):
         splits["test"] = test_split
-    sizes = {role: _split_size(builder, role, split) for role, split in splits.items()}
+    sizes = {purpose: _split_size(builder, purpose, split) for purpose, split in splits.items()}
 
     label_names = getattr(builder.info.features[keys["y"]], "names", [])
     client_names = (
@@ -173,8 +178,8 @@ def _read(
         "label_names": np.array(label_names, str),
         "client_names": np.array(client_names, str),
     }
-    for role, split in splits.items():
-        logging.info("Decoding %d examples of %s, split %s.", sizes[role], builder.name, split)
+    for purpose, split in splits.items():
+        logging.info("Decoding %d examples of %s, split %s.", sizes[purpose], builder.name, split)
         columns: dict[str, list[Any]] = {column: [] for column in keys}
         for example in _examples(builder, split):
             x = example[keys["x"]]
@@ -187,23 +192,49 @@ def _read(
                 )
             for column, key in keys.items():
                 columns[column].append(example[key])
-        arrays |= {f"{column}_{role}": np.array(values) for column, values in columns.items()}
-        if label_names and arrays[f"y_{role}"].min() < 0:
+        arrays |= {f"{column}_{purpose}": np.array(values) for column, values in columns.items()}
+        if label_names and arrays[f"y_{purpose}"].min() < 0:
             raise InputError(
                 f"Split {split!r} of {builder.name} has examples without a label. "
-                f"Set data.{role}_split to another of: {', '.join(builder.info.splits)}."
+                f"Set data.{purpose}_split to another of: {', '.join(builder.info.splits)}."
             )
     return arrays
 
 
-def _split_size(builder: Any, role: str, split: str) -> int:
+def _default_split(builder: Any, purpose: str, wanted: list[str]) -> str:
+    """Returns the name of TFDS's split for the first of `wanted` that it has, or an empty string.
+
+    A name such as `train_extra` is taken only if no split has one of the exact names.
+    """
+    matches = [names for split in wanted if (names := files.best_names(split, builder.info.splits))]
+    if not matches:
+        return ""
+    exact = [names for names in matches if len(files.words(names[0])) == 1]
+    names = (exact or matches)[0]
+    if len(names) > 1:
+        raise InputError(
+            f"{builder.name} has no split named {wanted[0]}, and several like it. "
+            f"Set data.{purpose}_split to one of: {', '.join(names)}."
+        )
+    if not exact:
+        logging.warning(
+            "%s has no split named %s, so %s is used. Set data.%s_split to choose another.",
+            builder.name,
+            wanted[0],
+            names[0],
+            purpose,
+        )
+    return names[0]
+
+
+def _split_size(builder: Any, purpose: str, split: str) -> int:
     try:
         size = builder.info.splits[split].num_examples
     except (KeyError, ValueError, AssertionError):
         size = 0
     if not size:
         raise InputError(
-            f"data.{role}_split={split!r} selects no examples of {builder.name}. Use one of: "
+            f"data.{purpose}_split={split!r} selects no examples of {builder.name}. Use one of: "
             f"{', '.join(builder.info.splits)}; or a slice such as 'train[:10%]'."
         )
     return size
@@ -212,30 +243,27 @@ def _split_size(builder: Any, role: str, split: str) -> int:
 def _examples(builder: Any, split: str) -> Iterator[dict[str, Any]]:
     import tensorflow_datasets as tfds
 
+    from normfed.data.sources import tfrecord
+
     info = builder.info
     try:
         if info.file_format not in (None, tfds.core.FileFormat.TFRECORD):
             yield from builder.as_data_source(split)
             return
         for shard in info.splits[split].file_instructions:
-            records = itertools.islice(_tfrecords(shard.filename), shard.skip, None)
+            records = itertools.islice(tfrecord.records(shard.filename), shard.skip, None)
             for _ in range(shard.take):
-                yield info.features.deserialize_example_np(next(records))
+                if (record := next(records, None)) is None:
+                    raise InputError(f"{os.path.basename(shard.filename)} is truncated.")
+                yield info.features.deserialize_example_np(record)
     except Exception as error:  # from the file system, protobuf or an image decoder
         raise InputError(
-            f"Cannot read {builder.data_dir}: {_summary(error)}\n{_IF_DAMAGED}"
+            f"Cannot read {builder.data_dir}: {_one_line(error)}\n{_IF_DAMAGED}"
         ) from error
 
 
-def _tfrecords(path: str) -> Iterator[bytes]:
-    """Yields records until it fails. TFDS needs TensorFlow to read this, its default format."""
-    from etils import epath
-
-    with epath.Path(path).open("rb") as file:
-        while True:
-            (length,) = struct.unpack("<Q4x", file.read(12))  # 4x: a checksum
-            yield struct.unpack(f"{length}s4x", file.read(length + 4))[0]
-
-
-def _summary(error: Exception) -> str:
+def _one_line(error: Exception) -> str:
+    """Shortens another library's error for use within a message."""
+    if isinstance(error, InputError):
+        return str(error)
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
