@@ -6,16 +6,17 @@ import pytest
 
 from normfed import convolution
 from normfed.convolution import forms
+from tests.ops.reference import cheap_jit
 
 RNG = np.random.default_rng(0)
 
 
-def assert_same_with_gradients(fast, stock, *inputs):
-    def outputs(function):
+def assert_same_with_gradients(fast, stock, *inputs, jit=cheap_jit):
+    def outputs(function, inputs):
         y, backward = jax.vjp(function, *inputs)
         return y, backward(jnp.cos(jnp.arange(y.size, dtype=float)).reshape(y.shape))
 
-    actual, expected = jax.jit(lambda: (outputs(fast), outputs(stock)))()
+    actual, expected = jit(lambda inputs: (outputs(fast, inputs), outputs(stock, inputs)))(inputs)
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(a, b, atol=1e-5 * np.abs(b).max())
 
@@ -49,7 +50,7 @@ def test_equals_the_stock_convolution(form, shape, filters, size, options, monke
     x = RNG.normal(size=(3, *shape)).astype("f4")
     stock = nn.Conv(filters, size, **options)
     fast = stock.clone(conv_general_dilated=convolution.conv_general_dilated)
-    shapes = jax.eval_shape(stock.init, jax.random.key(0), x)
+    shapes = jax.eval_shape(lambda: stock.init(jax.random.key(0, impl="rbg"), x))
     variables = jax.tree.map(lambda leaf: RNG.normal(size=leaf.shape).astype("f4"), shapes)
     assert_same_with_gradients(fast.apply, stock.apply, variables, x)
     assert calls
@@ -64,7 +65,8 @@ def test_every_form_works_under_vmap(shape):
         return jax.vmap(lambda x, k: function(x, k, (1, 1), "SAME", dimension_numbers=dimensions))
 
     functions = convolution.conv_general_dilated, jax.lax.conv_general_dilated
-    assert_same_with_gradients(*map(mapped, functions), x, kernel)
+    # Here each form is also compiled once with all optimizations, as it is in a job.
+    assert_same_with_gradients(*map(mapped, functions), x, kernel, jit=jax.jit)
 
 
 @pytest.mark.parametrize("shape", [(2, 8, 6, 3), (2, 5, 7, 1)])

@@ -6,6 +6,7 @@ import pytest
 
 from normfed import data
 from normfed.errors import InputError
+from tests.ops.reference import cheap_jit
 
 PIXELS = np.array([[0, 10], [51, 10], [255, 10]], np.uint8)
 IMAGES = np.random.default_rng(0).normal(size=(6, 8, 7, 3)).astype(np.float32)
@@ -41,8 +42,12 @@ def test_standard_scaling_of_mnist_has_the_published_constants(real_data):
     np.testing.assert_allclose([offset / 255, 1 / factor / 255], [[0.1307], [0.3081]], atol=5e-5)
 
 
-@functools.partial(jax.jit, static_argnames=("kind", "strength"))
 def shift(x, kind, client=3, key=0, seed=0, strength=0.5):
+    return np.asarray(compiled_shift(x, kind, client, key, seed, strength))
+
+
+@functools.partial(cheap_jit, static_argnames=("kind", "strength"))
+def compiled_shift(x, kind, client, key, seed, strength):
     key = jax.random.key(key)
     return data.feature_shift(x, client, key, kind=kind, strength=strength, seed=seed)
 
@@ -56,7 +61,7 @@ def test_brightness_is_one_offset_that_depends_on_seed_and_client_alone():
 
 
 def test_levels_are_uniform_within_the_strength():
-    levels = jax.vmap(lambda k: shift(np.zeros((1, 1)), "brightness", k))(np.arange(2000))
+    levels = [shift(np.zeros_like(IMAGES), "brightness", k)[0, 0, 0, 0] for k in range(2000)]
     quartiles = np.quantile(levels, [0, 0.25, 0.5, 0.75, 1])
     np.testing.assert_allclose(quartiles, [-0.5, -0.25, 0, 0.25, 0.5], atol=0.03)
 
@@ -86,14 +91,14 @@ def test_crop_and_flip_draws_every_crop_of_the_reflected_image_and_nothing_else(
     crops = [padded[i : i + 8, j : j + 7] for i in offsets for j in offsets]
     if flip:
         crops += [crop[:, ::-1] for crop in crops]
-    augment = jax.jit(functools.partial(data.crop_and_flip, padding=padding, flip=flip))
+    augment = cheap_jit(functools.partial(data.crop_and_flip, padding=padding, flip=flip))
     drawn = np.asarray(augment(IMAGES[:1].repeat(1000, axis=0), jax.random.key(0)))
     assert {image.tobytes() for image in drawn} == {crop.tobytes() for crop in crops}
 
 
 def test_the_largest_padding_reflects_the_image_again_and_again():
     image = np.float32([[0, 1], [2, 3]])
-    augment = jax.jit(functools.partial(data.crop_and_flip, padding=1000, flip=False))
+    augment = cheap_jit(functools.partial(data.crop_and_flip, padding=1000, flip=False))
     drawn = np.asarray(augment(np.tile(image[..., None], (100, 1, 1, 1)), jax.random.key(0)))
     crops = image, image[::-1], image[:, ::-1], image[::-1, ::-1]
     assert {crop.tobytes() for crop in drawn} == {crop.tobytes() for crop in crops}
@@ -102,7 +107,7 @@ def test_the_largest_padding_reflects_the_image_again_and_again():
 @pytest.mark.parametrize(
     "transform",
     [
-        lambda x: jax.jit(data.crop_and_flip)(x, jax.random.key(1)),
+        lambda x: np.asarray(cheap_jit(data.crop_and_flip)(x, jax.random.key(1))),
         lambda x: shift(x, "noise"),
         lambda x: shift(x, "contrast"),
     ],

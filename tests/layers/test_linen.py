@@ -11,7 +11,7 @@ from normfed import linen
 from tests.layers import parity
 from tests.layers.parity import BF16, MASK, X
 from tests.ops import reference
-from tests.ops.reference import cheap_jit, close, normal, trees_close
+from tests.ops.reference import cheap_call, cheap_jit, cheap_pmap, close, normal, trees_close
 
 KEY = jax.random.key(0, impl="rbg")  # compiles much faster than the default generator
 ONLY_LINEN = [
@@ -68,7 +68,7 @@ def test_axis_name_and_index_groups_are_flaxs(name):
         layer = getattr(library, name)(**FIVE[name], axis_name="i", axis_index_groups=groups)
         return init_and_call(layer, x)
 
-    parity.assert_same(*jax.pmap(lambda x: (run(linen, x), run(nn, x)), "i")(X), X)
+    parity.assert_same(*cheap_pmap(lambda x: (run(linen, x), run(nn, x)), "i")(X), X)
 
 
 def test_saved_variables_load_in_the_other_library():
@@ -111,14 +111,14 @@ def test_a_large_offset():
 @pytest.mark.parametrize("layer", [linen.BatchNorm, linen.BatchRenorm])
 def test_evaluation_straight_after_init_is_close_to_the_input(layer):
     variables = cheap_jit(layer(False, axis_name="not mapped").init)(KEY, X)
-    close(layer(True).apply(variables, X), X)
+    close(cheap_call(layer(True).apply, variables, X), X)
 
 
 def test_masked_batch_norm_across_devices_counts_values():
     x = np.float32([[0, 9, 9], [2, 4, 6], [np.nan] * 3])[..., None]
     mask = np.array([[1, 0, 0], [1, 1, 1], [0, 0, 0]])[..., None]
     layer = linen.BatchNorm(False, momentum=0, axis_name="i")
-    y, state = jax.pmap(functools.partial(init_and_call, layer), "i")(x, mask)
+    y, state = cheap_pmap(functools.partial(init_and_call, layer), "i")(x, mask)
     trees_close(state["batch_stats"], {"mean": 3, "var": 5})
     close(np.asarray(y)[1, :, 0], np.array([-1, 1, 3]) / 5**0.5)
 
@@ -172,7 +172,7 @@ def test_batch_renorm_ramps_its_limits(ramp_steps, steps, r, d):
 
 
 def test_feature_norm():
-    close(linen.FeatureNorm().apply({}, X), reference.norm("feature", X, epsilon=1e-6))
+    close(cheap_call(linen.FeatureNorm().apply, {}, X), reference.norm("feature", X, epsilon=1e-6))
 
 
 def from_key(key, shape, dtype):

@@ -10,7 +10,7 @@ from normfed import linen, nnx
 from tests.layers import parity
 from tests.layers.parity import BF16, MASK, X
 from tests.ops import reference
-from tests.ops.reference import cheap_jit, close, normal, trees_close
+from tests.ops.reference import cheap_call, cheap_jit, cheap_pmap, close, normal, trees_close
 
 FIVE = {
     "BatchNorm": {},
@@ -63,7 +63,7 @@ def test_axis_name_and_index_groups_are_flaxs(name):
         layer = getattr(library, name)(6, **FIVE[name], **devices, rngs=rngs())
         return layer(x), values(layer)
 
-    parity.assert_same(*jax.pmap(lambda x: (run(nnx, x), run(flax_nnx, x)), "i")(X), X)
+    parity.assert_same(*cheap_pmap(lambda x: (run(nnx, x), run(flax_nnx, x)), "i")(X), X)
 
 
 def test_saved_variables_load_in_the_other_library():
@@ -140,7 +140,7 @@ def test_promote_dtype_and_metadata_are_used():
 
 
 def test_feature_norm():
-    close(nnx.FeatureNorm()(X), reference.norm("feature", X, epsilon=1e-6))
+    close(cheap_call(nnx.FeatureNorm(), X), reference.norm("feature", X, epsilon=1e-6))
 
 
 @pytest.mark.parametrize("rho", [None, 0.5])

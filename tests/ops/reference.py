@@ -8,7 +8,7 @@ from hypothesis import settings
 
 from normfed import ops
 
-# Seeded, and few: every new shape costs a compilation.
+# The examples are few, because every new shape costs a compilation, and the same in every run.
 quick = settings(max_examples=8, derandomize=True, database=None, deadline=None)
 
 close = functools.partial(np.testing.assert_allclose, rtol=2e-5, atol=2e-5, equal_nan=False)
@@ -19,9 +19,24 @@ def cheap_jit(f, **kwargs):
     return jax.jit(f, compiler_options=_cheap_options(), **kwargs)
 
 
+def cheap_pmap(f, axis_name):
+    """`jax.pmap`, compiled like `cheap_jit`."""
+
+    @functools.cache
+    def compiled(*shapes):
+        return jax.pmap(f, axis_name).lower(*shapes).compile(_cheap_options())
+
+    return lambda *args: compiled(*(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in args))(*args)
+
+
+def cheap_call(f, *args, **settings):
+    """Calls `f` as one program. An eager call would compile each of its operations alone."""
+    return cheap_jit(functools.partial(f, **settings))(*args)
+
+
 @functools.cache
 def _cheap_options():
-    options = {"xla_backend_optimization_level": 0}
+    options = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
     cheaper = {**options, "xla_cpu_use_fusion_emitters": False}
     try:
         jax.jit(lambda x: x).lower(0).compile(cheaper)

@@ -9,7 +9,16 @@ from hypothesis import strategies as st
 
 from normfed import ops
 from tests.ops import reference
-from tests.ops.reference import CENTERING, NORMS, cheap_jit, close, normal, quick, trees_close
+from tests.ops.reference import (
+    CENTERING,
+    NORMS,
+    cheap_call,
+    cheap_jit,
+    close,
+    normal,
+    quick,
+    trees_close,
+)
 
 X, SCALE, BIAS = normal(0, 3, 2, 5, 4), normal(1, 4), normal(2, 4)
 COTANGENT = normal(3, *X.shape)
@@ -81,9 +90,10 @@ def test_layer_norm_of_a_sequence_keeps_steps_apart():
 
 
 def test_batch_norm_returns_biased_moments_that_reproduce_it():
-    y, batch = ops.batch_norm(X, SCALE, BIAS, ddof=1)
+    y, batch = cheap_call(ops.batch_norm, X, SCALE, BIAS, ddof=1)
     close(batch, ([30] * 4, X.mean((0, 1, 2)), X.var((0, 1, 2))))
-    trees_close(ops.batch_norm(X, SCALE, BIAS, statistics=batch, ddof=1), (y, batch))
+    again = cheap_call(ops.batch_norm, X, SCALE, BIAS, statistics=batch, ddof=1)
+    trees_close(again, (y, batch))
 
 
 def test_gradients_pass_through_given_statistics():
@@ -119,8 +129,8 @@ def _renorm_beside_batch_norm(x, r_max, d_max, plain_scale):
 
 
 def test_feature_norm_gives_length_sqrt_d():
-    close(ops.feature_norm([[3, 4], [0, 0]]), [[0.6 * 2**0.5, 0.8 * 2**0.5], [0, 0]])
-    y = ops.feature_norm(np.moveaxis(X, -1, 1), channel_axis=1)
+    close(cheap_call(ops.feature_norm, [[3, 4], [0, 0]]), [[0.6 * 2**0.5, 0.8 * 2**0.5], [0, 0]])
+    y = cheap_call(ops.feature_norm, np.moveaxis(X, -1, 1), channel_axis=1)
     close(np.moveaxis(y, 1, -1), reference.norm("feature", X))
 
 

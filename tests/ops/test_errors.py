@@ -1,5 +1,6 @@
 """An error names the argument, its value and what would work."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -47,7 +48,7 @@ TYPE_ERRORS = {
 @pytest.mark.parametrize("message", [*VALUE_ERRORS, *TYPE_ERRORS])
 def test_message(message):
     with pytest.raises(ValueError if message in VALUE_ERRORS else TypeError, match=message):
-        (VALUE_ERRORS | TYPE_ERRORS)[message]()
+        jax.eval_shape((VALUE_ERRORS | TYPE_ERRORS)[message])  # which compiles nothing
 
 
 @pytest.mark.parametrize("batch_size", [1, 2, 8])

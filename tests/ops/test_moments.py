@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from normfed import ops
 from tests.ops import reference
-from tests.ops.reference import cheap_jit, close, normal, quick, trees_close
+from tests.ops.reference import cheap_call, cheap_jit, close, normal, quick, trees_close
 
 
 @pytest.mark.parametrize("hidden", [-10, np.nan, np.inf, 3e38])
@@ -24,8 +24,8 @@ def test_statistics_are_float32_and_of_one_shape(dtype):
 
 
 def test_an_empty_set_has_zero_moments():
-    close(ops.moments(np.ones(3), 0, mask=False), (0, 0, 0))
-    close(ops.moments(np.ones(0), 0), (0, 0, 0))
+    close(cheap_call(ops.moments, np.ones(3), axes=0, mask=False), (0, 0, 0))
+    close(cheap_call(ops.moments, np.ones(0), axes=0), (0, 0, 0))
     close(ops.pool_moments(ops.Moments([0, 0], [np.nan, 1], [np.nan, 1])), (0, 0, 0))
 
 

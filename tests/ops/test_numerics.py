@@ -12,7 +12,16 @@ from hypothesis import strategies as st
 
 from normfed import ops
 from tests.ops import reference
-from tests.ops.reference import CENTERING, NORMS, cheap_jit, close, normal, quick, trees_close
+from tests.ops.reference import (
+    CENTERING,
+    NORMS,
+    cheap_call,
+    cheap_jit,
+    close,
+    normal,
+    quick,
+    trees_close,
+)
 
 SHAPE = (4, 5, 7, 6)
 X, COTANGENT, SCALE = normal(0, *SHAPE), normal(1, *SHAPE), normal(2, 6)
@@ -154,7 +163,7 @@ def test_given_statistics_hide_masked_nans_too():
         x, mask = np.float32([[3], [np.nan]]), [[True], [False]]
         return ops.batch_norm(x, scale, statistics=statistics, mask=mask, epsilon=0)[0].sum()
 
-    statistics, scale = jax.grad(loss, (0, 1))(ops.Moments(1.0, 1.0, 4.0), 1.0)
+    statistics, scale = cheap_call(jax.grad(loss, (0, 1)), ops.Moments(1.0, 1.0, 4.0), 1.0)
     close((statistics.mean, statistics.var, scale), (-1 / 2, -1 / 8, 1))
 
 

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from normfed import ops
 from tests.ops import reference
-from tests.ops.reference import NORMS, cheap_jit, close, normal, trees_close
+from tests.ops.reference import NORMS, cheap_jit, cheap_pmap, close, normal, trees_close
 
 X, COTANGENT, SCALE = normal(0, 4, 3, 5, 4), normal(1, 4, 3, 5, 4), normal(2, 4)
 # Three, one, no and two valid examples on the four devices.
@@ -49,6 +49,7 @@ def scan(f, axis_name):
     return cheap_jit(lambda *args: jax.lax.map(lambda a: f(*a), args))
 
 
+@jax.jit  # so that all the transformations share one trace of it
 @jax.value_and_grad
 def through_the_ops(x, mask):
     # Batch, layer and instance norm differ from these only in their axes.
@@ -63,13 +64,13 @@ def one_by_one():
     return x, jax.tree.map(lambda *slices: np.stack(slices), *results)
 
 
-@pytest.mark.parametrize("transform", [vmap, scan, jax.pmap, shard_map])
+@pytest.mark.parametrize("transform", [vmap, scan, cheap_pmap, shard_map])
 def test_the_ops_map_forward_and_backward(transform, one_by_one):
     x, expected = one_by_one
     trees_close(transform(through_the_ops, "i")(x, MASK), expected)
 
 
-@pytest.mark.parametrize("transform", [vmap, jax.pmap, shard_map])
+@pytest.mark.parametrize("transform", [vmap, cheap_pmap, shard_map])
 def test_devices_weigh_as_much_as_they_have_values(transform):
     x = np.float32([[0, 9, 9], [2, 4, 6], [np.nan] * 3, [np.inf] * 3])
     mask = np.array([[1, 0, 0], [1, 1, 1], [0, 0, 0], [0, 0, 0]])
@@ -81,7 +82,7 @@ def test_devices_weigh_as_much_as_they_have_values(transform):
 @pytest.mark.parametrize(
     ("transform", "axis_name", "masked"),
     [
-        (jax.pmap, "i", True),
+        (cheap_pmap, "i", True),
         (shard_map, "i", True),
         (shard_map, "i", False),
         (None, ["i", "j"], True),
@@ -95,7 +96,7 @@ def test_batch_norm_across_devices_is_batch_norm_of_the_union(transform, axis_na
 
     args = (X + np.float32(1e4), MASK, COTANGENT)
     if transform is None:
-        joint = jax.pmap(jax.vmap(run, axis_name="j"), "i")
+        joint = cheap_pmap(jax.vmap(run, axis_name="j"), "i")
         y, dx = joint(*(a.reshape(2, 2, *a.shape[1:]) for a in args))
     else:
         y, dx = transform(run, "i")(*args)
@@ -143,6 +144,7 @@ def test_export_with_symbolic_sizes():
     close(cheap_jit(exported.call)(X), reference.norm("group", X))
 
 
+@pytest.mark.slow
 def test_importing_is_light_and_starts_no_backend():
     code = """
 import sys, jax, normfed.ops

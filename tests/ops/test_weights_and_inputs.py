@@ -6,7 +6,7 @@ import pytest
 
 from normfed import ops
 from tests.ops import reference
-from tests.ops.reference import cheap_jit, close, normal
+from tests.ops.reference import cheap_call, cheap_jit, close, normal
 
 KERNEL, GAIN = 0.02 * normal(0, 3, 3, 2, 4) + 1, normal(1, 4)
 
@@ -22,13 +22,14 @@ def test_fedwon_form():
 @pytest.mark.parametrize("ddof", [0, 1])
 def test_fedws_form_with_outputs_first(ddof):
     kernel = np.moveaxis(KERNEL - 1, -1, 0) / 100  # too small for FedWon's floor
-    result = np.asarray(ops.weight_standardization(kernel, rho=0.001, channel_axis=0, ddof=ddof))
+    settings = {"rho": 0.001, "channel_axis": 0, "ddof": ddof}
+    result = np.asarray(cheap_call(ops.weight_standardization, kernel, **settings))
     close(result.mean((1, 2, 3)), 0, atol=1e-9)
     close(result.std((1, 2, 3), ddof=ddof), 0.001, atol=0)
 
 
 def test_masked_weights_are_not_part_of_the_fan_in():
-    result = ops.weight_standardization([[1], [3], [np.nan]], mask=[[1], [1], [0]])
+    result = cheap_call(ops.weight_standardization, [[1], [3], [np.nan]], mask=[[1], [1], [0]])
     close(result, [[-(0.5**0.5)], [0.5**0.5], [0]])
 
 
