@@ -2,7 +2,8 @@
 
     python results/page.py
 
-A table stands between `<!-- NAME -->` and `<!-- end -->`, in that page or the README.
+The text between `<!-- NAME -->` and `<!-- end -->`, in that page and in the README, is replaced by
+the table that the function NAME returns.
 """
 
 import re
@@ -11,8 +12,11 @@ from typing import Any
 
 import pandas as pd
 from matplotlib.ticker import MultipleLocator
+from tabulate import DataRow, Line, TableFormat, tabulate
 
-from normfed.report import _colours, _style
+from normfed.plotting.colours import NORM_COLOURS
+from normfed.plotting.sheet import Sheet
+from normfed.plotting.style import styled
 
 HERE = Path(__file__).parent
 PAGES = [HERE.parent / "docs/results.md", HERE.parent / "README.md"]
@@ -42,9 +46,13 @@ POLICIES = [
 ]
 OTHER_NORMS = ["layer", "none", "feature", "fedwon", "fedws"]
 
+# Markdown without padding, like the docs' other tables. Labels align left and numbers right.
+_ROW = DataRow("| ", " | ", " |")
+MARKDOWN = TableFormat(None, Line("|---|", "", "--:|", ""), None, None, _ROW, _ROW, 0, None)
+
 
 def read(summary: str) -> pd.DataFrame:
-    """With each run named by its value of the swept field."""
+    """Reads a summary, and names each run by its value of the swept field."""
     table = pd.read_csv(HERE / f"{summary}.csv")
     return table.assign(run=table["run"].str.split("=").str[-1])
 
@@ -55,7 +63,7 @@ def read_policies(suffix: str = "") -> pd.DataFrame:
 
 
 def curves(table: pd.DataFrame, metric: str = ACCURACY) -> pd.DataFrame:
-    """Percent by round, with a column for each run."""
+    """Returns a metric in percent, with a row for each round and a column for each run."""
     return 100 * table.pivot(index="round", columns="run", values=metric)
 
 
@@ -65,35 +73,34 @@ def rounds_to(percent: float, curve: pd.Series) -> str:
 
 
 def smoothed(curve: pd.Series) -> pd.Series:
-    """Means of five evaluations, as one alone depends on the classes of its cohort."""
+    """Averages five evaluations, since a single one depends on the classes of its cohort."""
     return curve.dropna().rolling(5, center=True).mean()
 
 
 def score(curve: pd.Series) -> str:
-    """The mean and the deviation of the last ten evaluations."""
+    """Returns the mean and the standard deviation of the last ten evaluations."""
     last = curve.dropna().tail(10)
     return f"{last.mean():z.1f} ± {last.std():.1f}"
 
 
-def lead(curve: pd.Series, baseline: pd.Series) -> str:
-    """The score of the differences, in the last rounds that both runs have."""
+def paired_difference(curve: pd.Series, baseline: pd.Series) -> str:
+    """Returns the score of `curve - baseline`, over the last ten evaluations that both have."""
     return "" if curve.name == baseline.name else score(curve - baseline)
 
 
-def trained(curve: pd.Series) -> str:
+def rounds_trained(curve: pd.Series) -> str:
     return f"{curve.last_valid_index():,}"
 
 
 def row_name(run: str) -> str:
-    """A config value as code, and any remark after its comma as text."""
+    """Formats a config value as code, and any remark after a comma as text."""
     value, comma, remark = run.partition(",")
     return f"`{value}`{comma}{remark}"
 
 
 def markdown(header: list[str], rows: list[list[str]]) -> str:
-    rule = "|---|" + "--:|" * (len(header) - 1)
-    first, *rest = ("| " + " | ".join(row) + " |" for row in [header, *rows])
-    return "\n".join([first, rule, *rest])
+    header, *rows = ([text.replace("|", r"\|") for text in row] for row in [header, *rows])
+    return tabulate(rows, header, MARKDOWN, stralign=None, disable_numparse=True)
 
 
 def mcmahan() -> str:
@@ -115,13 +122,6 @@ def niid_bench() -> str:
     return markdown(["Partition", "Published", "Last round", "Best round", "Last ten"], rows)
 
 
-def pytorch() -> str:
-    means = curves(read("cnn")).loc[110:200].mean()
-    independent = {"layer": "40.8", "none": "36.2", "batch": "32.5"}
-    rows = [[f"`{norm}`", theirs, f"{means[norm]:.1f}"] for norm, theirs in independent.items()]
-    return markdown(["Norm", "PyTorch, two seeds", "normfed"], rows)
-
-
 def cnn_curves() -> pd.DataFrame:
     table = read("cnn")
     runs = curves(table)[list(PUBLISHED)]
@@ -133,7 +133,7 @@ def cnn() -> str:
     runs = cnn_curves()
     rows = []
     for name, curve in runs.items():
-        figures = [trained(curve), score(curve), lead(curve, runs["layer"])]
+        figures = [rounds_trained(curve), score(curve), paired_difference(curve, runs["layer"])]
         reached = rounds_to(40, smoothed(curve))
         rows.append([row_name(name), PUBLISHED[name.split(",")[0]], *figures, reached])
     header = ["Norm", "Published", "Rounds", "normfed", "Lead over `layer`", "Rounds to 40%"]
@@ -141,13 +141,17 @@ def cnn() -> str:
 
 
 def _scores(kind: str, table: pd.DataFrame, names: list[str]) -> str:
-    """The first of `names` is the baseline."""
+    """Compares the runs `names` with the first of them."""
     validation = curves(table, "validation/accuracy")
     test, own_classes = curves(table), curves(table, "clients/accuracy_mean")
     rows = []
     for name in names:
         curve = validation[name]
-        figures = [trained(curve), score(curve), lead(curve, validation[names[0]])]
+        figures = [
+            rounds_trained(curve),
+            score(curve),
+            paired_difference(curve, validation[names[0]]),
+        ]
         rows.append([row_name(name), *figures, score(test[name]), score(own_classes[name])])
     header = [kind, "Rounds", "Validation", f"Lead over `{names[0]}`", "Test"]
     return markdown([*header, "Test, each client's own classes"], rows)
@@ -175,14 +179,14 @@ def causes() -> str:
             run["gradient_cosine"][["conv1", "conv2", "dense1"]].abs().max(),
             run["least_weight_share"].min(),
         ]
-        cells = ["" if pd.isna(x) else f"{x:.3f}" for x in figures]
-        rows.append([row_name(name), f"{run['round'].max():,}", *cells])
-    header = ["Statistics gap", "Own-data shift", "Probe shift", "Cosine", "Least share"]
+        texts = ["" if pd.isna(x) else f"{x:.3f}" for x in figures]
+        rows.append([row_name(name), f"{run['round'].max():,}", *texts])
+    header = ["Statistics gap", "Own-data shift", "Probe shift", "Cosine", "Smallest share"]
     return markdown(["Run", "Round", *header], rows)
 
 
 def fill(page: str) -> str:
-    tables = (mcmahan, niid_bench, pytorch, cnn, policies, other_norms, causes)
+    tables = (mcmahan, niid_bench, cnn, policies, other_norms, causes)
     by_name = {table.__name__: table for table in tables}
     return re.sub(
         r"(?s)<!-- (\w+) -->.*?<!-- end -->",
@@ -192,8 +196,8 @@ def fill(page: str) -> str:
 
 
 def draw(name: str, title: str, runs: pd.DataFrame, styles: dict[str, dict[str, Any]]) -> None:
-    with _style.styled():
-        sheet = _style.Sheet(1, 1, styles, (7.5, 3.8))
+    with styled():
+        sheet = Sheet(1, 1, styles, (7.5, 3.8))
         axes = sheet.panel(
             f"{title}\nJPEG re-encoded CIFAR-10, one seed; means of five evaluations",
             "round",
@@ -206,13 +210,13 @@ def draw(name: str, title: str, runs: pd.DataFrame, styles: dict[str, dict[str, 
 
 
 def draw_norms() -> None:
-    styles: dict[str, dict[str, Any]] = {n: {"color": _colours.colour(n)} for n in PUBLISHED}
+    styles: dict[str, dict[str, Any]] = {n: {"color": NORM_COLOURS[n]} for n in PUBLISHED}
     styles["batch, test-batch statistics"] = styles["batch"] | {"linestyle": "--"}
     draw("cnn", "Six norms in the CNN of Du et al.", cnn_curves(), styles)
 
 
 def draw_policies() -> None:
-    # A colour stands for a norm, so the policies differ in their marks.
+    # A colour stands for a norm, so the policies are told apart by their markers.
     marks = {
         "average": "",
         "recompute": "x",
@@ -221,9 +225,9 @@ def draw_policies() -> None:
         "shared": "v",
         "hybrid": "s",
     }
-    styles: dict[str, dict[str, Any]] = {"layer": {"color": _colours.colour("layer")}}
+    styles: dict[str, dict[str, Any]] = {"layer": {"color": NORM_COLOURS["layer"]}}
     for policy, mark in marks.items():
-        styles[policy] = {"color": _colours.colour("batch"), "marker": mark, "markevery": 3}
+        styles[policy] = {"color": NORM_COLOURS["batch"], "marker": mark, "markevery": 3}
     styles[FAST_HYBRID] = styles["hybrid"] | {"linestyle": "--"}
     runs = curves(read_policies()).assign(layer=curves(read("other_norms"))["layer"])
     draw("policies", "Batch norm's policies, beside layer norm", runs, styles)

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Trains one experiment of docs/results.md, and writes its summary to results/NAME.csv:
 #   results/run.sh NAME [more flags, such as --config.data.name=PATH]
-# The same command again continues it, and with a larger --config.rounds lengthens it.
+# Repeating the command resumes the experiment. A larger --config.rounds extends it.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

@@ -2,8 +2,8 @@
 
     python results/summarize.py WORKDIR OUT.csv
 
-The accuracies go to OUT.csv, and any diagnostics to OUT_layers.csv. Runs that the workdir lacks
-keep their rows, so an experiment can be spread over machines.
+The accuracies go to OUT.csv, and any diagnostics to OUT_layers.csv. Rows of runs that are not in
+the workdir are kept, so an experiment can be spread over several machines.
 """
 
 import sys
@@ -33,7 +33,7 @@ def accuracies(metrics: pd.DataFrame) -> pd.DataFrame:
 
 
 def layers(diagnostics: pd.DataFrame) -> pd.DataFrame:
-    """The cohort's means in each costly round, and the smallest weight share up to that round."""
+    """Returns the cohort's means of the costly diagnostics, and the smallest share until then."""
     groups = diagnostics.groupby(["run", "round", "layer"], observed=True)
     means = groups[diagnostics.columns.intersection(COSTLY)].mean().dropna(how="all")
     least = groups["weight_share"].min().groupby(["run", "layer"], observed=True).cummin()
@@ -41,7 +41,7 @@ def layers(diagnostics: pd.DataFrame) -> pd.DataFrame:
 
 
 def update(path: Path, table: pd.DataFrame) -> None:
-    """Writes these runs, in place of any earlier rows of theirs."""
+    """Writes the runs in `table` to the file, replacing any earlier rows of the same runs."""
     if path.exists():
         earlier = pd.read_csv(path)
         table = pd.concat([earlier[~earlier["run"].isin(table["run"])], table])

@@ -19,14 +19,19 @@ def test_a_score_takes_the_last_ten_evaluations_that_a_run_has():
     assert page.score(curve) == "43.0 ± 3.2"  # the root of 10 * 9 / 9
 
 
-def test_a_lead_compares_the_same_rounds_when_one_run_is_longer():
+def test_a_paired_difference_compares_the_same_rounds_when_one_run_is_longer():
     runs = pd.DataFrame({"long": [30.0, 40.0, 90.0], "short": [31.0, 43.0, None]})
-    assert page.lead(runs["short"], runs["long"]) == "2.0 ± 1.4"  # of 1 and 3
-    assert page.lead(runs["long"], runs["short"]) == "-2.0 ± 1.4"
+    assert page.paired_difference(runs["short"], runs["long"]) == "2.0 ± 1.4"  # of 1 and 3
+    assert page.paired_difference(runs["long"], runs["short"]) == "-2.0 ± 1.4"
 
 
 def test_a_score_that_rounds_to_zero_has_no_sign():
     assert page.score(pd.Series([-0.04, -0.04])) == "0.0 ± 0.0"
+
+
+def test_markdown_keeps_text_as_it_is():
+    lines = page.markdown(["a|b", "Rate"], [["007", "0.100"], ["1e3", ""]]).splitlines()
+    assert lines == [r"| a\|b | Rate |", "|---|--:|", "| 007 | 0.100 |", "| 1e3 |  |"]
 
 
 def test_rounds_to_a_target():

@@ -1,5 +1,5 @@
 """Small experiments on why normalization helps or fails. See `docs/studies.md`."""
 
-from normfed.studies._run import run
+from normfed.studies.runner import run
 
 __all__ = ["run"]

@@ -9,8 +9,11 @@ import numpy as np
 import pytest
 
 from normfed import models, report
-from normfed.report import _cells, _colours, _figures, _lines, _runs, _scores, _style
-from tests.report.workdirs import write_diagnostics, write_run
+from normfed.plotting.colours import GREY, NORM_COLOURS
+from normfed.plotting.style import styled
+from normfed.report import figures, grouping, lines, scores
+from normfed.workdir.runs import find_runs
+from tests.report.workdirs import format_2, write_diagnostics, write_run
 
 NAME = r"<script>$\frac$ & 数"  # markup, broken mathtext, and a glyph that the font lacks
 
@@ -34,8 +37,8 @@ def built(tmp_path_factory):
 
 
 def test_the_files(built):
-    figures = ["accuracy", "weights", "orthogonality", "partition"]
-    expected = {f"{name}.{kind}" for name in figures for kind in ("png", "pdf")} | {"mine.png"}
+    names = ["accuracy", "weights", "orthogonality", "partition"]
+    expected = {f"{name}.{kind}" for name in names for kind in ("png", "pdf")} | {"mine.png"}
     assert {path.name for path in (built / "figures").iterdir()} == expected
     assert (built / "figures" / "accuracy.pdf").read_bytes().startswith(b"%PDF")
     assert "rounds to 30" in (built / "table.tex").read_text()
@@ -54,7 +57,7 @@ def test_the_page_says_what_went_wrong_and_where_the_lemma_fails(built):
     page = html.unescape((built / "report.html").read_text())
     assert "diverged in round 2 on client 3" in page
     assert "unfinished, at round 0 of 4" in page
-    assert f"{NAME} (not scale-invariant); conv (the update is not plain SGD)" in page
+    assert f"{NAME} (not known to be scale-invariant); conv (the update is not plain SGD)" in page
 
 
 def test_a_run_without_any_round_has_a_page(tmp_path):
@@ -65,11 +68,9 @@ def test_a_run_without_any_round_has_a_page(tmp_path):
 def test_the_curve_is_the_mean_and_the_band_the_range(tmp_path):
     for seed, curve in enumerate([[0.1, 0.2], [0.3, 0.8]]):
         write_run(tmp_path / str(seed), curve, {"seed": seed})
-    table = _scores.tabulate(_cells.group(_runs.find_runs(tmp_path)))
-    with _style.styled():
-        (axes,) = next(_figures.draw(table, {})).sheet.figure.axes
+    (axes,) = accuracy_sheet(tmp_path).figure.axes
     np.testing.assert_allclose(axes.lines[0].get_xydata(), [[1, 20], [2, 50]])
-    assert axes.lines[0].get_color() == _colours.COLOURS["layer"]
+    assert axes.lines[0].get_color() == NORM_COLOURS["layer"]
     assert set(axes.collections[0].get_paths()[0].vertices[:, 1].round()) == {10, 20, 30, 80}
 
 
@@ -78,8 +79,8 @@ def test_lines_in_a_panel_never_look_alike(tmp_path, settings, norms):
     for i in range(settings):
         for norm in list(models.NORMS)[:norms]:
             write_run(tmp_path / f"{norm}{i}", fields={"model.norm": norm, "rounds": i})
-    facets = _lines.facets(_cells.group(_runs.find_runs(tmp_path)), most=3)
-    looks = [{(cell.norm, marker) for cell, marker in facet.markers.items()} for facet in facets]
+    facets = lines.facets(grouping.group_seeds(find_runs(tmp_path)), most=3)
+    looks = [{(group.norm, marker) for group, marker in facet.markers.items()} for facet in facets]
     assert len(facets) <= 3 and sum(map(len, looks)) == settings * norms
 
 
@@ -88,13 +89,65 @@ def test_a_setting_too_long_for_a_title_is_in_the_legend(tmp_path):
         for norm in ("none", "layer", "group"):
             fields = {"model.norm": norm, "data.name": f"{i}{'x' * 40}"}
             write_run(tmp_path / f"{norm}{i}", fields=fields)
-    facets = _lines.facets(_cells.group(_runs.find_runs(tmp_path)), most=3)
+    facets = lines.facets(grouping.group_seeds(find_runs(tmp_path)), most=3)
     assert [facet.title for facet in facets] == ["setting 1", "setting 2"]
-    assert f"setting 2: data.name=2{'x' * 40}" in _lines.legend(facets)
+    assert f"setting 2: data.name=2{'x' * 40}" in lines.legend(facets)
 
 
-def test_every_norm_has_its_own_colour():
-    assert len({_colours.COLOURS[norm] for norm in models.NORMS}) == len(models.NORMS)
+def accuracy_sheet(folder):
+    with styled():
+        return next(
+            figures.draw(scores.make_table(grouping.group_seeds(find_runs(folder))), {})
+        ).sheet
+
+
+def test_norms_from_plug_ins_have_their_own_colours_in_figures_and_tables(tmp_path):
+    for norm in "layer", "mine", "yours":
+        write_run(tmp_path / norm, fields={"model.norm": norm})
+    sheet = accuracy_sheet(tmp_path)
+    _, mine, yours = drawn = [line.get_color() for line in sheet.figure.axes[0].lines[:3]]
+    assert len({mine, yours} - {GREY, *NORM_COLOURS.values()}) == 2
+    assert [sheet.legend[norm]["color"] for norm in ("layer", "mine", "yours")] == drawn
+    report.build(tmp_path, tmp_path)
+    page = (tmp_path / "report.html").read_text()
+    assert f'{mine}"></i>mine' in page and f'{yours}"></i>yours' in page
+
+
+@pytest.mark.parametrize("status", ["finished", "unfinished"])
+@pytest.mark.parametrize("settings", [1, 2])
+def test_a_single_test_batch_score_does_not_look_like_the_real_one(tmp_path, status, settings):
+    for i in range(settings):
+        fields = {"model.norm": "batch", "client.epochs": i + 1}
+        extra = {"test/accuracy_batch_statistics": 0.75}
+        write_run(tmp_path / str(i), [0.25], fields, status, extra)
+    sheet = accuracy_sheet(tmp_path)
+
+    def look(line):
+        return line.get_markerfacecolor() == "none", line.get_markersize()
+
+    def looks_at(percent):
+        points = [line for line in sheet.figure.axes[0].lines if line.get_marker() in ("o", "s")]
+        return {look(line) for line in points if list(line.get_ydata()) == [percent]}
+
+    (real,), (test_batch,) = looks_at(25), looks_at(75)
+    assert not real[0] and test_batch[0]  # filled and hollow
+    assert test_batch[1] > 1.5 * real[1]  # so that neither hides the other at the same score
+    keys = dict(zip(sheet.legend, sheet.figure.legends[0].get_lines(), strict=True))
+    for label, drawn in ("inference mode", real), ("test-batch statistics", test_batch):
+        assert keys[label].get_marker() == "o" and look(keys[label]) == drawn
+
+
+def test_the_legend_shows_no_marker_that_the_curves_lack(tmp_path):
+    write_run(tmp_path / "a", [0.25] * 20, extra={"test/accuracy_batch_statistics": 0.75})
+    assert accuracy_sheet(tmp_path).legend["test-batch statistics"]["marker"] == ""
+
+
+def test_a_method_without_a_global_model_is_explained_without_naming_others(tmp_path):
+    fields, record = {"statistics.policy": "mine"}, format_2(has_global_model=False)
+    report.build(write_run(tmp_path / "a", fields=fields, record=record), tmp_path)
+    page = re.sub(r'"data:[^"]*"', "", (tmp_path / "report.html").read_text())
+    assert "50.00†" in page and "have no global model" in page
+    assert not re.search(r"\b(local|fedbn)\b", page)
 
 
 def test_the_users_matplotlib_settings_neither_matter_nor_change(tmp_path):

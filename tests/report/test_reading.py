@@ -5,7 +5,8 @@ import pytest
 
 from normfed import report
 from normfed.errors import InputError
-from normfed.report import _diagnostics, _runs
+from normfed.report import diagnostics
+from normfed.workdir.runs import find_runs
 from tests.report.workdirs import write_diagnostics, write_run
 
 
@@ -35,7 +36,7 @@ def test_each_run_is_found_once(tmp_path):
     write_run(tmp_path / "a")
     (tmp_path / "loop").symlink_to(tmp_path)
     (tmp_path / "config.json").write_text("another program's")
-    assert [run.name for run in _runs.find_runs([tmp_path, str(tmp_path / "a")])] == ["a"]
+    assert [run.name for run in find_runs([tmp_path, str(tmp_path / "a")])] == ["a"]
 
 
 def test_what_cannot_be_read_is_named_in_one_line(tmp_path):
@@ -57,18 +58,18 @@ def test_what_cannot_be_read_is_named_in_one_line(tmp_path):
     fails([run], "Upgrade")
 
 
-def test_the_summary_by_hand(tmp_path):
+def test_the_cohort_means_by_hand(tmp_path):
     run = write_run(tmp_path / "a")
     columns = "layer", "client", "examples", "weight_norm", "weight_share", "gradient_cosine"
     rows = [
         ("z", 0, 10, 1.0, 0.5, 0.5),
-        ("z", 1, 30, 3.0, 0.5, -0.5),  # due 3/4, so it has 2/3 of that
+        ("z", 1, 30, 3.0, 0.5, -0.5),  # 3/4 of the examples, so a relative share of 2/3
         ("a", 0, 10, 4.0, 0.25, 0.0),
         ("a", 1, 30, 4.0, 0.75, 0.0),
     ]
     rows = [dict(zip(columns, row, strict=True), round=1) for row in rows]
     write_diagnostics(run, [*rows, {"round": 1, "layer": "norm", "statistics_mean_gap": 0.3}])
-    by_round, by_layer, _ = _diagnostics.summarize(*_runs.find_runs(run))
+    by_round, by_layer, _ = diagnostics.cohort_means(*find_runs(run))
     assert list(by_layer.index) == ["z", "a"]  # the model's order
     assert list(by_layer.weight_norm) == [2, 4]
     assert list(by_layer.gradient_cosine) == [0.5, 0]
@@ -81,6 +82,6 @@ def test_a_long_run_is_thinned_but_keeps_its_costly_rounds(tmp_path):
     row = {"layer": "a", "client": 0, "examples": 1, "weight_norm": 1.0}
     shifts = {i: None if i % 17 else 1.0 for i in range(1, 1004)}
     write_diagnostics(run, [row | {"round": i, "shift": each} for i, each in shifts.items()])
-    by_round = _diagnostics.summarize(*_runs.find_runs(run)).by_round
+    by_round = diagnostics.cohort_means(*find_runs(run)).by_round
     assert len(by_round) <= 102 and {1, 1003} <= set(by_round.index)
     assert by_round["shift"].count() >= 25

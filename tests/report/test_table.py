@@ -5,21 +5,22 @@ import pytest
 
 from normfed import report
 from normfed.errors import InputError
-from normfed.report import _cells, _formats, _runs, _scores, _wording
-from tests.report.workdirs import write_run
+from normfed.report import formats, grouping, scores, wording
+from normfed.workdir.runs import find_runs
+from tests.report.workdirs import format_2, write_run
 
 DIVERGED = {"state": "diverged", "round": 7, "client": 3}
 
 
-def tabulate(folder, target=None):
-    return _scores.tabulate(_cells.group(_runs.find_runs(folder)), target)
+def make_table(folder, target=None):
+    return scores.make_table(grouping.group_seeds(find_runs(folder)), target)
 
 
 def csv(folder, target=None):
-    return pd.read_csv(io.StringIO(_formats.as_csv(tabulate(folder, target))))
+    return pd.read_csv(io.StringIO(formats.as_csv(make_table(folder, target))))
 
 
-def test_seeds_form_one_cell_with_their_mean_and_deviation(tmp_path):
+def test_seeds_form_one_row_with_their_mean_and_deviation(tmp_path):
     for seed, curve in enumerate([[0.1, 0.6, 0.5], [0.1, 0.2, 0.6], [0.6, 0.6, 0.7]]):
         write_run(tmp_path / str(seed), curve, {"seed": seed})
     (row,) = csv(tmp_path, target=0.6).itertuples()
@@ -52,7 +53,7 @@ def test_every_field_that_differs_is_named(tmp_path):
     for i, (rate, centralized) in enumerate([(10, False), (9, False), (9, True)]):
         fields = {"client.learning_rate": rate, "partition.centralized": centralized}
         write_run(tmp_path / str(i), fields=fields)
-    assert [cell.label for cell in tabulate(tmp_path).cells] == [
+    assert [group.label for group in make_table(tmp_path).groups] == [
         "layer, client.learning_rate=9, partition.centralized=False",
         "layer, client.learning_rate=9, partition.centralized=True",
         "layer, client.learning_rate=10, partition.centralized=False",
@@ -75,7 +76,97 @@ def test_every_field_that_differs_is_named(tmp_path):
 def test_runs_with_one_config_are_still_told_apart(tmp_path, first, second, labels):
     write_run(tmp_path / "a", **first)
     write_run(tmp_path / "b", **second)
-    assert [cell.label for cell in tabulate(tmp_path).cells] == labels
+    assert [group.label for group in make_table(tmp_path).groups] == labels
+
+
+@pytest.mark.parametrize(
+    "name, default, other, defaults",
+    [
+        ("client.weight_decay", 0.0, 0.1, {}),
+        ("statistics.slow_momentum", 0.9, 0.5, {"statistics.slow_momentum": 0.9}),
+    ],
+)
+def test_a_seed_from_before_a_field_existed_joins_those_with_its_default(
+    tmp_path, name, default, other, defaults
+):
+    write_run(tmp_path / "old", [0.2])
+    write_run(tmp_path / "new", [0.4], {"seed": 1, name: default}, record=format_2(defaults))
+    (row,) = csv(tmp_path).itertuples()
+    assert (row.seeds, row.accuracy) == (2, pytest.approx(0.3))
+    write_run(tmp_path / "other", [0.9], {"seed": 2, name: other}, record=format_2(defaults))
+    assert csv(tmp_path).set_index(name)["runs"].to_dict() == {default: "old; new", other: "other"}
+
+
+def code(**changes):
+    same = {"software": "s", "model": "m", "methods": "p", "shapes": "x", "outputs": [1.0, 2.0]}
+    return same | changes
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize(
+    "edit", [{"model": "edited"}, {"methods": "edited"}, {"software": "new", "outputs": [2.0, 1.0]}]
+)
+def test_runs_with_different_code_are_neither_seeds_nor_repeats(tmp_path, edit, seed):
+    write_run(tmp_path / "a", record=format_2(), code=code())
+    write_run(tmp_path / "b", fields={"seed": seed}, record=format_2(), code=code(**edit))
+    labels = [group.label for group in make_table(tmp_path).groups]
+    assert labels == ["layer, code=1", "layer, code=2"]
+
+
+def test_the_same_code_under_newer_software_is_another_seed(tmp_path):
+    write_run(tmp_path / "a", model="A()")  # format 1 recorded no code
+    for seed, each in enumerate([code(), code(software="new", model="traced anew")], 1):
+        fields = {"seed": seed}
+        write_run(tmp_path / str(seed), fields=fields, record=format_2(), model="A()", code=each)
+    assert list(csv(tmp_path).seeds) == [3]
+
+
+def test_a_run_without_recorded_code_does_not_join_two_that_differ(tmp_path):
+    write_run(tmp_path / "a", model="A()")
+    for seed, name in enumerate("bcd", 1):
+        each = code(model="edited" if name == "c" else "m")
+        write_run(tmp_path / name, fields={"seed": seed}, record=format_2(), model="A()", code=each)
+    assert list(csv(tmp_path).runs) == ["a", "b; d", "c"]
+
+
+@pytest.mark.parametrize("depends, runs", [(True, ["a", "b"]), (False, ["a; b"])])
+def test_the_planned_rounds_part_runs_only_if_training_depends_on_them(tmp_path, depends, runs):
+    for seed, name in enumerate("ab"):
+        record = format_2(planned_rounds=2 + seed, depends_on_planned_rounds=depends)
+        write_run(tmp_path / name, fields={"seed": seed}, record=record)
+    assert list(csv(tmp_path).runs) == runs
+
+
+def test_traits_decide_the_marks_and_columns_whatever_the_methods_are_called(tmp_path):
+    mine = format_2(has_global_model=False, tests_with_batch_statistics=True)
+    write_run(tmp_path / "a", [0.9], {"model.norm": "mine"}, record=mine)
+    write_run(tmp_path / "b", [0.4], {"model.norm": "yours"}, record=format_2())
+    write_run(tmp_path / "c", [0.2], {"model.norm": "batch_fixed"})  # format 1 has no traits
+    columns, rows = wording.overview(make_table(tmp_path))
+    test_batch = "test-batch statistics"
+    assert columns == [("batch_fixed", test_batch), ("mine", test_batch), ("yours", "")]
+    entries = [(entry.accuracy, entry.best) for entry in rows["mlp"]]
+    assert entries == [("20.00", False), ("90.00†", False), ("40.00", True)]
+
+
+def test_own_models_stand_under_the_statistics_that_each_is_tested_with(tmp_path):
+    write_run(tmp_path / "a", [0.1], record=format_2(), model="A()")
+    write_run(tmp_path / "b", [0.2], record=format_2(tests_with_batch_statistics=True), model="B()")
+    columns, rows = wording.overview(make_table(tmp_path))
+    assert [name for _, name in columns] == ["running statistics", "test-batch statistics"]
+    texts = [[entry.accuracy for entry in row] for row in rows.values()]
+    assert texts == [["10.00", "-"], ["", "20.00"]]
+
+
+def test_the_terminal_table_keeps_its_digits_and_aligns_wide_letters(tmp_path):
+    write_run(tmp_path / "a", [0.5], {"model.norm": "1e3"})
+    write_run(tmp_path / "b", [0.1], {"model.norm": "数据数据"})  # each letter takes two columns
+    assert report.format_table(tmp_path, target=0.5).splitlines()[:4] == [
+        "          Global model",
+        "norm      test accuracy    rounds to 50%    seeds",
+        "1e3       50.00            1                1",
+        "数据数据  10.00            not reached      1",
+    ]
 
 
 def test_only_finished_runs_count_once_there_is_one(tmp_path):
@@ -85,7 +176,7 @@ def test_only_finished_runs_count_once_there_is_one(tmp_path):
     write_run(tmp_path / "d", [0.9], {"model.norm": "none"}, status=DIVERGED)
     write_run(tmp_path / "e", [0.4], {"model.norm": "group"}, status="unfinished")
     write_run(tmp_path / "f", None, {"model.norm": "rms"}, status=None)
-    none, layer, group, rms = _wording.details(tabulate(tmp_path)).rows.values()
+    none, layer, group, rms = wording.details(make_table(tmp_path)).rows.values()
     assert layer[0] == "80.00*" and group[0] == "40.00*"
     assert layer[-1] == "1 finished, 1 unfinished (round 2), 1 diverged (round 7)"
     assert (none[0], rms[0]) == ("diverged", "unfinished")
@@ -97,8 +188,8 @@ def test_only_real_global_models_are_ranked(tmp_path):
     write_run(tmp_path / "a", [0.3], {"model.norm": "batch"}, extra=extra)
     write_run(tmp_path / "b", [0.6])
     write_run(tmp_path / "c", [0.7], fedbn, extra=extra)
-    table = tabulate(tmp_path)
-    columns, rows = _wording.overview(table)
+    table = make_table(tmp_path)
+    columns, rows = wording.overview(table)
     assert columns == [
         ("batch", "running statistics"),
         ("batch", "test-batch statistics"),
@@ -108,16 +199,16 @@ def test_only_real_global_models_are_ranked(tmp_path):
         [("30.00", False), ("90.00", False), ("60.00", True)],
         [("70.00†", False), ("90.00†", False), ("", False)],
     ]
-    assert "layer, statistics.policy=average (60.00%)" in _wording.headline(table)
+    assert "layer, statistics.policy=average (60.00%)" in wording.headline(table)
     assert list(csv(tmp_path).has_global_model) == [True, True, False]
-    assert r"\textbf{60.00}" in _formats.as_latex(table)
+    assert r"\textbf{60.00}" in formats.as_latex(table)
 
 
-def test_a_lead_within_the_noise_is_called_so(tmp_path):
-    for norm, scores in {"layer": (0.6, 0.8), "group": (0.6, 0.7), "none": (0.1, 0.2)}.items():
-        for seed, score in enumerate(scores):
+def test_a_difference_within_the_noise_is_called_so(tmp_path):
+    for norm, accuracies in {"layer": (0.6, 0.8), "group": (0.6, 0.7), "none": (0.1, 0.2)}.items():
+        for seed, score in enumerate(accuracies):
             write_run(tmp_path / f"{norm}{seed}", [score], {"model.norm": norm, "seed": seed})
-    assert _wording.headline(tabulate(tmp_path)).endswith("over seeds: group.")
+    assert wording.headline(make_table(tmp_path)).endswith("over seeds: group.")
 
 
 def test_names_stay_text(tmp_path):
@@ -125,5 +216,5 @@ def test_names_stay_text(tmp_path):
     write_run(tmp_path / "b", fields={"data.name": r"\input{x}_50%&$"})
     row = csv(tmp_path).iloc[0]
     assert (row["runs"], row["data.name"]) == ("'=1+1", r"'@SUM(A1);'=2\x1b[2J")
-    assert r"\textbackslash{}input\{x\}\_50\%\&\$" in _formats.as_latex(tabulate(tmp_path))
+    assert r"\textbackslash{}input\{x\}\_50\%\&\$" in formats.as_latex(make_table(tmp_path))
     assert "\x1b" not in report.format_table(tmp_path)

@@ -16,16 +16,33 @@ DEFAULTS = {
 }
 
 
+TRAITS = {
+    "has_global_model": True,
+    "tests_with_batch_statistics": False,
+    "depends_on_planned_rounds": False,
+}
+
+
 def write_run(
-    folder, accuracies=(0.5,), fields=None, status="finished", extra=None, **fingerprints
+    folder,
+    accuracies=(0.5,),
+    fields=None,
+    status="finished",
+    extra=None,
+    record=None,
+    **fingerprints,
 ):
-    """One evaluation a round. `extra` holds further metrics, the same in every round."""
+    """Writes a run with one evaluation in each round.
+
+    `extra` holds further metrics, which are the same in every round. `record` holds further keys
+    of `config.json`, such as those of `format_2`. Without it, the run has format 1.
+    """
     folder.mkdir(parents=True)
     record = {
         "format_version": 1,
         "config": traverse_util.unflatten_dict(DEFAULTS | (fields or {}), sep="."),
         "fingerprints": {"data": "0123456789", "model": None} | fingerprints,
-    }
+    } | (record or {})
     (folder / "config.json").write_text(json.dumps(record))
     if status:
         status = {"state": status} if isinstance(status, str) else status
@@ -37,6 +54,15 @@ def write_run(
         ]
         (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder
+
+
+def format_2(defaults=None, planned_rounds=4, **traits):
+    return {
+        "format_version": 2,
+        "defaults": defaults or {},
+        "planned_rounds": planned_rounds,
+        "traits": TRAITS | traits,
+    }
 
 
 def write_diagnostics(folder, rows):

@@ -1,4 +1,8 @@
-"""A long weight vector drowns a short one in their average. Does that happen in training?"""
+"""Does one client's weight vector grow so long that the others no longer count in the average?
+
+Du et al. 2022 call that obliteration. A client's *relative share* measures it: its share of the
+averaged vector, divided by its share of the examples. It is 1 when all vectors are equally long.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,20 +11,22 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from normfed import data, federated
-from normfed.report._colours import GREY, colour
-from normfed.report._style import RULE, Sheet, plain_ticks
-from normfed.studies import _training
+from normfed.plotting.colours import GREY, palette
+from normfed.plotting.sheet import Sheet
+from normfed.plotting.style import REFERENCE_LINE
+from normfed.plotting.ticks import plain_ticks
+from normfed.studies import training
 
 _HIDDEN = ("conv", "dense")
 _RATIOS = [1.0, 1.5, 2.0, 3.0, 5.0, 10.0, 30.0]
 _BATCH_SIZE, _LEARNING_RATE, _CLIENTS, _EPOCHS = 16, 0.05, 10, 10
-_NOTICEABLE = 0.9  # a share below this much of its due counts as obliteration
+_NOTICEABLE = 0.9  # a relative share below this counts as obliteration
 
 
 def measure(
     norms: Sequence[str] = ("none", "batch", "layer"), rounds: int = 20, seeds: int = 3
 ) -> dict[str, Any]:
-    train, test = _training.scaled(data.load("digits"))
+    train, test = training.scaled(data.load("digits"))
     return {
         "vectors": [two_vectors(ratio) for ratio in (1, 10)],
         "ratios": _RATIOS,
@@ -30,7 +36,7 @@ def measure(
 
 
 def two_vectors(ratio: float) -> dict[str, Any]:
-    """Two orthogonal vectors, the first `ratio` times as long, and their average."""
+    """Averages two orthogonal vectors, of which the first is `ratio` times as long."""
     vectors = np.diag([ratio, 1.0])
     mean = vectors.mean(0)
     angles = np.degrees(np.arccos(mean / np.linalg.norm(mean)))
@@ -42,24 +48,25 @@ def _forced(norm: str, train: data.Split, test: data.Split, seeds: int) -> dict[
 
     Returns the average's accuracy on each client's classes, by seed and ratio.
     """
-    model, accuracy = _training.Net(norm), np.zeros((2, seeds, len(_RATIOS)))
+    model, accuracy = training.Net(norm), np.zeros((2, seeds, len(_RATIOS)))
     for seed in range(seeds):
-        start, clients = _training.initialize(model, seed, train.x[:1]), []
+        start, clients = training.initialize(model, seed, train.x[:1]), []
         for own in np.flatnonzero(train.y < 5), np.flatnonzero(train.y >= 5):
-            order = own[_training.batches(seed, len(own), _BATCH_SIZE, steps=200)]
-            clients.append(_training.sgd(model, start, train, order, _LEARNING_RATE)[0])
+            order = own[training.batches(seed, len(own), _BATCH_SIZE, steps=200)]
+            clients.append(training.sgd(model, start, train, order, _LEARNING_RATE)[0])
         for i, ratio in enumerate(_RATIOS):
-            mean = _training.average(_training.rescale(clients[0], _HIDDEN, ratio), clients[1])
-            # Running statistics would not fit the stretched weights, which is another fault.
-            hits = np.asarray(_training.correct(model, mean, test, batch_statistics=True))
+            mean = training.average(training.rescale(clients[0], _HIDDEN, ratio), clients[1])
+            # The running statistics do not fit the stretched weights. Batch statistics keep that
+            # separate error out of the measurement.
+            hits = np.asarray(training.correct(model, mean, test, batch_statistics=True))
             accuracy[:, seed, i] = hits[test.y < 5].mean(), hits[test.y >= 5].mean()
     return {"stretched_client": accuracy[0].tolist(), "other_client": accuracy[1].tolist()}
 
 
 def _federated(norm: str, train: data.Split, rounds: int, seeds: int) -> dict[str, list]:
-    """FedAvg on clients with two classes each. Returns `imbalance` by seed and round."""
-    model = _training.Net(norm)
-    starts = [_training.initialize(model, seed, train.x[:1]) for seed in range(seeds)]
+    """Runs FedAvg on clients with two classes each. Returns `imbalance` by seed and round."""
+    model = training.Net(norm)
+    starts = [training.initialize(model, seed, train.x[:1]) for seed in range(seeds)]
     adapted = federated.adapt(model, starts[0], train.x.shape[1:])
     federation = federated.Federation(adapted, federated.Algorithm(_LEARNING_RATE))
     rows = []
@@ -78,21 +85,26 @@ def _federated(norm: str, train: data.Split, rounds: int, seeds: int) -> dict[st
 
 
 def imbalance(measured: dict[str, dict[str, np.ndarray]], sizes: np.ndarray) -> dict[str, float]:
-    """The worst over the hidden layers: of the clients' ratio of |W|, and of a share by its due."""
+    """Returns how unequal the clients of one round are, in the hidden layer where that is worst.
+
+    `norm_ratio` is the largest client's |W| over the smallest one's. `weight_share` and
+    `update_share` are the smallest relative share of the averaged weights and update.
+    """
     norms, weights, updates = (
         np.array([measured[metric][layer] for layer in _HIDDEN])
         for metric in ("weight_norm", "weight_share", "update_share")
     )
-    due = sizes / sizes.sum()
+    share_of_examples = sizes / sizes.sum()
     return {
         "norm_ratio": float((norms.max(1) / norms.min(1)).max()),
-        "weight_share": float((weights / due).min()),
-        "update_share": float((updates / due).min()),
+        "weight_share": float((weights / share_of_examples).min()),
+        "update_share": float((updates / share_of_examples).min()),
     }
 
 
 def draw(numbers: dict[str, Any]) -> Sheet:
-    legend: dict[str, Any] = {norm: {"color": colour(norm)} for norm in numbers["forced"]}
+    colours = palette(numbers["forced"])
+    legend: dict[str, Any] = {norm: {"color": colour} for norm, colour in colours.items()}
     legend["on the stretched client's classes"] = {"color": GREY, "linestyle": "--"}
     sheet = Sheet(6, 3, legend, size=(3.5, 2.9))
     for picture in numbers["vectors"]:
@@ -103,20 +115,20 @@ def draw(numbers: dict[str, Any]) -> Sheet:
     title = "Forced: one client's W is stretched\naccuracy on the other's classes"
     axes = sheet.panel(title, "stretch", "accuracy of the average (%)")
     for norm, result in numbers["forced"].items():
-        _band(axes, numbers["ratios"], 100 * np.array(result["other_client"]), norm)
+        _band(axes, numbers["ratios"], 100 * np.array(result["other_client"]), colours[norm])
         stretched = 100 * np.mean(result["stretched_client"], 0)
-        axes.semilogx(numbers["ratios"], stretched, "--", color=colour(norm), linewidth=1)
+        axes.semilogx(numbers["ratios"], stretched, "--", color=colours[norm], linewidth=1)
     plain_ticks(axes.xaxis, (1.0, 3.0))
 
     for key, title, unit in [
         ("norm_ratio", "how far the clients' |W| differ", "largest / smallest"),
-        ("weight_share", "share of the averaged weights", "smallest share / due"),
-        ("update_share", "share of the averaged update", "smallest share / due"),
+        ("weight_share", "share of the averaged weights", "smallest relative share"),
+        ("update_share", "share of the averaged update", "smallest relative share"),
     ]:
         axes = sheet.panel(f"Measured in FedAvg:\n{title}", "round", unit)
         for norm, result in numbers["federated"].items():
-            _band(axes, 1 + np.arange(len(result[key][0])), np.array(result[key]), norm)
-        axes.axhline(1, **RULE)
+            _band(axes, 1 + np.arange(len(result[key][0])), np.array(result[key]), colours[norm])
+        axes.axhline(1, **REFERENCE_LINE)
         axes.locator_params(axis="x", integer=True)
     return sheet
 
@@ -133,32 +145,36 @@ def _draw_vectors(axes: Axes, picture: dict[str, Any]) -> None:
     axes.grid(False)
 
 
-def _band(axes: Axes, x: Any, seeds: np.ndarray, norm: str) -> None:
-    axes.plot(x, seeds.mean(0), color=colour(norm))
-    axes.fill_between(x, seeds.min(0), seeds.max(0), facecolor=colour(norm), alpha=0.15)
+def _band(axes: Axes, x: Any, seeds: np.ndarray, colour: str) -> None:
+    axes.plot(x, seeds.mean(0), color=colour)
+    axes.fill_between(x, seeds.min(0), seeds.max(0), facecolor=colour, alpha=0.15)
 
 
-def describe(numbers: dict[str, Any]) -> list[str]:
+def findings(numbers: dict[str, Any]) -> list[str]:
     picture, ten = numbers["vectors"][-1], numbers["ratios"].index(10)
     near, far = picture["degrees_from_average"]
     lines = [
-        f"Two orthogonal vectors, one {picture['ratio']} times as long: their average lies "
-        f"{near:.1f} degrees from it and {far:.1f} from the other.",
-        "Forced, on the digits: the average's accuracy on one client's classes, before and after "
-        "the other client's W is stretched 10 times:",
+        f"If one of two orthogonal vectors is {picture['ratio']} times as long as the other, their "
+        f"average lies {near:.1f} degrees from the long one and {far:.1f} from the short one.",
+        "Two clients learn five digits each. This is the averaged model's accuracy on one client's "
+        "classes, before and after the other client's W is stretched 10 times:",
     ]
     for norm, result in numbers["forced"].items():
         accuracy = np.mean(result["other_client"], 0)
         lines.append(f"- {norm}: {accuracy[0]:.1%}, then {accuracy[ten]:.1%}")
-    lines.append(f"Measured in FedAvg with {_CLIENTS} clients, at the worst layer, round and seed:")
+    lines.append(
+        f"Next, FedAvg runs with {_CLIENTS} clients and no stretching. A client's relative share "
+        "is its share of the average, divided by its share of the examples. In the worst layer, "
+        "round and seed:"
+    )
     for norm, result in numbers["federated"].items():
         lines.append(
-            f"- {norm}: |W| differs {np.max(result['norm_ratio']):.3f} times; a client keeps "
-            f"{np.min(result['weight_share']):.1%} of its due in the weights and "
+            f"- {norm}: |W| differs by a factor of {np.max(result['norm_ratio']):.3f}; the "
+            f"smallest relative share is {np.min(result['weight_share']):.1%} in the weights and "
             f"{np.min(result['update_share']):.1%} in the update"
         )
     hit = [n for n, r in numbers["federated"].items() if np.min(r["weight_share"]) < _NOTICEABLE]
-    verdict = f"A share of the weights fell below {_NOTICEABLE:.0%} of its due"
+    verdict = f"A relative share of the weights fell below {_NOTICEABLE:.0%}"
     if hit:
         return [*lines, f"{verdict} with: {', '.join(hit)}."]
     return [*lines, f"{verdict} in no run, so the obliteration of the paper did not arise here."]

@@ -5,17 +5,20 @@ from typing import Any
 import flax.linen as nn
 import jax
 import numpy as np
+from tabulate import tabulate
 
 from normfed import data, linen
 from normfed.errors import InputError
-from normfed.report._style import Sheet, name_ticks, plain_ticks
-from normfed.studies import _training
-from normfed.studies._training import Variables
+from normfed.plotting.sheet import Sheet
+from normfed.plotting.ticks import name_ticks, plain_ticks
+from normfed.studies import training
+from normfed.studies.training import Variables
 
 SHIFT = 1.0  # added to the second client's pixels, which lie in [-1, 1]
 
-# The padding, and whether the clients shuffle alike. With neither difference the first batch norm
-# cancels the shift exactly, and nothing after it can tell the clients apart.
+# Each condition is the convolutions' padding, and whether both clients see their examples in the
+# same order. Without zero padding and with the same order, the first batch norm cancels the shift
+# exactly, so that all later layers get the same input on both clients.
 CONDITIONS = {
     "both": ("SAME", False),
     "zero padding": ("SAME", True),
@@ -29,7 +32,7 @@ _CLIENTS: dict[str, dict[str, Any]] = {
     "client 1": {"color": "#44aa99"},
     f"client 2 (pixels + {SHIFT:g})": {"color": "#aa4499", "linestyle": "--"},
 }
-_SIDE_PENS: dict[str, dict[str, Any]] = {
+_SIDE_STYLES: dict[str, dict[str, Any]] = {
     "before": {"color": "black", "marker": "o", "linestyle": ""},
     "after": {"color": "black", "marker": "o", "linestyle": "", "markerfacecolor": "white"},
 }
@@ -44,7 +47,7 @@ class Toy(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         for i in _LAYERS:
-            x = _training.Conv(1, (3, 3), padding=self.padding, name=f"conv{i}")(x)
+            x = training.Conv(1, (3, 3), padding=self.padding, name=f"conv{i}")(x)
             x = nn.relu(linen.BatchNorm(not train, momentum=0.9, name=f"norm{i}")(x))
         return nn.Dense(self.classes, name="classifier")(x.reshape(len(x), -1))
 
@@ -61,7 +64,7 @@ def measure(
     train, test = (
         _sample(split, count)
         for split, count in zip(
-            _training.scaled(dataset), (steps * _BATCH_SIZE, _TEST_EXAMPLES), strict=True
+            training.scaled(dataset), (steps * _BATCH_SIZE, _TEST_EXAMPLES), strict=True
         )
     )
     conditions = {}
@@ -77,7 +80,7 @@ def measure(
 
 
 def distance(first: np.ndarray, second: np.ndarray) -> float:
-    """How far two histograms lie apart: the Wasserstein distance, in their own deviations."""
+    """Returns the Wasserstein distance of two samples, over their pooled standard deviation."""
     unit = np.sqrt((first.var(dtype=float) + second.var(dtype=float)) / 2)
     return float(np.abs(np.sort(first, None) - np.sort(second, None)).mean() / (unit or 1))
 
@@ -91,23 +94,23 @@ def _compare(
     model: Toy, train: data.Split, test: data.Split, same_order: bool, steps: int, seed: int
 ) -> dict[str, Any]:
     """Trains both clients from one start, and looks at each on its own version of the test set."""
-    start, clients, tests = _training.initialize(model, seed, train.x[:1]), [], []
+    start, clients, tests = training.initialize(model, seed, train.x[:1]), [], []
     for i, shift in enumerate((0, SHIFT)):
-        order = _training.batches(2 * seed + i * (not same_order), len(train.y), _BATCH_SIZE, steps)
+        order = training.batches(2 * seed + i * (not same_order), len(train.y), _BATCH_SIZE, steps)
         own = train._replace(x=train.x + shift)
-        clients.append(_training.sgd(model, start, own, order, _LEARNING_RATE)[0])
+        clients.append(training.sgd(model, start, own, order, _LEARNING_RATE)[0])
         tests.append(test._replace(x=test.x + shift))
 
     def accuracy(models: list[Variables], batch_statistics: bool = False) -> float:
         pairs = zip(models, tests, strict=True)
-        return float(np.mean([_training.correct(model, *p, batch_statistics) for p in pairs]))
+        return float(np.mean([training.correct(model, *p, batch_statistics) for p in pairs]))
 
     outputs = [jax.device_get(_outputs(model, c, t.x)) for c, t in zip(clients, tests, strict=True)]
     pairs = {
         side: [[each[f"{kind}{i}"]["__call__"][0] for each in outputs] for i in _LAYERS]
         for side, kind in _SIDES.items()
     }
-    averaged = [_training.average(*clients)] * 2
+    averaged = [training.average(*clients)] * 2
     return {
         "histograms": {side: [_histograms(*pair) for pair in pairs[side]] for side in pairs},
         "distance": {side: [distance(*pair) for pair in pairs[side]] for side in pairs},
@@ -121,7 +124,7 @@ def _compare(
 
 @jax.jit(static_argnums=0)
 def _outputs(model: Toy, variables: Variables, x: jax.Array) -> dict[str, Any]:
-    """In training mode, so that the running statistics' lag plays no part."""
+    """Returns every layer's output in training mode, as the running statistics lag behind."""
     mutable = ["batch_stats", "intermediates"]
     _, state = model.apply(variables, x, train=True, capture_intermediates=True, mutable=mutable)
     return state["intermediates"]
@@ -136,16 +139,16 @@ def _histograms(*clients: np.ndarray) -> dict[str, list]:
 
 def draw(numbers: dict[str, Any]) -> Sheet:
     conditions = numbers["conditions"]
-    legend = _CLIENTS | {f"{side} the norm": pen for side, pen in _SIDE_PENS.items()}
+    legend = _CLIENTS | {f"{side} the norm": style for side, style in _SIDE_STYLES.items()}
     sheet = Sheet(15, 3, legend, size=(3.5, 2.2))
     for name, heading in [("both", "Padding and own order"), ("control", "Control")]:
         for side in _SIDES:
             for i, histogram in zip(_LAYERS, conditions[name]["histograms"][side], strict=True):
                 title = f"{heading}\nlayer {i}, {side} the norm"
                 axes = sheet.panel(title, "output", "share of outputs")
-                for shares, pen in zip(histogram["shares"], _CLIENTS.values(), strict=True):
-                    axes.stairs(shares, histogram["edges"], linewidth=1.4, **pen)
-                axes.set_yscale("log")  # the background would hide all else
+                for shares, style in zip(histogram["shares"], _CLIENTS.values(), strict=True):
+                    axes.stairs(shares, histogram["edges"], linewidth=1.4, **style)
+                axes.set_yscale("log")  # the images' background makes one peak that dwarfs the rest
                 plain_ticks(axes.yaxis)
 
     panels = [
@@ -154,38 +157,36 @@ def draw(numbers: dict[str, Any]) -> Sheet:
     ]
     for layer, axes in enumerate(panels):
         for place, result in enumerate(conditions.values()):
-            for offset, (side, pen) in zip((-0.12, 0.12), _SIDE_PENS.items(), strict=True):
+            for offset, (side, style) in zip((-0.12, 0.12), _SIDE_STYLES.items(), strict=True):
                 values = np.array(result["distance"][side])[:, layer]
-                axes.semilogy(np.full(len(values), place + offset), values, **pen)
+                axes.semilogy(np.full(len(values), place + offset), values, **style)
         axes.sharey(panels[0])
         name_ticks(axes.xaxis, [name.replace(" ", "\n", 1) for name in conditions], 4, 20)
     plain_ticks(panels[0].yaxis)
     return sheet
 
 
-def describe(numbers: dict[str, Any]) -> list[str]:
-    def row(label: str, texts: Any) -> str:
-        return f"{label:<17}" + "".join(f"{text:>9}" for text in texts)
-
+def findings(numbers: dict[str, Any]) -> list[str]:
     height, width, _ = numbers["image_shape"]
-    lines = [
-        f"Images of {height}x{width}, {numbers['steps']} local steps, means over seeds. The "
-        "distance between the clients' outputs, in deviations, before and after each norm:",
-        row("", (f"{side} {i}" for i in _LAYERS for side in _SIDES)),
-    ]
+    header, rows = ["", *(f"{side} {i}" for i in _LAYERS for side in _SIDES)], []
     for name, result in numbers["conditions"].items():
         means = np.mean([result["distance"][side] for side in _SIDES], axis=1)
-        lines.append(row(name, (f"{value:.2g}" for value in means.T.ravel())))
+        rows.append([name, *means.T.ravel()])
     deep, control = (
         np.mean(numbers["conditions"][name]["distance"]["before"], 0)[1:].max()
         for name in ("both", "control")
     )
     own, averaged, remeasured = map(np.mean, numbers["conditions"]["both"]["accuracy"].values())
     return [
-        *lines,
+        f"Images of {height}x{width} pixels are trained on for {numbers['steps']} local steps. The "
+        "table has the distance between the two clients' outputs before and after each norm, in "
+        "standard deviations, as the mean over seeds.",
+        *tabulate(rows, header, "plain", floatfmt=".2g", numalign="right").splitlines(),
         f"The paper finds that layers 2 and 3 differ between the clients. Here it is by up to "
         f"{deep:.2g} with zero padding and separate batch orders, and by {control:.2g} in the "
-        "control. That is zero in exact arithmetic; training can amplify float32's rounding.",
-        f"With both, the clients' own models score {own:.1%}. Their average scores {averaged:.1%} "
-        f"with the averaged statistics, and {remeasured:.1%} with those of a client's test data.",
+        "control. The control's distance would be zero in exact arithmetic, but training can "
+        "amplify float32's rounding errors.",
+        f"With zero padding and separate batch orders, the clients' own models score {own:.1%}. "
+        f"Their average scores {averaged:.1%} with the averaged statistics, and {remeasured:.1%} "
+        "with the statistics of each client's test data.",
     ]

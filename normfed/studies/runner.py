@@ -1,7 +1,7 @@
 """Runs a study and writes its files.
 
-A study is a module of three functions: `measure` gives numbers that fit in JSON, and `draw` and
-`describe` make the figure and the findings from those numbers alone.
+A study is a module with three functions. `measure` runs the experiment and returns numbers that can
+be saved as JSON. From those numbers alone, `draw` makes the figure and `findings` makes the text.
 """
 
 import json
@@ -14,21 +14,22 @@ import jax
 
 from normfed import data
 from normfed.errors import InputError, choose
-from normfed.report import _files, _style
+from normfed.plotting.style import styled
 from normfed.studies import (
-    _batch_size,
-    _feature_scaling,
-    _obliteration,
-    _scale_invariance,
-    _two_clients,
+    batch_size,
+    feature_scaling,
+    obliteration,
+    scale_invariance,
+    two_clients,
 )
+from normfed.workdir import files
 
 STUDIES: dict[str, Any] = {
-    "feature_scaling": _feature_scaling,
-    "batch_size": _batch_size,
-    "scale_invariance": _scale_invariance,
-    "obliteration": _obliteration,
-    "two_clients": _two_clients,
+    "feature_scaling": feature_scaling,
+    "batch_size": batch_size,
+    "scale_invariance": scale_invariance,
+    "obliteration": obliteration,
+    "two_clients": two_clients,
 }
 
 
@@ -40,26 +41,25 @@ def run(name: str, workdir: str | os.PathLike, mnist: str | os.PathLike | None =
       workdir: the folder to write in.
       mnist: for `two_clients`, MNIST's path or TFDS name; by default it uses the embedded digits.
     """
-    study, folder = choose("study", name, STUDIES), _files.as_path(workdir)
-    if mnist is not None and study is not _two_clients:
+    study, folder = choose("study", name, STUDIES), files.as_path(workdir)
+    if mnist is not None and study is not two_clients:
         raise InputError(f"Only the study two_clients takes MNIST. Leave it out for {name}.")
     arguments = () if mnist is None else (data.load(mnist),)
-    folder.mkdir(parents=True, exist_ok=True)  # fails now rather than after a minute
+    folder.mkdir(parents=True, exist_ok=True)  # an unwritable folder should fail before training
 
-    # An accelerator's default precision would blur the identities that the studies check.
+    # By default, accelerators multiply matrices with too few bits for the exact identities that
+    # the studies check.
     with jax.default_matmul_precision("highest"):
         numbers = study.measure(*arguments)
-    _files.write(folder / f"{name}.json", json.dumps(_without_nan(numbers)) + "\n")
-    with _style.styled():
+    files.write(folder / f"{name}.json", json.dumps(_without_nan(numbers)) + "\n")
+    with styled():
         study.draw(numbers).save(folder, name)
-    findings = [
-        textwrap.fill(line, 100, subsequent_indent="  ") for line in study.describe(numbers)
-    ]
-    return "\n".join([*findings, "", f"Figure and numbers: {folder / name}.png, .pdf, .json"])
+    lines = [textwrap.fill(line, 100, subsequent_indent="  ") for line in study.findings(numbers)]
+    return "\n".join([*lines, "", f"Figure and numbers: {folder / name}.png, .pdf, .json"])
 
 
 def _without_nan(value: Any) -> Any:
-    """JSON has no NaN, so what diverged is null."""
+    """Replaces NaN and infinity, which a diverged training gives and JSON cannot hold, by None."""
     if isinstance(value, dict):
         return {key: _without_nan(each) for key, each in value.items()}
     if isinstance(value, list):

@@ -12,14 +12,13 @@ from matplotlib.markers import MarkerStyle
 from matplotlib.path import Path
 from matplotlib.transforms import Affine2D
 
-from normfed.report import _wording
-from normfed.report._cells import Cell, effective_fields, printable
-from normfed.report._colours import colour
-from normfed.report._diagnostics import Summary
-from normfed.report._figures import Drawing
-from normfed.report._runs import Run
-from normfed.report._scores import Table, score
-from normfed.report._style import Legend
+from normfed.plotting.sheet import Legend
+from normfed.report import wording
+from normfed.report.diagnostics import CohortMeans
+from normfed.report.figures import Drawing
+from normfed.report.grouping import SeedGroup, effective_fields, norm_colours, printable
+from normfed.report.scores import Table, score
+from normfed.workdir.runs import Run
 
 _SUBTITLE = {
     "data.name": "{}",
@@ -31,22 +30,22 @@ _SUBTITLE = {
 
 
 class Picture(NamedTuple):
-    """What the page needs of a `Drawing`, whose figure can then be freed."""
+    """What the page needs of a `Drawing`. It takes far less memory than the matplotlib figure."""
 
     title: str
-    reading: str
+    caption: str
     legend: Legend
-    tiles: list[tuple[str, bytes]]
+    panel_images: list[tuple[str, bytes]]
 
 
 def picture(drawing: Drawing) -> Picture:
     sheet = drawing.sheet
-    return Picture(drawing.title, drawing.reading, sheet.legend, list(sheet.tiles()))
+    return Picture(drawing.title, drawing.caption, sheet.legend, list(sheet.panel_images()))
 
 
 def render(
     table: Table,
-    summaries: Mapping[Run, Summary],
+    means: Mapping[Run, CohortMeans],
     pictures: Mapping[str, Picture],
     downloads: Mapping[str, str],
 ) -> str:
@@ -54,29 +53,30 @@ def render(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters.update(
-        base64=_base64, colour=colour, outline=_outline, printable=printable, state=_wording.state
+        base64=_base64, outline=_outline, printable=printable, state=wording.state
     )
     source = importlib.resources.files("normfed.report").joinpath("report.html.jinja")
-    shared, details = _shared_fields(table.cells), _wording.details(table)
-    groups = itertools.groupby(group for group, _ in details.columns)
+    shared, details = _shared_fields(table.groups), wording.details(table)
+    sections = itertools.groupby(section for section, _ in details.columns)
     return environment.from_string(source.read_text("utf-8")).render(
         subtitle=[form.format(shared[name]) for name, form in _SUBTITLE.items() if name in shared],
-        headline=_wording.headline(table),
-        overview=_wording.overview(table),
+        headline=wording.headline(table),
+        overview=wording.overview(table),
         details=details,
-        groups=[(name, len(list(members))) for name, members in groups],
-        notes=_wording.notes(table),
-        target="" if math.isnan(table.target) else _wording.percent(table.target),
+        sections=[(name, len(list(members))) for name, members in sections],
+        notes=wording.notes(table),
+        target="" if math.isnan(table.target) else wording.percent(table.target),
+        colours=norm_colours(table.groups),
         downloads=downloads,
         pictures=pictures,
-        exceptions=_lemma_exceptions(table.cells, summaries),
-        scores={run: _score(run) for cell in table.cells for run in cell.runs},
+        exceptions=_lemma_exceptions(table.groups, means),
+        scores={run: _score(run) for group in table.groups for run in group.runs},
         shared=shared,
     )
 
 
-def _shared_fields(cells: Sequence[Cell]) -> dict[str, str]:
-    first, *others = (effective_fields(cell.runs[0]) for cell in cells)
+def _shared_fields(groups: Sequence[SeedGroup]) -> dict[str, str]:
+    first, *others = (effective_fields(group.runs[0]) for group in groups)
     return {
         name: printable(value)
         for name, value in sorted(first.items())
@@ -85,14 +85,14 @@ def _shared_fields(cells: Sequence[Cell]) -> dict[str, str]:
 
 
 def _lemma_exceptions(
-    cells: Sequence[Cell], summaries: Mapping[Run, Summary]
+    groups: Sequence[SeedGroup], means: Mapping[Run, CohortMeans]
 ) -> dict[str, list[str]]:
-    """For each statement of where and why the lemma does not apply, the cells that it is about."""
+    """Maps each text on where and why the lemma may not apply to the groups that it is about."""
     exceptions: dict[str, list[str]] = {}
-    for cell in cells:
-        layers = max((summaries[run].lemma for run in cell.runs), key=len).astype(bool)
+    for group in groups:
+        layers = max((means[run].lemma for run in group.runs), key=len).astype(bool)
         reasons = {
-            "not scale-invariant": ~layers["scale_invariant"],
+            "not known to be scale-invariant": ~layers["scale_invariant"],
             "the update is not plain SGD": layers["scale_invariant"] & ~layers["lemma_applies"],
         }
         parts = [
@@ -101,17 +101,17 @@ def _lemma_exceptions(
             if where.any()
         ]
         if parts:
-            exceptions.setdefault(printable("; ".join(parts)), []).append(cell.label)
+            exceptions.setdefault(printable("; ".join(parts)), []).append(group.label)
     return exceptions
 
 
 def _score(run: Run) -> str:
     scored = run.state != "diverged" and len(run.metric("test/accuracy"))
-    return f"{100 * score(run):.2f}" if scored else _wording.MISSING
+    return f"{100 * score(run):.2f}" if scored else wording.MISSING
 
 
 def _outline(marker: Any) -> str:
-    """A matplotlib marker as an SVG path, for a legend that is text and can wrap."""
+    """Converts a matplotlib marker to an SVG path. The page's legends are HTML, so they wrap."""
     style = MarkerStyle(marker)
     commands = {Path.MOVETO: "M", Path.LINETO: "L", Path.CURVE4: "C", Path.CLOSEPOLY: "Z"}
     to_pixels = style.get_transform() + Affine2D().scale(8, -8)

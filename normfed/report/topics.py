@@ -1,15 +1,15 @@
-"""What each figure of curves shows, and how to read it. A new figure is one more entry here."""
+"""What each figure of curves shows, and how to read it. To add a figure, add to `TOPICS`."""
 
 from typing import NamedTuple
 
 
 class Panel(NamedTuple):
-    """One metric.
+    """One metric in a figure.
 
     Attributes:
-      source: `metrics`, or the part of the diagnostics' summary: `by_round` or `by_layer`.
-      column: its name there.
-      title: above the panel.
+      source: `metrics`, or for a diagnostic the part of `CohortMeans`: `by_round` or `by_layer`.
+      column: the metric's name in that source.
+      title: the text above the panel.
       unit: the label of the y axis. Fractions are drawn as percent where it has a `%`.
       log: whether a wide range is drawn logarithmically.
       reference: a value to mark with a line.
@@ -27,7 +27,7 @@ class Topic(NamedTuple):
     """One figure. Panels without data are left out, and so is a figure without panels."""
 
     title: str
-    reading: str
+    caption: str
     panels: list[Panel]
 
 
@@ -60,8 +60,9 @@ TOPICS = {
     ),
     "weights": Topic(
         "How the weights move",
-        "In front of a norm, a larger |W| changes nothing but the effective learning rate, which "
-        "falls. A layer that stays near its start leaves the clients little to disagree on.",
+        "In a layer that feeds a norm, a larger |W| leaves the output unchanged and only lowers "
+        "the effective learning rate. If a layer stays near its initial weights, the clients' "
+        "copies of it cannot differ much.",
         [
             Panel("by_round", "weight_norm", "Kernel norm", "|kernel|", log=True),
             Panel("by_round", "update_norm", "A round's local update", "|update|", log=True),
@@ -76,8 +77,8 @@ TOPICS = {
     "orthogonality": Topic(
         "Is the gradient orthogonal to the weights?",
         "A step D grows |W|² by 2⟨W, D⟩ + |D|². The orthogonality lemma says that the cosine and "
-        "the first term vanish, up to epsilon and rounding. It speaks only of the filled points: "
-        "plain SGD on a scale-invariant layer.",
+        "the first term vanish, up to epsilon and rounding. It applies to the filled points, "
+        "which are layers known to be scale-invariant and trained with plain SGD.",
         [
             Panel("by_layer", "gradient_cosine", "Cosine of weights and gradient", "|cosine|",
                   log=True),
@@ -90,8 +91,9 @@ TOPICS = {
     "shift": Topic(
         "External covariate shift",
         "How far a client's per-channel output statistics lie from the cohort's after local "
-        "training, in units of the layer's own deviation. The probe batch is the same for all, so "
-        "shift there is the models' drift; own data adds how the data differ.",
+        "training, in units of the layer's own standard deviation. The probe batch is the same for "
+        "all clients, so a shift there means that their models have drifted apart. The shift on "
+        "a client's own data also includes the difference between the clients' data.",
         [
             Panel("by_layer", "probe_mean_shift", "Means, on the probe batch", _DEVIATIONS),
             Panel("by_layer", "probe_std_shift", "Deviations, on the probe batch", _DEVIATIONS),
@@ -104,21 +106,22 @@ TOPICS = {
     ),
     "obliteration": Topic(
         "Obliteration",
-        "The share of the average that the weakest client has, over the share that its examples "
-        "entitle it to. At 1 every client counts in full; near 0, one is drowned out by clients "
-        "with longer vectors. Mind the scale of the axis.",
+        "A client's relative share is its share of the averaged vector, divided by its share of "
+        "the examples. The figure shows the smallest in each round. At 1 every client counts in "
+        "full. Near 0, one is drowned out by clients with longer vectors. Note that the axis may "
+        "span only a narrow range.",
         [
-            Panel("by_round", "weight_share", "In the averaged weights", "smallest share / due",
+            Panel("by_round", "weight_share", "In the averaged weights", "smallest relative share",
                   reference=1),
-            Panel("by_round", "update_share", "In the averaged update", "smallest share / due",
+            Panel("by_round", "update_share", "In the averaged update", "smallest relative share",
                   reference=1),
         ],
     ),
     "statistics": Topic(
         "Do batch norm's statistics fit the averaged model?",
         "How far the server's running statistics lie from the true ones of the averaged weights, "
-        "in units of the true deviation. A gap that stays means that testing normalizes wrongly; "
-        "the policy recompute closes it.",
+        "in units of the true standard deviation. A lasting gap means that the model is tested "
+        "with the wrong statistics. A policy that measures them anew after averaging closes it.",
         [
             Panel("by_round", "norms/statistics_mean_gap", "Means", _DEVIATIONS, reference=0),
             Panel("by_round", "norms/statistics_std_gap", "Deviations", _DEVIATIONS, reference=0),
@@ -126,3 +129,6 @@ TOPICS = {
     ),
 }
 # fmt: on
+
+# The names of all the figures that a report can have.
+FIGURES = ["accuracy", *TOPICS, "partition"]

@@ -1,4 +1,4 @@
-"""What the studies train, and how: a small network, and plain SGD on one device."""
+"""The small network that the studies share, and plain SGD to train it on one device."""
 
 import functools
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from normfed import convolution, data, models
 
 Variables = dict[str, Any]
 
-# The gradients of the stock convolution are very slow inside `scan` on CPU.
+# The gradients of JAX's own convolution are very slow inside `scan` on CPU.
 Conv = functools.partial(nn.Conv, conv_general_dilated=convolution.conv_general_dilated)
 
 
@@ -33,14 +33,14 @@ class Net(nn.Module):
 
 
 def scaled(dataset: data.Dataset) -> tuple[data.Split, data.Split]:
-    """The training and test splits, with pixels in [-1, 1]."""
+    """Returns the training and test splits, with their pixels scaled to [-1, 1]."""
     offset, factor = data.fit_scaling(dataset.train.x)
     train, test = (s._replace(x=(s.x - offset) * factor) for s in (dataset.train, dataset.test))
     return train, test
 
 
 def batches(seed: int, examples: int, batch_size: int, steps: int) -> np.ndarray:
-    """The indices for each step: one shuffled epoch after another."""
+    """Returns the examples of each step as a row of indices. Each epoch is shuffled anew."""
     rng, needed = np.random.default_rng(seed), steps * batch_size
     epochs = [rng.permutation(examples) for _ in range(-(-needed // examples))]
     return np.concatenate(epochs)[:needed].reshape(steps, batch_size)
@@ -54,7 +54,7 @@ def initialize(model: nn.Module, seed: int, x: jax.Array) -> Variables:
 def loss(
     params: Variables, model: nn.Module, variables: Variables, x: jax.Array, y: jax.Array
 ) -> tuple[jax.Array, Any]:
-    """The cross-entropy in training mode; also the logits and the new running statistics."""
+    """Returns the cross-entropy in training mode, with the logits and the updated statistics."""
     logits, statistics = model.apply(
         variables | {"params": params}, x, train=True, mutable="batch_stats"
     )
@@ -90,13 +90,17 @@ def sgd(
 def correct(
     model: nn.Module, variables: Variables, examples: data.Split, batch_statistics: bool = False
 ) -> jax.Array:
-    """Which examples are classified rightly. With `batch_statistics` they form one batch."""
+    """Returns for each example whether the model classifies it correctly.
+
+    With `batch_statistics`, batch norm uses the statistics of all these examples together in place
+    of its running statistics.
+    """
     logits, _ = model.apply(variables, examples.x, train=batch_statistics, mutable="batch_stats")
     return (logits.argmax(-1) == examples.y) & jnp.isfinite(logits).all(-1)
 
 
 def rescale(variables: Variables, layers: tuple[str, ...], factor: Any) -> Variables:
-    """Multiplies W, which is kernel and bias together, in these layers."""
+    """Multiplies the kernel and the bias of these layers, together called W, by `factor`."""
     params = variables["params"]
     changed = {name: jax.tree.map(lambda w: factor * w, params[name]) for name in layers}
     return variables | {"params": params | changed}

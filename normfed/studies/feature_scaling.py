@@ -5,10 +5,13 @@ from typing import Any
 import numpy as np
 
 from normfed import ops
-from normfed.report._colours import GREY
-from normfed.report._style import RULE, Sheet, plain_ticks
+from normfed.plotting.colours import GREY
+from normfed.plotting.sheet import Sheet
+from normfed.plotting.style import REFERENCE_LINE
+from normfed.plotting.ticks import plain_ticks
 
-TOLERANCE = 1e-6  # converged: the loss above its minimum has fallen to this share of its start
+# Descent has converged when the loss above its minimum has fallen to this fraction of its start.
+TOLERANCE = 1e-6
 
 _COLOURS = {"raw": "#999933", "standardized": "#aa4499"}
 _MINIMUM: dict[str, Any] = {"color": "black", "marker": "*", "linestyle": "", "markersize": 9}
@@ -45,7 +48,9 @@ def descend(x: np.ndarray, y: np.ndarray) -> dict[str, Any]:
 
 def draw(numbers: dict[str, Any]) -> Sheet:
     legend: dict[str, Any] = {name: {"color": colour} for name, colour in _COLOURS.items()}
-    sheet = Sheet(3, 3, legend | {"minimum": _MINIMUM, "converged": RULE}, size=(3.4, 3.48))
+    sheet = Sheet(
+        3, 3, legend | {"minimum": _MINIMUM, "converged": REFERENCE_LINE}, size=(3.4, 3.48)
+    )
     for name, result in numbers.items():
         title = f"{name.capitalize()} features: {result['steps']} steps"
         axes = sheet.panel(title, "coefficient of x₁", "coefficient of x₂")
@@ -61,15 +66,15 @@ def draw(numbers: dict[str, Any]) -> Sheet:
     axes = sheet.panel("Convergence", "step", "loss above the minimum (start = 1)")
     for name, result in numbers.items():
         axes.semilogy(result["excess_loss"], color=_COLOURS[name])
-    axes.axhline(TOLERANCE, **RULE)
+    axes.axhline(TOLERANCE, **REFERENCE_LINE)
     plain_ticks(axes.yaxis)
     return sheet
 
 
-def describe(numbers: dict[str, Any]) -> list[str]:
+def findings(numbers: dict[str, Any]) -> list[str]:
     return [
-        f"Gradient descent at each problem's best fixed rate, until the loss above its minimum is "
-        f"{TOLERANCE:g} of its start:",
+        f"Gradient descent runs at each problem's best fixed learning rate, until the loss above "
+        f"its minimum has fallen to {TOLERANCE:g} of its initial value:",
         *(
             f"- {name} features: {result['steps']} steps (condition number "
             f"{result['condition_number']:.3g}, learning rate {result['learning_rate']:.3g})"
@@ -79,5 +84,5 @@ def describe(numbers: dict[str, Any]) -> list[str]:
 
 
 def _excess(hessian: np.ndarray, offset: np.ndarray) -> np.ndarray:
-    """The loss above its minimum, at this offset from the optimum."""
+    """Returns how far the loss lies above its minimum, at this offset from the optimum."""
     return np.einsum("...i,ij,...j", offset, hessian, offset) / 2

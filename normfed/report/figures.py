@@ -1,0 +1,179 @@
+"""Draws the report's figures, one at a time."""
+
+import functools
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from normfed.plotting.colours import GREY
+from normfed.plotting.sheet import Sheet
+from normfed.plotting.style import REFERENCE_LINE
+from normfed.plotting.ticks import name_ticks, shorten
+from normfed.report import lines, wording
+from normfed.report.diagnostics import CohortMeans
+from normfed.report.grouping import SeedGroup, fingerprint, printable
+from normfed.report.scores import Table
+from normfed.report.topics import TOPICS, Panel, Topic
+from normfed.workdir.runs import Run
+
+_MOST_PARTITIONS, _MOST_CLIENTS = 6, 100
+
+
+class Drawing(NamedTuple):
+    """A figure, with the name of its files and a caption that says how to read it."""
+
+    name: str
+    title: str
+    caption: str
+    sheet: Sheet
+
+
+def draw(table: Table, means: Mapping[Run, CohortMeans]) -> Iterator[Drawing]:
+    """Yields those of `topics.FIGURES` that the runs have data for."""
+    yield from _accuracy(table)
+    for name, topic in TOPICS.items():
+        yield from _topic(name, topic, table.groups, means)
+    yield from _partitions(table.groups)
+
+
+def _accuracy(table: Table) -> Iterator[Drawing]:
+    def percent(metric: str) -> lines.Values:
+        return lambda run: 100 * run.metric(metric)
+
+    running, test_batch = percent("test/accuracy"), percent("test/accuracy_batch_statistics")
+    if not (groups := _having(running, table.groups)):
+        return
+    facets = lines.facets(groups, most=12)
+    legend = lines.legend(facets)
+    if _having(test_batch, groups):
+        marker = "o" if lines.has_markers(facets, test_batch) else ""
+        legend["inference mode"] = {"color": GREY, "marker": marker}
+        legend["test-batch statistics"] = {"color": GREY, "marker": marker, **lines.SECOND_METRIC}
+    if not math.isnan(table.target):
+        legend[f"target, {wording.percent(table.target)}"] = REFERENCE_LINE
+
+    sheet = Sheet(len(facets), 3, legend, (5.4, 3.4) if len(facets) == 1 else (3.5, 3.0))
+    panels = [sheet.panel(_title("Global model", f), "round", "test accuracy (%)") for f in facets]
+    for axes, facet in zip(panels, facets, strict=True):
+        lines.by_round(axes, facet, running)
+        lines.by_round(axes, facet, test_batch, **lines.SECOND_METRIC)
+        if not math.isnan(table.target):
+            axes.axhline(100 * table.target, **REFERENCE_LINE)
+    limits = [limit for axes in panels for limit in axes.get_ylim()]
+    for axes in panels:
+        axes.set_ylim(max(min(limits), -1), min(max(limits), 101))
+
+    caption = (
+        "Higher and further left is better. Here and below, a line is the mean over seeds and its "
+        "band runs from the lowest seed to the highest."
+    )
+    if "test-batch statistics" in legend:
+        caption += (
+            " Dashed lines and hollow markers show the same model when batch norm uses each test "
+            "batch's own statistics. The gap between the two is what the running statistics cost."
+        )
+    if not all(group.traits.has_global_model for group in groups):
+        caption += (
+            f" The runs marked {wording.NO_GLOBAL_MODEL} in the table have no global model, so "
+            "their curve is that of the clients' weighted mean."
+        )
+    yield Drawing("accuracy", "Test accuracy", caption, sheet)
+
+
+def _topic(
+    name: str, topic: Topic, groups: Sequence[SeedGroup], means: Mapping[Run, CohortMeans]
+) -> Iterator[Drawing]:
+    def values(panel: Panel, run: Run) -> pd.Series:
+        if panel.source == "metrics":
+            return run.metric(panel.column) * (100 if "%" in panel.unit else 1)
+        return getattr(means[run], panel.source).get(panel.column, pd.Series(dtype=float))
+
+    def lemma_applies(run: Run) -> pd.Series:
+        return means[run].lemma["lemma_applies"].astype(bool)
+
+    having = {panel: _having(functools.partial(values, panel), groups) for panel in topic.panels}
+    if not (panels := [panel for panel in topic.panels if having[panel]]):
+        return
+    facets = lines.facets([g for g in groups if any(g in some for some in having.values())], most=3)
+    sources = {panel.source for panel in panels}
+    legend = lines.legend(facets, ends=sources != {"by_layer"})
+    filled = lemma_applies if name == "orthogonality" else None
+    if filled:
+        hollow = {"marker": "o", "markerfacecolor": "white", "linestyle": ""}
+        legend["the lemma may not apply"] = {"color": GREY, **hollow}
+
+    # With several facets, each row of panels compares them on one metric.
+    places = [(panel, facet) for panel in panels for facet in facets]
+    bottom = 0.8 if "by_layer" in sources else 0.5
+    columns = len(facets) if len(facets) > 1 else 3
+    sheet = Sheet(len(places), columns, legend, (3.5, 2.1 + bottom), bottom)
+    for panel, facet in places:
+        title, of_run = _title(panel.title, facet), functools.partial(values, panel)
+        if panel.source == "by_layer":
+            axes = sheet.panel(title, "layer, as last measured", panel.unit)
+            lines.by_layer(axes, facet, of_run, panel.log, filled)
+        else:
+            over_layers = " (mean over layers)" if panel.source == "by_round" else ""
+            axes = sheet.panel(title, f"round{over_layers}", panel.unit)
+            lines.by_round(axes, facet, of_run, panel.log)
+        if not axes.lines:
+            axes.set(xticks=[], yticks=[])
+            axes.text(0.5, 0.5, "not measured", color=GREY, ha="center", transform=axes.transAxes)
+        elif panel.reference is not None:
+            axes.axhline(panel.reference, **REFERENCE_LINE)
+    yield Drawing(name, topic.title, topic.caption, sheet)
+
+
+def _partitions(groups: Sequence[SeedGroup]) -> Iterator[Drawing]:
+    distinct: set[str] = set()
+    shown: list[tuple[SeedGroup, dict[str, Any]]] = []
+    for group in groups:
+        run = group.runs[0]
+        fields = {k: v for k, v in run.config.items() if k.startswith("partition.")}
+        key = json.dumps([fingerprint(run, "data"), fields], sort_keys=True)
+        if key not in distinct and (partition := run.partition()):
+            distinct.add(key)
+            if len(shown) < _MOST_PARTITIONS:
+                shown.append((group, partition))
+    if not shown:
+        return
+
+    sheet = Sheet(len(shown), 3, {}, (5.4, 3.4) if len(shown) == 1 else (3.5, 3.0))
+    for group, partition in shown:
+        run = group.runs[0]
+        counts, clients = np.array(partition["class_counts"]), "client"
+        ids = np.arange(len(counts))
+        if len(counts) > _MOST_CLIENTS:
+            ids = np.linspace(0, len(counts) - 1, _MOST_CLIENTS).round().astype(int)
+            clients = f"client ({len(ids)} of {len(counts):,})"
+        own = [f"{k}={v}" for k, v in group.fields.items() if k.startswith(("partition.", "data."))]
+        title = [f"Examples held, seed {run.config['seed']}", shorten(printable(" ".join(own)), 36)]
+        axes = sheet.panel("\n".join(filter(None, title)), clients, "class")
+        image = axes.imshow(
+            counts[ids].T, cmap="Greys", vmin=0, aspect="auto", interpolation="nearest"
+        )
+        axes.grid(False)
+        name_ticks(axes.xaxis, list(map(str, ids)), most=10 if len(ids) <= 100 else 5, length=6)
+        name_ticks(axes.yaxis, list(map(printable, partition["class_names"])), most=12, length=7)
+        sheet.figure.colorbar(image, ax=axes, fraction=0.12, pad=0.03)
+
+    caption = (
+        "A column is a client, and darker means more examples of that class. The fewer dark spots "
+        "a column has, the less its batches resemble the whole data set. "
+        "Each seed has its own partition."
+    )
+    if len(distinct) > len(shown):
+        caption += f" These are the first {len(shown)} of {len(distinct)} partitions."
+    yield Drawing("partition", "Who holds which classes", caption, sheet)
+
+
+def _having(values: lines.Values, groups: Sequence[SeedGroup]) -> list[SeedGroup]:
+    return [group for group in groups if any(values(run).notna().any() for run in group.runs)]
+
+
+def _title(title: str, facet: lines.Facet) -> str:
+    return f"{title}\n{facet.title}" if facet.title else title
