@@ -40,7 +40,7 @@ _SECONDS = flags.DEFINE_float("seconds", 0.2, "How long to time each cell of the
 
 
 def make_layer(library: Any, norm: str, rank: int, num_groups: int, **options: Any) -> nn.Module:
-    # Layer and RMS norm take a whole image, or one step of a sequence.
+    # Layer and RMS norm reduce over a whole image, or over one step of a sequence.
     axes = (1, 2, 3) if rank == 4 else -1
     layers: dict[str, tuple[str, dict[str, Any]]] = {
         "batch": ("BatchNorm", {"use_running_average": False}),
@@ -54,7 +54,7 @@ def make_layer(library: Any, norm: str, rank: int, num_groups: int, **options: A
 
 
 def make_call(layer: nn.Module, shape: tuple[int, ...], backward: bool) -> Callable[[], Any]:
-    """A compiled call that returns all it computes, so that the compiler can drop nothing."""
+    """Returns a compiled call. It outputs all that it computes, so XLA can drop nothing."""
     x, cotangent = jax.random.normal(jax.random.key(0), (2, *shape))
     x += _MEAN.value
     variables = layer.init(jax.random.key(1), x)
@@ -73,14 +73,15 @@ def make_call(layer: nn.Module, shape: tuple[int, ...], backward: bool) -> Calla
 
 
 def median_milliseconds(calls: Sequence[Callable[[], Any]], seconds: float) -> list[float]:
-    """Takes the calls in turn, so that a slow spell of the machine falls on all alike."""
+    """Times the calls in turn, so that a slow period of the machine affects all of them alike."""
     for call in [*calls, *calls]:
         call()
     samples: list[list[float]] = [[] for _ in calls]
     order = random.Random(0)
     deadline = time.perf_counter() + seconds * len(calls)
     while time.perf_counter() < deadline or len(samples[0]) < 5:
-        # Shuffled, because a call inherits the cache and the free memory of the one before.
+        # The order is shuffled, because a call's time depends on the state in which the previous
+        # one left the CPU's cache and the memory allocator.
         for call, times in order.sample(list(zip(calls, samples, strict=True)), len(calls)):
             start = time.perf_counter()
             call()
@@ -89,7 +90,7 @@ def median_milliseconds(calls: Sequence[Callable[[], Any]], seconds: float) -> l
 
 
 def time_jax(case: dict[str, Any]) -> list[float]:
-    """normfed, Flax by default, and Flax with its two-pass variance."""
+    """Returns the milliseconds of normfed, of Flax, and of Flax with its two-pass variance."""
     arguments = (case["norm"], len(case["shape"]), case["num_groups"])
     layers = [
         make_layer(linen, *arguments),
@@ -101,7 +102,7 @@ def time_jax(case: dict[str, Any]) -> list[float]:
 
 
 def time_torch(python: str | None, cases: list[dict[str, Any]]) -> tuple[str, list[str]]:
-    """PyTorch's version, and a table cell for each case."""
+    """Returns PyTorch's version, and a table cell for each case."""
     if python is None:
         return "not run", ["-"] * len(cases)
     command = [python, str(Path(__file__).with_name("norms_torch.py")), json.dumps(cases)]

@@ -23,7 +23,7 @@ X = np.random.default_rng(0).normal(size=(8, 4, 4, 64)).astype(np.float32)
 
 
 def error(y: Any, x: np.ndarray) -> str:
-    """Against a norm over the last axis of `x`."""
+    """Returns how far `y` is from the exact normalization of `x` over its last axis."""
     x = x.astype(np.float64)
     exact = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-6)
     return f"{np.abs(np.asarray(y, np.float64).reshape(x.shape) - exact).max():.2g}"

@@ -1,4 +1,7 @@
-"""The PyTorch half of `norms.py`, which runs it in another interpreter: JSON in, JSON out."""
+"""Times PyTorch's norms for `norms.py`, which runs this file in another interpreter.
+
+It takes the cases as JSON in its one argument, and prints their times as JSON.
+"""
 
 import json
 import statistics
@@ -13,8 +16,8 @@ from torch.nn import functional
 def milliseconds(case: dict[str, Any], channels_last: bool) -> float:
     channels, is_sequence = case["shape"][-1], len(case["shape"]) == 3
     x, cotangent = torch.randn(2, *case["shape"])
-    # These two reduce trailing axes. The others want the channels on axis 1, in either order
-    # of memory.
+    # PyTorch's RMS norm and layer norm reduce the last axes. Its other norms need the channels on
+    # axis 1, and accept either memory format.
     if not (case["norm"] == "rms" or (case["norm"] == "layer" and is_sequence)):
         x, cotangent = x.movedim(-1, 1), cotangent.movedim(-1, 1)
         if not channels_last:

@@ -1,4 +1,4 @@
-"""Trains an NNX sequence classifier on padded inputs. The padding reaches no statistic.
+"""Trains an NNX sequence classifier on padded inputs. The padding affects no statistic.
 
 Run: python examples/nnx_padded_sequences.py
 """
@@ -40,7 +40,7 @@ def main() -> float:
     rng = np.random.default_rng(0)
     labels, steps = rng.integers(2, size=64), rng.integers(3, 13, size=64)
     features = rng.normal(size=(64, 12, 3)) + 2 * labels[:, None, None]
-    features[np.arange(12) >= steps[:, None]] = np.nan  # the worst padding there is
+    features[np.arange(12) >= steps[:, None]] = np.nan  # NaN would show if padding had any effect
     x, lengths, y = jax.device_put((features, steps, labels))
 
     model = Classifier(nnx.Rngs(0))

@@ -1,4 +1,7 @@
-"""What the Linen and NNX layers share. Flax gives both sets the same attribute names."""
+"""The code that the Linen and NNX layers share.
+
+A `layer` argument may be of either kind, because Flax gives both the same attribute names.
+"""
 
 from typing import Any
 
@@ -19,7 +22,7 @@ from normfed.ops.statistics import Moments
 
 
 def layer_norm_spec(layer: Any, shape: Shape, *, subtract_mean: bool = True) -> NormSpec:
-    """The spec of a `LayerNorm` or an `RMSNorm`."""
+    """Returns the spec of a `LayerNorm` or an `RMSNorm`."""
     return NormSpec(
         as_axes("reduction_axes", layer.reduction_axes, shape),
         as_axes("feature_axes", layer.feature_axes, shape),
@@ -28,7 +31,7 @@ def layer_norm_spec(layer: Any, shape: Shape, *, subtract_mean: bool = True) -> 
 
 
 def group_norm_spec(reduction_axes: Any, num_groups: int, shape: Shape) -> NormSpec:
-    """The spec of a `GroupNorm`, whose channels are last."""
+    """Returns the spec of a `GroupNorm`, whose channels are last."""
     channel_axes = (len(shape) - 1,)
     if reduction_axes is None:
         return NormSpec(other_axes([0], shape) or channel_axes, channel_axes, num_groups)
@@ -42,7 +45,7 @@ def group_norm_spec(reduction_axes: Any, num_groups: int, shape: Shape) -> NormS
 
 
 def count_groups(num_groups: int | None, group_size: int | None, channels: int) -> int:
-    """The number of groups, from whichever of Flax's two arguments is set."""
+    """Returns the number of groups, from whichever of Flax's two arguments is set."""
     if num_groups is not None and group_size is None:
         check_divides("num_groups", num_groups, channels)
         return num_groups
@@ -56,12 +59,12 @@ def count_groups(num_groups: int | None, group_size: int | None, channels: int) 
 
 
 def running_moments(mean: jax.Array, var: jax.Array) -> Moments:
-    """Running statistics have no count, and normalizing with a biased variance needs none."""
+    """Wraps running statistics as `Moments`. The count is a dummy, which `ddof=0` never reads."""
     return Moments(jnp.ones(()), mean, var)
 
 
 def moving_average(running: Moments, batch: Moments, momentum: float) -> Moments:
-    """Keeps the share `momentum` of the running moments; all, where the batch was empty."""
+    """Returns `momentum * running + (1 - momentum) * batch`, or `running` for an empty batch."""
     if isinstance(momentum, int | float) and not 0 <= momentum <= 1:
         raise ValueError(f"momentum={momentum} is the share that is kept: use a value from 0 to 1.")
 
@@ -72,7 +75,7 @@ def moving_average(running: Moments, batch: Moments, momentum: float) -> Moments
 
 
 def ramped_renorm(layer: Any, running: Moments, steps: ArrayLike) -> Renorm:
-    """A `BatchRenorm`'s limits, which open linearly from plain batch norm's (1, 0)."""
+    """Returns a `BatchRenorm`'s current limits, which grow linearly from `r_max=1, d_max=0`."""
     check_not_negative(ramp_steps=layer.ramp_steps)
     check_limits(layer.r_max, layer.d_max)
     progress = jnp.minimum(steps / layer.ramp_steps, 1) if layer.ramp_steps else 1.0

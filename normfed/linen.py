@@ -34,7 +34,7 @@ __all__ = [
 class BatchNorm(nn.BatchNorm):
     """`flax.linen.BatchNorm`, with exact masks.
 
-    Under `axis_name` each device weighs as much as it has valid values, and a fully masked batch
+    Under `axis_name`, each device is weighted by its number of valid values. A fully masked batch
     leaves the running statistics as they are.
     """
 
@@ -52,13 +52,14 @@ class BatchNorm(nn.BatchNorm):
 class BatchRenorm(nn.BatchNorm):
     """`ops.batch_renorm` as a layer, with the arguments and variables of `BatchNorm`.
 
-    It starts as batch norm, and its limits open linearly as `batch_stats` counts the `steps`:
-    a float32 scalar, so that it can be averaged over clients with the other statistics.
+    It starts as batch norm, and its limits grow linearly with the number of training steps. That
+    number is the variable `steps` in `batch_stats`. It is a float32 scalar, so that it can be
+    averaged over clients with the other statistics.
 
     Attributes:
       r_max: the final limit on the correction of the standard deviation.
       d_max: the final limit on the correction of the mean.
-      ramp_steps: the training steps until the limits are final; 0 for no ramp.
+      ramp_steps: the number of training steps until the limits are final. At 0 they start so.
     """
 
     r_max: float = 3.0
@@ -83,9 +84,8 @@ class LayerNorm(nn.LayerNorm):
     @nn.compact
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
         x = jnp.asarray(x)
-        return _normalize(
-            self, x, layer_support.layer_norm_spec(self, x.shape), mask, self.axis_name
-        )[0]
+        spec = layer_support.layer_norm_spec(self, x.shape)
+        return _normalize(self, x, spec, mask, self.axis_name)[0]
 
 
 class RMSNorm(nn.RMSNorm):
@@ -132,8 +132,9 @@ class StandardizedConv(nn.Conv):
     """`flax.linen.Conv` with `ops.weight_standardization`. The stored `kernel` stays raw.
 
     Attributes:
-      rho: None for FedWon's form, with a learned `gain` per output channel; a number for FedWS's.
-        With a small one, set `use_bias=False`: a bias would drown the input.
+      rho: None gives FedWon's form, with a learned `gain` per output channel. A number gives
+        FedWS's form, whose kernel has that standard deviation. With a small `rho`, set
+        `use_bias=False`, because a bias would be far larger than the rest of the output.
     """
 
     rho: float | None = None
@@ -190,7 +191,7 @@ def _batch_norm(
     mask: ArrayLike | None,
     steps: nn.Variable | None = None,
 ) -> jax.Array:
-    """Batch norm with its running statistics; batch renormalization if there are `steps`."""
+    """Applies batch norm, or with `steps` batch renormalization, and updates the statistics."""
     inference = nn.merge_param(
         "use_running_average", layer.use_running_average, use_running_average
     )
@@ -223,6 +224,7 @@ def _standardize(
 ) -> jax.Array:
     gain = None
     if layer.rho is None:
-        # `variable` draws no random key, so a seed gives the kernel and bias of the plain layer.
+        # Unlike `param`, `variable` draws no random key. So a seed gives this layer the same kernel
+        # and bias as it gives Flax's.
         gain = layer.variable("params", "gain", jnp.ones, layer.features, layer.param_dtype).value
     return ops.weight_standardization(kernel, gain, rho=layer.rho, mask=mask)

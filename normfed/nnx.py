@@ -37,7 +37,7 @@ __all__ = [
 class BatchNorm(nnx.BatchNorm):
     """`flax.nnx.BatchNorm`, with exact masks.
 
-    Under `axis_name` each device weighs as much as it has valid values, and a fully masked batch
+    Under `axis_name`, each device is weighted by its number of valid values. A fully masked batch
     leaves the running statistics as they are.
     """
 
@@ -54,12 +54,13 @@ class BatchNorm(nnx.BatchNorm):
 class BatchRenorm(nnx.BatchNorm):
     """`ops.batch_renorm` as a layer, with the arguments and variables of `BatchNorm`.
 
-    It starts as batch norm, and its limits open linearly as the `BatchStat` `steps` counts up.
+    It starts as batch norm, and its limits grow linearly with the number of training steps, which
+    it counts in the `BatchStat` named `steps`.
 
     Args:
       r_max: the final limit on the correction of the standard deviation.
       d_max: the final limit on the correction of the mean.
-      ramp_steps: the training steps until the limits are final; 0 for no ramp.
+      ramp_steps: the number of training steps until the limits are final. At 0 they start so.
     """
 
     def __init__(
@@ -134,8 +135,9 @@ class StandardizedConv(nnx.Conv):
     """`flax.nnx.Conv` with `ops.weight_standardization`. The stored `kernel` stays raw.
 
     Args:
-      rho: None for FedWon's form, with a learned `gain` per output channel; a number for FedWS's.
-        With a small one, set `use_bias=False`: a bias would drown the input.
+      rho: None gives FedWon's form, with a learned `gain` per output channel. A number gives
+        FedWS's form, whose kernel has that standard deviation. With a small `rho`, set
+        `use_bias=False`, because a bias would be far larger than the rest of the output.
     """
 
     def __init__(self, *args: Any, rho: float | None = None, **kwargs: Any) -> None:
@@ -162,7 +164,7 @@ def _value(variable: nnx.Variable | None) -> jax.Array | None:
 
 
 def _promote(layer: Any, *arrays: Any) -> Any:
-    """Flax's promotion, but never down to half precision, which would spoil the statistics."""
+    """Casts as Flax does, but never down to half precision, which would spoil the statistics."""
     dtype = None if layer.dtype is None else wide_dtype(layer.dtype)
     return layer.promote_dtype(arrays, dtype=dtype)
 
@@ -174,15 +176,15 @@ def _normalize(
         (x, scale), bias = _promote(layer, x, _value(layer.scale)), None
     else:
         x, scale, bias = _promote(layer, x, _value(layer.scale), _value(layer.bias))
-    return _apply(layer, x, scale, bias, spec, mask)
+    return _normalize_with(layer, x, scale, bias, spec, mask)
 
 
-def _apply(
+def _normalize_with(
     layer: Any, x: jax.Array, scale: Any, bias: Any, spec: NormSpec, mask: Any, **options: Any
 ) -> tuple[jax.Array, ops.Moments]:
     # NNX stores scale and bias flat, even with several feature axes.
     channels = tuple(x.shape[axis] for axis in spec.channel_axes)
-    scale, bias = (_unflatten(a, channels, x.shape) for a in (scale, bias))
+    scale, bias = (_as_channels(a, channels, x.shape) for a in (scale, bias))
     return normalize(
         x,
         scale,
@@ -197,7 +199,7 @@ def _apply(
     )
 
 
-def _unflatten(flat: jax.Array | None, channels: Shape, shape: Shape) -> Any:
+def _as_channels(flat: jax.Array | None, channels: Shape, shape: Shape) -> Any:
     if flat is None:
         return None
     if flat.size != math.prod(channels):
@@ -215,7 +217,7 @@ def _batch_norm(
     mask: ArrayLike | None,
     steps: nnx.BatchStat | None = None,
 ) -> jax.Array:
-    """Batch norm with its running statistics; batch renormalization if there are `steps`."""
+    """Applies batch norm, or with `steps` batch renormalization, and updates the statistics."""
     inference = layer.use_running_average if use_running_average is None else use_running_average
     if inference is None:
         raise ValueError(
@@ -227,13 +229,13 @@ def _batch_norm(
     variables = (layer.mean, layer.var, layer.scale, layer.bias)
     x, mean, var, scale, bias = _promote(layer, x, *map(_value, variables))
     running = layer_support.running_moments(
-        *(_unflatten(a, channels, x.shape) for a in (mean, var))
+        *(_as_channels(a, channels, x.shape) for a in (mean, var))
     )
     if inference:
-        return _apply(layer, x, scale, bias, spec, mask, statistics=running)[0]
+        return _normalize_with(layer, x, scale, bias, spec, mask, statistics=running)[0]
 
     renorm = None if steps is None else layer_support.ramped_renorm(layer, running, steps[...])
-    y, batch = _apply(layer, x, scale, bias, spec, mask, renorm=renorm)
+    y, batch = _normalize_with(layer, x, scale, bias, spec, mask, renorm=renorm)
     batch = jax.tree.map(jnp.ravel, lax.stop_gradient(batch))
     stored = layer_support.running_moments(layer.mean[...], layer.var[...])
     _, layer.mean[...], layer.var[...] = layer_support.moving_average(stored, batch, layer.momentum)
@@ -249,7 +251,7 @@ def _gain(layer: nnx.Conv | nnx.Linear, rho: float | None) -> Any:
 
 
 def _standardized(layer: Any, mask: ArrayLike | None = None) -> Any:
-    """A copy of the layer that holds the standardized kernel, for Flax's own `__call__`."""
+    """Returns a copy of the layer that holds the standardized kernel, for Flax's own `__call__`."""
     copy = nnx.clone(layer)
     copy.kernel = nnx.Param(
         ops.weight_standardization(layer.kernel[...], _value(layer.gain), rho=layer.rho, mask=mask)

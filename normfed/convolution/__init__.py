@@ -1,8 +1,9 @@
 """Convolution and pooling in forms that stay fast inside a loop on CPU.
 
-In a loop body XLA's CPU back end runs a convolution's gradients up to 40 times slower than outside
-one (jax issue 12868). Matrix products have no such trap, so convolutions become matrix products.
-Results equal the stock layers' up to rounding.
+XLA's CPU back end computes a convolution's gradients up to 40 times slower inside a loop, such as
+a client's local steps, than outside one (jax issue 12868). Matrix products and forward convolutions
+do not slow down, so this package writes a convolution and its gradients in terms of those. The
+results equal those of Flax's layers up to rounding.
 """
 
 from normfed.convolution.forms import conv_general_dilated

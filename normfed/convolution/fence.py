@@ -1,4 +1,4 @@
-"""Keeps XLA from fusing a step with its neighbours."""
+"""Keeps XLA from fusing an operation with its neighbours."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,11 +9,14 @@ from jax import lax
 
 
 def fenced(function: Callable[[Any], Any], x: Any) -> Any:
-    """`function(x)`, with input and output held in memory, in the backward pass too.
+    """Returns `function(x)`, with its input and output written to memory, in the backward pass too.
 
-    Fused across a reshape, a loop needs a division for each index and is no longer vectorized:
-    up to ten times slower than the passes it replaces. On CPU, `optimization_barrier` alone is
-    dropped before fusion, but a branch on a value that is hidden behind it stays.
+    When XLA fuses operations across a reshape, the fused loop needs a division for each index and
+    is no longer vectorized. That is up to ten times slower than running the operations one by one.
+
+    `optimization_barrier` alone does not prevent it, because the CPU back end removes barriers
+    before it fuses. But XLA never fuses across a `cond`, and the barrier keeps it from seeing that
+    this one's condition is always true.
     """
     result = jax.eval_shape(function, x)
     always = lax.optimization_barrier(jnp.array(True))

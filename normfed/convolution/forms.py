@@ -13,7 +13,7 @@ from normfed.convolution.fence import fenced
 
 Padding = tuple[tuple[int, int], ...]
 
-_COLUMNS = 24  # a matrix product with fewer columns leaves the vector units idle
+_MIN_COLUMNS = 24  # A matrix product with fewer columns leaves the CPU's vector units partly idle.
 
 
 def conv_general_dilated(
@@ -28,8 +28,8 @@ def conv_general_dilated(
     feature_group_count: int = 1,
     precision: lax.PrecisionLike = None,
 ) -> jax.Array:
-    """Stands in for `lax.conv_general_dilated` in `flax.linen.Conv`, so channels are last."""
-    del dimension_numbers, precision  # a CPU has one precision
+    """Replaces `lax.conv_general_dilated` in `flax.linen.Conv`. The channels must be last."""
+    del dimension_numbers, precision  # Flax always puts channels last, and a CPU has one precision.
     ones = (1,) * (x.ndim - 2)
     strides, dilation = tuple(strides), tuple(rhs_dilation or ones)
     if lhs_dilation and tuple(lhs_dilation) != ones:
@@ -49,17 +49,19 @@ def conv_general_dilated(
 
 
 def by_patches(x: jax.Array, kernel: jax.Array, strides: tuple[int, ...]) -> jax.Array:
-    """One matrix product of image patches with the kernel. Best for few input channels.
+    """Convolves by one matrix product of the image's patches with the kernel (im2col).
 
-    With few filters, one larger patch serves a tile of neighbouring outputs, through shifted
-    copies of the kernel. That widens the product and shrinks the patch matrix.
+    This form is the fastest for few input channels. If there are also few filters, the product
+    would have too few columns to be efficient. A tile of `down` by `across` neighbouring outputs
+    then shares one larger patch, which is multiplied with shifted copies of the kernel. That gives
+    the product more columns, and makes the matrix of patches smaller.
     """
     batch, height, width, channels = x.shape
     *size, _, filters = kernel.shape
     rows, columns = (
         (n - k) // s + 1 for n, k, s in zip((height, width), size, strides, strict=True)
     )
-    across = _largest_divisor(columns, -(-_COLUMNS // filters))
+    across = _largest_divisor(columns, -(-_MIN_COLUMNS // filters))
     down = _largest_divisor(rows, min(across, 2))
     extra = (down - 1) * strides[0], (across - 1) * strides[1]
     copies = [
@@ -69,19 +71,19 @@ def by_patches(x: jax.Array, kernel: jax.Array, strides: tuple[int, ...]) -> jax
     ]
     matrix = jnp.stack(copies, 3).reshape(-1, len(copies) * filters)
 
-    # Each row of a patch is one run in memory, so gathering it is one copy.
+    # Each row of a patch is contiguous in memory, so it is gathered as one slice.
     image, top, left, row = jnp.indices(
         (batch, rows // down, columns // across, size[0] + extra[0]), sparse=True
     )
     starts = (image * height + top * down * strides[0] + row) * width + left * across * strides[1]
-    copy_runs = functools.partial(
+    gather_rows = functools.partial(
         lax.gather,
         start_indices=starts.reshape(-1, 1) * channels,
         dimension_numbers=lax.GatherDimensionNumbers((1,), (), (0,)),
         slice_sizes=((size[1] + extra[1]) * channels,),
         mode="promise_in_bounds",
     )
-    y = fenced(lambda x: copy_runs(x.reshape(-1)), x).reshape(-1, len(matrix)) @ matrix
+    y = fenced(lambda x: gather_rows(x.reshape(-1)), x).reshape(-1, len(matrix)) @ matrix
     if down > 1:
         tiles = y.reshape(-1, columns // across, down, across * filters)
         y = fenced(lambda tiles: tiles.swapaxes(1, 2), tiles)
@@ -95,10 +97,11 @@ def by_taps(
     padding: Padding,
     dilation: tuple[int, ...],
 ) -> jax.Array:
-    """One product for each position of the kernel, over just the outputs where it meets data.
+    """Convolves by one matrix product for each tap, that is, each position within the kernel.
 
-    Best on small maps, where most of a stock convolution multiplies padding: 5/9 of it on 2x2.
-    It also covers any rank, dilation and grouping.
+    A tap's product leaves out the outputs for which that tap lies on the padding. So this form is
+    the fastest on small feature maps: on a 2x2 map, 5/9 of the multiplications of a 3x3 kernel
+    are with padding. It is also the only form that handles every rank, dilation and grouping.
     """
     *size, _, filters = kernel.shape
     axes = zip(x.shape[1:-1], size, strides, padding, dilation, strict=True)
@@ -106,7 +109,8 @@ def by_taps(
     y = jnp.zeros((len(x), *outputs, filters), x.dtype)
     if not all(reaches):
         return y
-    # Cropping and splitting, unlike indexing, have gradients that touch each weight once.
+    # The kernel is cropped and split instead of indexed tap by tap, so that the backward pass
+    # writes each weight's gradient only once.
     kernel = kernel[*(slice(min(reach), max(reach) + 1) for reach in reaches)]
     taps = list(itertools.product(*(range(min(reach), max(reach) + 1) for reach in reaches)))
     matrices = jnp.split(kernel.reshape(-1, filters), len(taps))
@@ -123,7 +127,13 @@ def by_taps(
 def _reach(
     length: int, size: int, stride: int, padding: tuple[int, int], dilation: int
 ) -> tuple[int, dict[int, tuple[slice, tuple[int, int]]]]:
-    """Along one axis: the number of outputs, and each tap's inputs and the outputs it misses."""
+    """Works out, along one axis, where each tap lies on the input rather than on the padding.
+
+    Returns:
+      The number of outputs, and a dict of the taps that ever lie on the input. For each, it holds
+      the slice of the input that the tap reads, and the numbers of outputs at the start and at the
+      end to which the tap adds nothing.
+    """
     count = (length + sum(padding) - (size - 1) * dilation - 1) // stride + 1
     reach = {}
     for tap in range(size):
@@ -136,34 +146,40 @@ def _reach(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def by_forward_convolutions(x: jax.Array, kernel: jax.Array, padding: Padding) -> jax.Array:
-    """XLA's own convolution at stride 1, with both gradients written as forward convolutions.
+    """Uses XLA's convolution at stride 1, and computes both gradients as forward convolutions.
 
-    Best for many channels on large maps, where a patch matrix would not fit in the cache.
+    This form is the fastest for many channels on large feature maps, where the matrix of patches
+    would not fit into the CPU's cache.
     """
-    return _stock(x, kernel, padding)
+    return _xla_convolution(x, kernel, padding)
 
 
 def _forward(x: jax.Array, kernel: jax.Array, padding: Padding) -> tuple[jax.Array, tuple]:
-    return _stock(x, kernel, padding), (x, kernel)
+    return _xla_convolution(x, kernel, padding), (x, kernel)
 
 
 def _backward(padding: Padding, saved: tuple, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, kernel = saved
     edges = zip(kernel.shape, padding, strict=False)
     full = tuple((size - 1 - low, size - 1 - high) for size, (low, high) in edges)
-    dx = _stock(dy, kernel[::-1, ::-1].swapaxes(2, 3), full)
+    dx = _xla_convolution(dy, kernel[::-1, ::-1].swapaxes(2, 3), full)
     # With batch and channels swapped, dy is a kernel that slides over x.
-    dkernel = _stock(x.transpose(3, 1, 2, 0), dy.transpose(1, 2, 0, 3), padding)
+    dkernel = _xla_convolution(x.transpose(3, 1, 2, 0), dy.transpose(1, 2, 0, 3), padding)
     return dx, dkernel.transpose(1, 2, 0, 3)
 
 
 by_forward_convolutions.defvjp(_forward, _backward)
 
 
-def _stock(x: jax.Array, kernel: jax.Array, padding: Padding) -> jax.Array:
-    """The one form that is fast in a loop. The barriers keep transposes from being folded in."""
+def _xla_convolution(x: jax.Array, kernel: jax.Array, padding: Padding) -> jax.Array:
+    """Calls XLA's convolution with the one order of axes for which it is fast inside a loop.
 
-    @jax.custom_batching.sequential_vmap  # vmap would make it a grouped convolution, also slow
+    The barriers keep XLA from merging the caller's transposes into the convolution, which would
+    change that order.
+    """
+
+    # A plain vmap would turn this into a grouped convolution, which is slow too.
+    @jax.custom_batching.sequential_vmap
     def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
         dimensions = "NHWC", "HWIO", "NHWC"
         x, kernel = lax.optimization_barrier((x, kernel))
@@ -174,7 +190,7 @@ def _stock(x: jax.Array, kernel: jax.Array, padding: Padding) -> jax.Array:
 
 
 def _grouped_product(x: jax.Array, matrix: jax.Array) -> jax.Array:
-    """`x @ matrix`, where a matrix with fewer rows takes the channels group by group."""
+    """Returns `x @ matrix`, group by group if the matrix has fewer rows than `x` has channels."""
     if len(matrix) == x.shape[1]:
         return x @ matrix
     x = x.reshape(len(x), -1, len(matrix))

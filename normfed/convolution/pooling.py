@@ -8,7 +8,7 @@ from normfed.convolution.fence import fenced
 
 
 def max_pool_2x2(x: jax.Array) -> jax.Array:
-    """`flax.linen.max_pool(x, (2, 2), (2, 2))` for (batch, height, width, channels)."""
+    """Equals `flax.linen.max_pool(x, (2, 2), (2, 2))` for (batch, height, width, channels)."""
     if jax.default_backend() != "cpu":
         return nn.max_pool(x, (2, 2), (2, 2))
     batch, height, width, channels = x.shape
@@ -23,10 +23,10 @@ def _window_max(windows: jax.Array) -> jax.Array:
 
 
 def _best_and_winner(windows: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each window's maximum, and the first corner that has it, as in the stock layer."""
+    """Returns each window's maximum and its index. As in Flax, the first of a tie wins."""
     a, b, c, d = (windows[:, :, i, :, j] for i in (0, 1) for j in (0, 1))
     best = jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d))
-    # Arithmetic, since nested selections compile to branches that the CPU cannot predict.
+    # The index comes from arithmetic, because nested `where`s compile to unpredictable branches.
     return best, (a < best) * (1 + (b < best) * (1 + (c < best)))
 
 

@@ -1,4 +1,4 @@
-"""The norms of activations. Each only chooses its axes; `normalize` does the arithmetic."""
+"""The norms of activations. Each one only chooses its axes, and `normalize` does the arithmetic."""
 
 import jax
 import jax.numpy as jnp
@@ -38,10 +38,10 @@ def batch_norm(
       scale: one factor per channel.
       bias: one offset per channel.
       statistics: per-channel moments to use instead of the batch's, as in inference. Gradients
-        reach them. Their count matters only if `ddof` is not 0.
+        flow through them. Their count matters only if `ddof` is not 0.
       axis_name: the mapped axis, or a tuple of them, whose batches count as one.
-      mask: true where a value counts; broadcasts against `x`. Masked values affect nothing, and
-        their outputs are finite but unspecified.
+      mask: true for the valid values, and broadcast against `x`. The other values affect nothing,
+        and their outputs are finite but unspecified.
       channel_axis: -1 for channels last, 1 for channels first.
       epsilon: added to the variance.
       ddof: the variance divides by `count - ddof`. The returned one is always biased.
@@ -85,8 +85,9 @@ def batch_renorm(
         d = clip((mean - running_mean) / running_std, -d_max, d_max)
         y = scale * (r * (x - mean) / std + d) + bias
 
-    At `r_max=1, d_max=0` this is batch norm. While neither limit binds, the output is that of
-    inference, `batch_norm(x, statistics=running)`. Other arguments are as in `batch_norm`.
+    At `r_max=1, d_max=0` this is batch norm. As long as neither `r` nor `d` is clipped, the output
+    equals that of inference, `batch_norm(x, statistics=running)`. The other arguments are as in
+    `batch_norm`.
 
     Returns:
       The output, and the batch's moments.
@@ -165,8 +166,9 @@ def group_norm(
 
         y = scale * (x - mean) / sqrt(var + epsilon) + bias
 
-    The first axis is the batch, and a group is a run of neighbouring channels. One group gives
-    layer norm; one channel a group, instance norm. Other arguments are as in `batch_norm`.
+    The first axis is the batch, and a group consists of neighbouring channels. With one group this
+    is layer norm, and with one channel in each group it is instance norm. The other arguments are
+    as in `batch_norm`.
     """
     x = jnp.asarray(x)
     channel_axes = _channels_after_batch("channel_axis", channel_axis, x.shape)
@@ -184,7 +186,7 @@ def rms_norm(
     channel_axis: int = -1,
     epsilon: float = 1e-5,
 ) -> jax.Array:
-    """RMS norm (Zhang and Sennrich 2019): layer norm that leaves the mean in.
+    """RMS norm (Zhang and Sennrich 2019): layer norm that does not subtract the mean.
 
         y = scale * x / sqrt(mean(x^2) + epsilon)
 
@@ -207,20 +209,23 @@ def feature_norm(
 
         y = sqrt(d) * x / sqrt(|x|^2 + d * epsilon)
 
-    It has no parameters, and goes once in a model, in front of the classifier.
+    It has no parameters. A model applies it once, to the input of its classifier.
     """
     axes = as_axes("channel_axis", channel_axis, jnp.asarray(x).shape)
     return rms_norm(x, axes=axes, mask=mask, channel_axis=channel_axis, epsilon=epsilon)
 
 
 def batch_norm_spec(name: str, channel_axes: Axes, shape: Shape) -> NormSpec:
-    """Reduces all but the channels, which the caller knows as the argument `name`."""
+    """Returns the spec that reduces every axis but the channels.
+
+    Error messages call the channel axes `name`, which is the user's argument that gave them.
+    """
     channels = as_axes(name, channel_axes, shape)
     return NormSpec(other_axes(channels, shape), channels, per_example=False)
 
 
 def instance_norm_spec(name: str, channel_axes: Axes, shape: Shape) -> NormSpec:
-    """Reduces all but the batch and the channels."""
+    """Returns the spec that reduces every axis but the batch and the channels."""
     channels = _channels_after_batch(name, channel_axes, shape)
     return NormSpec(other_axes([0, *channels], shape), channels)
 

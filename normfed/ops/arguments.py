@@ -15,16 +15,16 @@ Shape = tuple[int, ...]
 
 
 def wide_dtype(dtype: DTypeLike) -> jnp.dtype:
-    """The type that statistics of `dtype` values are taken in: at least float32."""
+    """Returns the type in which to compute statistics of `dtype` values: at least float32."""
     dtype = jnp.dtype(dtype)
-    # Not `promote_types`, which refuses the 8-bit floats.
+    # `jnp.promote_types` would do this too, but it refuses the 8-bit floats.
     if jnp.issubdtype(dtype, jnp.inexact) and dtype.itemsize >= 4:
         return dtype
     return jnp.dtype(jnp.float32)
 
 
 def widen(x: ArrayLike) -> jax.Array:
-    """`x` in at least float32."""
+    """Returns `x` in at least float32."""
     x = jnp.asarray(x)
     return x.astype(wide_dtype(x.dtype))
 
@@ -35,7 +35,7 @@ def output_dtype(x: jax.Array) -> jnp.dtype:
 
 
 def as_axes(name: str, axes: Any, shape: Shape) -> tuple[int, ...]:
-    """Sorted, distinct, non-negative axes of an array of this shape."""
+    """Returns the user's argument `name` as sorted, distinct, non-negative axes of `shape`."""
     rank = len(shape)
     try:
         listed = [operator.index(a) for a in (axes if isinstance(axes, Iterable) else [axes])]
@@ -48,23 +48,23 @@ def as_axes(name: str, axes: Any, shape: Shape) -> tuple[int, ...]:
 
 
 def as_axis_name(axis_name: Any) -> AxisName | None:
-    """JAX's collectives take a list of names too, but a static argument must be hashable."""
+    """Turns a list of axis names into a tuple, since static arguments of `jit` are hashed."""
     return tuple(axis_name) if isinstance(axis_name, list) else axis_name
 
 
 def other_axes(axes: Sequence[int], shape: Shape) -> tuple[int, ...]:
-    """The axes of `shape` that are not among `axes`."""
+    """Returns the axes of `shape` that are not among `axes`."""
     return tuple(axis for axis in range(len(shape)) if axis not in axes)
 
 
 def broadcasts_to(small: Shape, shape: Shape) -> bool:
-    """Whether an array of shape `small` broadcasts to `shape` without enlarging it."""
+    """Returns whether an array of shape `small` broadcasts to `shape` without enlarging it."""
     pairs = zip(reversed(small), reversed(shape), strict=False)
     return len(small) <= len(shape) and all(a in (1, b) for a, b in pairs)
 
 
 def as_mask(mask: ArrayLike | None, shape: Shape) -> jax.Array | None:
-    """A boolean mask of the input's rank. Its axes of size 1 stay so, which keeps it cheap."""
+    """Returns a boolean mask of the input's rank. It is not broadcast, so that it stays small."""
     if mask is None:
         return None
     mask = jnp.asarray(mask).astype(bool)
@@ -78,7 +78,7 @@ def as_mask(mask: ArrayLike | None, shape: Shape) -> jax.Array | None:
 
 
 def per_channel(name: str, value: ArrayLike, channel_axes: Shape, shape: Shape) -> jax.Array:
-    """One value per channel, in at least float32, shaped to broadcast against the input."""
+    """Returns one value per channel in at least float32, shaped to broadcast against the input."""
     value = widen(value)
     channels = tuple(shape[axis] for axis in channel_axes)
     aligned = tuple(size if axis in channel_axes else 1 for axis, size in enumerate(shape))
@@ -93,7 +93,7 @@ def per_channel(name: str, value: ArrayLike, channel_axes: Shape, shape: Shape) 
 
 
 def check_not_negative(**values: Any) -> None:
-    """Checks plain numbers. A traced value has none to check, and passes."""
+    """Checks Python numbers. A traced value is not known yet, so it is accepted."""
     for name, value in values.items():
         if isinstance(value, int | float) and not value >= 0:
             raise ValueError(f"{name}={value} must be 0 or more.")

@@ -28,7 +28,7 @@ def standardize(
     """Gives each input feature zero mean and unit variance: `(x - mean) / sqrt(var)`.
 
     There is no epsilon, so the result does not depend on a feature's unit. A feature that was
-    constant is only centered. To fit on data that no one holds whole, pool each part's moments:
+    constant is only centered. If the data is spread over clients, pool their moments:
 
     >>> from normfed import ops
     >>> clients = jnp.array([[[0.0], [0.0]], [[4.0], [4.0]]])  # client, example, feature
@@ -39,7 +39,7 @@ def standardize(
     Args:
       x: the features.
       statistics: their moments, from `moments` or `pool_moments`.
-      mask: true where a value counts; broadcasts against `x`. The others become 0.
+      mask: true for the valid values, and broadcast against `x`. The other values become 0.
       channel_axis: the axis or axes of `x` that the moments vary along. By default the last
         ones, so that moments per channel and per pixel both fit.
       ddof: the variance divides by `count - ddof`.

@@ -32,15 +32,16 @@ from normfed.ops.statistics import (
 
 
 class NormSpec(NamedTuple):
-    """What tells one norm from another. All axes are sorted and not negative.
+    """The choices that distinguish one norm from another. All axes are sorted and not negative.
 
     Attributes:
       axes: the axes that a statistic is taken over.
       channel_axes: the axes that scale and bias vary along.
-      num_groups: cuts the one channel axis, which is among `axes`, into groups with statistics
-        of their own.
+      num_groups: if set, the channels are divided into this many groups, each with its own
+        statistics. There must then be one channel axis, and it must be among `axes`.
       subtract_mean: false for RMS norm.
-      per_example: false for batch norm, which has to accept a last batch of one value.
+      per_example: whether each example has its own statistics. If so, a statistic over a single
+        value is refused. Batch norm must accept one, since a last batch may hold one example.
     """
 
     axes: Shape
@@ -89,14 +90,15 @@ def normalize(
     if spec.num_groups is not None:
         (channel,) = spec.channel_axes
         check_divides("num_groups", spec.num_groups, shape[channel])
-        x = _split(x, channel, spec.num_groups)
+        x = _into_groups(x, channel, spec.num_groups)
         mask, scale, bias = (
-            None if a is None else _split(a, channel, spec.num_groups) for a in (mask, scale, bias)
+            None if a is None else _into_groups(a, channel, spec.num_groups)
+            for a in (mask, scale, bias)
         )
         axes = tuple(axis + (axis >= channel) for axis in axes)
 
-    groups = None if axis_index_groups is None else tuple(map(tuple, axis_index_groups))
-    over = Reduction(axes, mask, as_axis_name(axis_name), groups)
+    device_groups = None if axis_index_groups is None else tuple(map(tuple, axis_index_groups))
+    over = Reduction(axes, mask, as_axis_name(axis_name), device_groups)
     if spec.per_example and over.size(x.shape) == 1:
         raise _single_value_error(shape, spec)
     if statistics is not None:
@@ -121,10 +123,10 @@ def _compute(
     ddof: int,
     subtract_mean: bool,
 ) -> tuple[jax.Array, Moments]:
-    """The arithmetic of `normalize`, on arrays that all have the rank of `x`."""
+    """Does the arithmetic of `normalize`, on arrays that all have the rank of `x`."""
     if statistics is None:
         shifted, offset, used = center(x, over) if subtract_mean else about_zero(x, over)
-        # Where nothing is valid, any variance will do that is finite with epsilon=0 too.
+        # Where all values are masked, a variance of 1 keeps the factor finite even at epsilon=0.
         factor = lax.rsqrt(jnp.where(used.count > 0, variance(used, ddof), 1) + epsilon)
         shift = -offset * factor if subtract_mean else None
     else:
@@ -141,21 +143,23 @@ def _compute(
 
     if scale is not None and jnp.broadcast_shapes(factor.shape, scale.shape) == x.shape:
         y = _affine(_affine(shifted, factor, shift), scale, bias)
-    else:  # the two maps are small: composed first, they touch the data once, backward too
+    else:
+        # The normalization's and the parameters' affine maps are together smaller than the data.
+        # Composing them first leaves one pass over the data, in the backward pass too.
         y = _affine(shifted, _affine(factor, scale, None), _affine(shift, scale, bias))
     return over.valid(y), drop_axes(used, over.axes)
 
 
 def _affine(x: jax.Array | None, scale: jax.Array | None, bias: jax.Array | None) -> Any:
-    """`x * scale + bias`, where a missing `x` or `bias` is 0 and a missing `scale` is 1."""
+    """Returns `x * scale + bias`, where a missing `x` or `bias` is 0 and a missing `scale` is 1."""
     if x is None:
         return bias
     x = x if scale is None else x * scale
     return x if bias is None else x + bias
 
 
-def _split(a: jax.Array, axis: int, num_groups: int) -> jax.Array:
-    """Cuts `axis` into (group, channel in the group). An axis that broadcasts still does."""
+def _into_groups(a: jax.Array, axis: int, num_groups: int) -> jax.Array:
+    """Reshapes `axis` into (group, channel in the group), or into (1, 1) if it has size 1."""
     size = a.shape[axis]
     parts = (1, 1) if size == 1 else (num_groups, size // num_groups)
     return a.reshape(*a.shape[:axis], *parts, *a.shape[axis + 1 :])

@@ -1,4 +1,10 @@
-"""The passes over the data: masked means, and a variance that survives any offset."""
+"""Masked means, and a variance that stays accurate however large the mean is.
+
+The usual formula `mean(x^2) - mean(x)^2` subtracts two nearly equal numbers if the mean is large.
+So a first pass over the data takes a rough mean, called the pivot, and a second pass takes the
+moments of `x - pivot`, which lies around zero. On CPU the second pass is skipped where the usual
+formula is accurate enough.
+"""
 
 import dataclasses
 import functools
@@ -11,37 +17,47 @@ from jax import lax
 
 from normfed.ops.arguments import AxisName, Shape
 
-# `mean(x^2) - mean(x)^2` magnifies rounding errors by `1 + mean^2 / var`. Up to this ratio, a
-# mean three standard deviations from zero, it is trusted: that costs one decimal digit at most.
+# The usual formula magnifies rounding errors by `1 + mean^2 / var`. It is used while
+# `mean^2 / var` is at most this limit, that is, while the mean lies within three standard
+# deviations of zero. It then loses at most one decimal digit.
 _ONE_PASS_LIMIT = 9.0
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Reduction:
-    """Which values share a statistic: those along `axes`, under `mask`, on the named devices."""
+    """Says which values share a statistic.
+
+    Attributes:
+      axes: the axes of the array that are reduced.
+      mask: true for the valid values, or None if all are valid.
+      axis_name: the mapped axis that is reduced too, if any.
+      device_groups: the sets of devices along that axis that are reduced separately, if any.
+    """
 
     axes: Shape = dataclasses.field(metadata={"static": True})
     mask: jax.Array | None = None
     axis_name: AxisName | None = dataclasses.field(default=None, metadata={"static": True})
-    groups: tuple[Shape, ...] | None = dataclasses.field(default=None, metadata={"static": True})
+    device_groups: tuple[Shape, ...] | None = dataclasses.field(
+        default=None, metadata={"static": True}
+    )
 
     def valid(self, x: jax.Array) -> jax.Array:
-        """Zeroes the masked values by selection, since a product would let a NaN through."""
+        """Sets the masked values to zero. Multiplying by the mask would let a NaN through."""
         return x if self.mask is None else jnp.where(self.mask, x, 0)
 
     def across_devices(self, values: Any) -> Any:
         """Sums a tree of values over the named devices, if any."""
         if self.axis_name is None:
             return values
-        return lax.psum(values, self.axis_name, axis_index_groups=self.groups)
+        return lax.psum(values, self.axis_name, axis_index_groups=self.device_groups)
 
     def size(self, shape: Shape) -> int:
-        """How many values share a statistic on all devices, masked ones included."""
+        """Returns how many values share a statistic on all devices, masked ones included."""
         return math.prod(shape[axis] for axis in self.axes) * self.across_devices(1)
 
     def local_count(self, x: jax.Array) -> jax.Array:
-        """How many valid values share each statistic on this device."""
+        """Returns how many valid values share each statistic on this device."""
         mask = jnp.ones((1,) * x.ndim, bool) if self.mask is None else self.mask
         # Counting the mask before it is broadcast saves a pass over the data.
         repeats = math.prod(x.shape[axis] for axis in self.axes if mask.shape[axis] == 1)
@@ -49,24 +65,26 @@ class Reduction:
         return mask.sum(self.axes, keepdims=True).astype(dtype) * jnp.asarray(repeats, dtype)
 
     def local_mean(self, x: jax.Array) -> jax.Array:
-        """The mean of the valid values on this device, or 0 if there are none."""
+        """Returns the mean of the valid values on this device, or 0 if there are none."""
         count = jnp.maximum(self.local_count(x), 1)
-        # XLA's CPU back end is slow when reduced and kept axes alternate, as in group norm. So
-        # the spatial axes go first, and dividing in between keeps it from merging the two sums.
+        # XLA's CPU back end is slow when reduced and kept axes alternate, as in group norm. So the
+        # spatial axes are summed first and the rest afterwards. The division between the two sums
+        # keeps XLA from merging them again.
         last_kept = max(set(range(x.ndim)) - set(self.axes), default=0)
-        first = tuple(axis for axis in self.axes if 0 < axis < last_kept) or self.axes
-        if self.mask is not None and any(self.mask.shape[axis] > 1 for axis in first):
-            partial = self.valid(x).sum(first, keepdims=True)
-        else:  # a mask of whole examples can wait until they are summed
-            partial = self.valid(x.sum(first, keepdims=True))
+        spatial = tuple(axis for axis in self.axes if 0 < axis < last_kept) or self.axes
+        if self.mask is not None and any(self.mask.shape[axis] > 1 for axis in spatial):
+            partial = self.valid(x).sum(spatial, keepdims=True)
+        else:  # The mask is constant along these axes, so it can be applied to the smaller sum.
+            partial = self.valid(x.sum(spatial, keepdims=True))
         return (partial / count).sum(self.axes, keepdims=True)
 
 
 class Spread(NamedTuple):
-    """A mean in two parts, `pivot + offset`, and the variance. The reduced axes are kept.
+    """A mean in two parts, `pivot + offset`, and a variance. The reduced axes have size 1.
 
-    One float32 near 10,000 is only good to 0.001, so the mean is not rounded to one: `x - pivot`
-    is exact there, and `offset` is what remains. The pivot is a constant to differentiation.
+    A float32 near 10,000 has a precision of only 0.001, so rounding the mean to a single number
+    would spoil `x - mean`. In contrast, `x - pivot` is exact for values near the pivot, and the
+    small `offset` holds the rest of the mean precisely. No gradient flows through the pivot.
     """
 
     pivot: jax.Array
@@ -75,26 +93,27 @@ class Spread(NamedTuple):
 
 
 def local_spread(x: jax.Array, over: Reduction) -> Spread:
-    """The mean and variance of the valid values on this device."""
+    """Returns the mean and variance of the valid values on this device."""
     pivot, offset, var = _spread(over.axes, x, over.mask)
     return Spread(lax.stop_gradient(pivot), offset, var)
 
 
 def as_pivot(rough_mean: jax.Array) -> jax.Array:
-    """Fixes a rough mean as one number, which is a constant to differentiation."""
-    # The selection keeps the compiler from fusing the mean's division into some of the
-    # subtractions that follow, which would round the pivot differently in each.
+    """Returns a rough mean as a pivot, which has the same value in every use and no gradient."""
+    # Without the `where`, the compiler would fuse the mean's division into some of the subtractions
+    # that follow, and each of those would round the pivot differently.
     return lax.stop_gradient(jnp.where(jnp.isnan(rough_mean), 0, rough_mean))
 
 
 def about_pivot(pivot: jax.Array, offset: jax.Array, mean_square: jax.Array) -> Spread:
-    """The spread of `x`, from the mean and the mean square of `x - pivot`.
+    """Returns the spread of `x`, given the mean (`offset`) and the mean square of `x - pivot`.
 
-    That difference lies around zero, so little cancels here however large `x` is.
+    That difference lies around zero, so the usual formula is accurate for it however large `x` is.
     """
     var = mean_square - square(offset)
-    # A variance within its own rounding error means equal values. They get their exact moments,
-    # or a tiny epsilon would magnify the error. Subtracting a constant keeps the derivatives.
+    # A variance that is smaller than its own rounding error means that all values are equal. The
+    # offset and the variance are then set to exactly zero, because dividing by a tiny epsilon would
+    # magnify any error. Writing zero as `a - stop_gradient(a)` keeps the derivatives of `a`.
     equal = var <= 32 * jnp.finfo(var.dtype).eps * square(offset)
     return Spread(
         jnp.where(equal, pivot + lax.stop_gradient(offset), pivot),
@@ -104,14 +123,14 @@ def about_pivot(pivot: jax.Array, offset: jax.Array, mean_square: jax.Array) -> 
 
 
 def square(x: jax.Array) -> jax.Array:
-    """The squared magnitude, which is real for a complex `x` too."""
+    """Returns the squared magnitude, which is real for a complex `x` too."""
     if jnp.iscomplexobj(x):
         return jnp.square(x.real) + jnp.square(x.imag)
     return jnp.square(x)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-@functools.partial(jax.jit, static_argnums=0)  # traced once, though its derivative calls it too
+@functools.partial(jax.jit, static_argnums=0)  # so that its derivative reuses the trace
 def _spread(axes: Shape, x: jax.Array, mask: jax.Array | None) -> Spread:
     over = Reduction(axes, mask)
     pivot = as_pivot(over.local_mean(x))
@@ -121,23 +140,24 @@ def _spread(axes: Shape, x: jax.Array, mask: jax.Array | None) -> Spread:
         return about_pivot(pivot, over.local_mean(shifted), over.local_mean(square(shifted)))
 
     def one_pass_if_safe() -> Spread:
-        quick = Spread(pivot, jnp.zeros_like(pivot), over.local_mean(square(x)) - square(pivot))
-        safe = jnp.isfinite(quick.var) & (square(pivot) <= _ONE_PASS_LIMIT * quick.var)
+        one_pass = Spread(pivot, jnp.zeros_like(pivot), over.local_mean(square(x)) - square(pivot))
+        safe = jnp.isfinite(one_pass.var) & (square(pivot) <= _ONE_PASS_LIMIT * one_pass.var)
 
-        # Each statistic makes its own choice, so that no example changes another's rounding.
-        def mend() -> Spread:
-            return jax.tree.map(functools.partial(jnp.where, safe), quick, two_pass())
+        # Only the unsafe statistics take the result of the second pass. Otherwise one example with
+        # a large mean would change the rounding of the others in its batch.
+        def redo_unsafe() -> Spread:
+            return jax.tree.map(functools.partial(jnp.where, safe), one_pass, two_pass())
 
-        return lax.cond(safe.all(), lambda: quick, mend)
+        return lax.cond(safe.all(), lambda: one_pass, redo_unsafe)
 
-    # On a CPU the second pass writes `shifted` to memory, and a branch is nearly free. An
-    # accelerator can fuse the subtraction into the sums, and would have to wait for a branch.
+    # On a CPU the second pass is costly, because it writes `shifted` to memory, while a branch is
+    # nearly free. An accelerator fuses the subtraction into the sums, but stalls at a branch.
     return lax.platform_dependent(cpu=one_pass_if_safe, default=two_pass)
 
 
 @_spread.defjvp
 def _spread_jvp(axes: Shape, primals: Any, tangents: Any) -> tuple[Spread, Spread]:
-    """`d mean = mean(dx)` and `d var = 2 mean((x - mean) dx)`, whichever branch ran."""
+    """Uses `d mean = mean(dx)` and `d var = 2 mean((x - mean) dx)`, whichever branch ran."""
     (x, mask), (dx, _) = primals, tangents
     over = Reduction(axes, mask)
     spread = local_spread(x, over)

@@ -37,10 +37,15 @@ class Moments(NamedTuple):
 
 
 class Centered(NamedTuple):
-    """`x - mean` as `shifted - offset`, and the moments with the reduced axes kept.
+    """An input minus its mean, in two parts: `x - mean == shifted - offset`.
 
-    `shifted` is zero where masked. The small `offset` is left for the caller to add to its bias,
-    which spares the backward pass an array of the input's size.
+    The caller folds `offset` into its bias instead of subtracting it from every value, which saves
+    the backward pass an array of the input's size.
+
+    Attributes:
+      shifted: `x` minus the pivot (see `reduction.py`), and zero where `x` is masked.
+      offset: the mean minus the pivot, which is small.
+      moments: the moments of `x`, in which the reduced axes have size 1.
     """
 
     shifted: jax.Array
@@ -55,7 +60,7 @@ def moments(
     mask: ArrayLike | None = None,
     axis_name: AxisName | None = None,
 ) -> Moments:
-    """The count, mean and biased variance of `x` along `axes`, which are dropped.
+    """Returns the count, mean and biased variance of `x` along `axes`, which are dropped.
 
     >>> m = moments([1.0, 3.0, float("nan")], 0, mask=[True, True, False])
     >>> print(m.count, m.mean, m.var)
@@ -64,9 +69,9 @@ def moments(
     Args:
       x: the values.
       axes: the axis or axes to reduce.
-      mask: true where a value counts; broadcasts against `x`. What lies under it has no effect.
-      axis_name: the mapped axis, or a tuple of them, to reduce too. Each device weighs as much
-        as it has valid values.
+      mask: true for the valid values, and broadcast against `x`. The others have no effect.
+      axis_name: the mapped axis, or a tuple of them, to reduce too. Each device is weighted by
+        its number of valid values.
 
     Returns:
       Three arrays of one shape, in at least float32.
@@ -78,7 +83,7 @@ def moments(
 
 
 def pool_moments(stacked: Moments, axis: int = 0) -> Moments:
-    """The moments of the union of several parts, from the moments of each.
+    """Returns the moments of the union of several parts, from the moments of each.
 
     With `p_k = count_k / sum(count)`:
 
@@ -139,7 +144,7 @@ def center(x: jax.Array, over: Reduction) -> Centered:
 
 @jax.jit
 def about_zero(x: jax.Array, over: Reduction) -> Centered:
-    """Like `center` with the mean taken as zero, so that `var` is the mean square."""
+    """Works like `center` but takes the mean to be zero, so that `var` is the mean square."""
     x = over.valid(x)
     count, mean_square = over.local_count(x), over.local_mean(square(x))
     if over.axis_name is not None:
@@ -150,7 +155,11 @@ def about_zero(x: jax.Array, over: Reduction) -> Centered:
 
 
 def _pool(count: jax.Array, parts: Spread, add: Callable[[Any], Any]) -> tuple[jax.Array, Spread]:
-    """Pools parts, given the way to `add` a tree of values over them: two sums in all."""
+    """Returns the total count and the spread of the union of several parts.
+
+    `add` sums a tree of values over the parts, which lie along an axis or on several devices. It
+    is called only twice, because across devices each call is a collective operation.
+    """
     total, weighted = add((count, count * parts.pivot))
     divisor = jnp.where(total > 0, total, 1)
     pivot = as_pivot(weighted / divisor)
@@ -161,7 +170,7 @@ def _pool(count: jax.Array, parts: Spread, add: Callable[[Any], Any]) -> tuple[j
 
 
 def variance(statistics: Moments, ddof: int) -> jax.Array:
-    """The variance with divisor `count - ddof`; the biased one where that is not positive."""
+    """Returns the variance with divisor `count - ddof`, or the biased one if `count <= ddof`."""
     count, _, var = statistics
     if ddof == 0:
         return var

@@ -43,10 +43,10 @@ def weight_standardization(
       kernel: the raw weights `W` of a convolution or a dense layer.
       gain: one factor per output channel.
       rho: the standard deviation of the result. FedWS uses 0.001.
-      mask: true for the weights that exist; broadcasts against `kernel`. The others become 0.
+      mask: true for the weights that exist, and broadcast against `kernel`. The others become 0.
       channel_axis: the axis of the output channels: -1 in Flax, 0 in PyTorch.
-      epsilon: the floor under the root. By default FedWon's 1e-4; with `rho`, 1e-12, which only
-        keeps a constant filter finite.
+      epsilon: the smallest value under the square root. The default is FedWon's 1e-4. With `rho`
+        it is 1e-12, which only keeps the result finite for a constant filter.
       ddof: the variance divides by `F - ddof`.
     """
     if epsilon is None:

@@ -59,5 +59,5 @@ def test_a_failed_write_leaves_nothing_behind(cache_dir, monkeypatch):
 
 
 def test_an_entry_of_an_older_reader_is_stale(stored, monkeypatch):
-    monkeypatch.setattr(cache, "_FORMAT", cache._FORMAT + 1)
+    monkeypatch.setattr(cache, "CACHE_FORMAT", cache.CACHE_FORMAT + 1)
     assert cache.Entry("source", []).fetch() is None

@@ -91,7 +91,17 @@ def test_saved_variables_load_in_the_other_library():
 def test_train_and_eval(name):
     layer = getattr(nnx, name)(1, momentum=0.5, epsilon=0, rngs=rngs())
     model, x = flax_nnx.Sequential(layer), np.float32([[1], [7]])
-    call = flax_nnx.jit(lambda model: model(x))
+
+    @cheap_jit
+    def run(graph, state):
+        model = flax_nnx.merge(graph, state, copy=True)
+        return model(x), flax_nnx.state(model)
+
+    def call(model):
+        y, state = run(*flax_nnx.split(model))
+        flax_nnx.update(model, state)
+        return y
+
     model.eval()
     close(call(model), x)
     model.train()

@@ -53,7 +53,7 @@ def test_pooling_any_split_gives_the_moments_of_the_whole(owner, offset, seed):
     close(pooled, [field[0] for field in reference.moments(x, 0)])
 
 
-@jax.jit
+@cheap_jit
 def _pool_rows(x, mask):
     return ops.pool_moments(ops.moments(x, 1, mask=mask))
 

@@ -17,7 +17,7 @@ from absl import logging
 from normfed.data.sources import npz
 from normfed.errors import InputError
 
-_FORMAT = 3  # Raise it when a reader starts to return something else for the same files.
+CACHE_FORMAT = 3  # Raise it when a reader starts to return something else for the same files.
 
 # The name of an extra array that holds the version of the source files, and then the names of
 # the other arrays. Zip has no checksum for its list of members, so damage could hide one.
@@ -37,7 +37,7 @@ class Entry:
         self._path = Path(root, "data", f"{_hash(source)}.npz")
         # This is taken before the source is read, so that a file that changes during the reading
         # is read again next time.
-        self._version = _hash(_FORMAT, [_file_version(path) for path in paths])
+        self._version = _hash(CACHE_FORMAT, [_file_version(path) for path in paths])
 
     def fetch(self) -> dict[str, np.ndarray] | None:
         """Returns the stored arrays, or None if they are missing, stale or damaged."""
