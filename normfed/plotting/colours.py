@@ -23,7 +23,8 @@ NORM_COLOURS = {
 }
 GREY = "#777777"  # for lines and legend entries that belong to no norm
 
-_LIGHTEST = 0.7  # a thin line with a higher luma is hard to see on white
+_LEVELS = range(17, 205, 17)  # of red, green and blue; the extremes would give glaring colours
+_LIGHTEST = 0.6  # a thin line with a higher luma is hard to see on white
 
 
 def palette(norms: Iterable[str]) -> dict[str, str]:
@@ -48,7 +49,7 @@ def in_order(norms: Iterable[str]) -> list[str]:
 
 def _furthest_from(taken: list[str]) -> str:
     """Searches a grid of colours. Distances are taken in YIQ, which is closer to sight than RGB."""
-    grid = ["#" + bytes(rgb).hex() for rgb in itertools.product(range(0, 240, 34), repeat=3)]
+    grid = ["#" + bytes(rgb).hex() for rgb in itertools.product(_LEVELS, repeat=3)]
     candidates = [colour for colour in grid if _yiq(colour)[0] <= _LIGHTEST]
     points, others = (np.array([_yiq(colour) for colour in each]) for each in (candidates, taken))
     distances = np.linalg.norm(points[:, None] - others, axis=-1)

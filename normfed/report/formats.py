@@ -29,7 +29,7 @@ _LATEX_ESCAPES = str.maketrans(
 )
 _NEEDS = r"% Needs \usepackage{booktabs,adjustbox}"
 _NEEDS_FOR_UNICODE = (
-    r"% Needs XeLaTeX or LuaLaTeX, \usepackage{booktabs,adjustbox,fontspec}, "
+    r"% Needs XeLaTeX, \usepackage{booktabs,adjustbox,fontspec}, "
     r"and a \setmainfont that has these characters: "
 )
 

@@ -39,21 +39,19 @@ def measure(norms: Sequence[str] = tuple(_DASHES), steps: int = 1000) -> dict[st
         model = training.Net(norm)
         variables = training.initialize(model, 0, x)
         change, gradient = np.array(
-            [_effect_of_scaling(model, variables, x, y, a) for a in _FACTORS]
+            [effect_of_scaling(model, variables, x, y, a) for a in _FACTORS]
         ).T
         results[norm] = {
             "output_change": change.tolist(),
             "gradient_ratio": gradient.tolist(),
-            "output_change_when_negated": float(
-                _effect_of_scaling(model, variables, x, y, -1.0)[0]
-            ),
+            "output_change_when_negated": float(effect_of_scaling(model, variables, x, y, -1.0)[0]),
             "training": [_train(model, variables, train, order, scale) for scale in _STARTS],
         }
     return {"factors": _FACTORS, "starting_scales": _STARTS, "steps": steps, "norms": results}
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _effect_of_scaling(
+def effect_of_scaling(
     model: training.Net, variables: Variables, x: jax.Array, y: jax.Array, factor: float
 ) -> tuple[jax.Array, jax.Array]:
     """Scales W by `factor`.

@@ -105,7 +105,9 @@ def _compare(
         pairs = zip(models, tests, strict=True)
         return float(np.mean([training.correct(model, *p, batch_statistics) for p in pairs]))
 
-    outputs = [jax.device_get(_outputs(model, c, t.x)) for c, t in zip(clients, tests, strict=True)]
+    outputs = [
+        jax.device_get(layer_outputs(model, c, t.x)) for c, t in zip(clients, tests, strict=True)
+    ]
     pairs = {
         side: [[each[f"{kind}{i}"]["__call__"][0] for each in outputs] for i in _LAYERS]
         for side, kind in _SIDES.items()
@@ -123,7 +125,7 @@ def _compare(
 
 
 @jax.jit(static_argnums=0)
-def _outputs(model: Toy, variables: Variables, x: jax.Array) -> dict[str, Any]:
+def layer_outputs(model: Toy, variables: Variables, x: jax.Array) -> dict[str, Any]:
     """Returns every layer's output in training mode, as the running statistics lag behind."""
     mutable = ["batch_stats", "intermediates"]
     _, state = model.apply(variables, x, train=True, capture_intermediates=True, mutable=mutable)
@@ -178,7 +180,7 @@ def findings(numbers: dict[str, Any]) -> list[str]:
     )
     own, averaged, remeasured = map(np.mean, numbers["conditions"]["both"]["accuracy"].values())
     return [
-        f"Images of {height}x{width} pixels are trained on for {numbers['steps']} local steps. The "
+        f"Images of {height}x{width} pixels are used for {numbers['steps']} local steps. The "
         "table has the distance between the two clients' outputs before and after each norm, in "
         "standard deviations, as the mean over seeds.",
         *tabulate(rows, header, "plain", floatfmt=".2g", numalign="right").splitlines(),

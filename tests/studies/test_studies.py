@@ -14,16 +14,27 @@ from normfed.studies import (
     feature_scaling,
     obliteration,
     scale_invariance,
+    training,
     two_clients,
 )
+from tests.ops.reference import cheap_jit
 
 
 @pytest.fixture(scope="module", autouse=True)
-def without_llvm_optimizer(quick_compilation):
+def cheap_compilation():
     """These few training steps take far less time than optimizing their programs would."""
     before = jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", True)
-    yield
+    with pytest.MonkeyPatch.context() as patch:
+        for module, name, static in [
+            (training, "initialize", ["model"]),
+            (training, "sgd", ["model", "watch"]),
+            (training, "correct", ["model", "batch_statistics"]),
+            (scale_invariance, "effect_of_scaling", ["model"]),
+            (two_clients, "layer_outputs", ["model"]),
+        ]:
+            patch.setattr(module, name, cheap_jit(getattr(module, name), static_argnames=static))
+        yield
     jax.config.update("jax_disable_most_optimizations", before)
 
 
