@@ -24,7 +24,7 @@ from absl import app, flags
 from flax import traverse_util
 
 from normfed import models
-from normfed.data import schedule
+from normfed.federated.parallel import schedule
 
 WORK = flags.DEFINE_multi_string(
     "work",

@@ -7,10 +7,25 @@ The paper's two tables give 87 and 92 rounds to 97%, at a learning rate that it 
 
 from ml_collections import ConfigDict
 
-from normfed.experiment import protocols
+from normfed import experiment
 
 
 def get_config() -> ConfigDict:
-    config = protocols.mcmahan_2017("iid")
+    config = experiment.default_config()
     config.rounds = 150
+    config.eval_every = 1  # The paper counts the rounds until the accuracy first reaches 97%.
+    config.diagnostics.every = 0
+
+    config.data.name = "mnist"
+    config.data.scaling = "unit"
+    config.partition.kind = "iid"
+    config.partition.num_clients = 100
+    config.server.clients_per_round = 10
+
+    config.model.name = "mlp"
+    config.model.norm = "none"
+
+    config.client.epochs = 1
+    config.client.batch_size = 10
+    config.client.learning_rate = 0.1
     return config

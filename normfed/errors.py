@@ -10,7 +10,7 @@ class InputError(ValueError):
     """A config, data set, model or workdir that cannot be used. The message says what to change."""
 
 
-def choose(field: str, name: str, choices: Mapping[str, T]) -> T:
+def look_up(field: str, name: str, choices: Mapping[str, T]) -> T:
     """Returns `choices[name]`, or raises an error that lists the valid names."""
     if name not in choices:
         raise InputError(f"{field}={name!r} is not one of: {', '.join(choices)}.")

@@ -1,14 +1,25 @@
+import gc
 import os
 from pathlib import Path
 
 import jax
 import pytest
+from jax._src import compiler
+
+from normfed import experiment, methods  # noqa: F401 (It registers the built-in methods.)
 
 os.environ["NO_GCE_CHECK"] = "true"  # or TFDS asks the network whether this is a cloud machine
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
+jax.config.update("jax_traceback_in_locations_limit", 0)  # Recording them slows tracing down.
+
+
+def pytest_collection_finish():
+    """Tracing makes millions of objects, which Python would search for cycles too often."""
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 100)
 
 
 @pytest.fixture(scope="session")
@@ -21,14 +32,41 @@ def real_data():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def compilation_cache(tmp_path_factory):
+def compilation_cache(tmp_path_factory, worker_id):
     """Many tests build the same program, and compiling is most of their time."""
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("xla")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+    base = tmp_path_factory.getbasetemp()
+    shared_by_workers = base if worker_id == "master" else base.parent
+    jax.config.update("jax_compilation_cache_dir", str(shared_by_workers / "xla"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def quick_compilation(request):
-    """Tests of logic skip LLVM's optimizer. Those of numerics, and all launched jobs, do not."""
+    """Tests of logic compile without optimization, which is several times faster.
+
+    The tests of the ops, layers, data and examples, and all launched jobs, compile as a user does.
+    """
     quick = request.path.parent.name in ("federated", "experiment", "diagnostics", "models")
     jax.config.update("jax_disable_most_optimizations", quick)
+    with pytest.MonkeyPatch.context() as patch:
+        # This version of XLA still has its older code generator, which takes a third of the time.
+        if (quick or request.path.parent.name == "studies") and jax.__version_info__ < (0, 11):
+            patch.setattr(compiler, "get_compile_options", with_older_code_generator)
+        yield
+
+
+def with_older_code_generator(*args, get_options=compiler.get_compile_options, **kwargs):
+    options = get_options(*args, **kwargs)
+    older = [("xla_cpu_use_fusion_emitters", False), ("xla_cpu_parallel_codegen_split_count", 1)]
+    options.env_option_overrides = [*options.env_option_overrides, *older]
+    return options
+
+
+@pytest.fixture
+def registry():
+    """Forgets the methods that a test has registered."""
+    before = {field: dict(factories) for field, factories in methods.REGISTRY.items()}
+    yield
+    for field, factories in methods.REGISTRY.items():
+        factories.clear()
+        factories.update(before[field])

@@ -1,4 +1,8 @@
-"""Reads `--config`, `--config.FIELD` and `--sweep`."""
+"""Reads `--plugin`, `--config`, `--config.FIELD` and `--sweep`.
+
+`ml_collections.config_flags` does not serve here: it reads the config while the flags are parsed,
+which is before the plug-ins have added their fields, and it takes no preset by name.
+"""
 
 import csv
 import runpy
@@ -11,10 +15,20 @@ from ml_collections import ConfigDict
 import normfed
 from normfed.errors import InputError
 from normfed.experiment import config as configs
+from normfed.experiment import user_code
 
 # The wheel has the presets inside the package; a clone has them beside it.
 _PACKAGE = Path(normfed.__file__).parent
 _PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def import_plugin(place: str) -> None:
+    """Runs a `.py` file or imports a module, which registers its methods."""
+    try:
+        user_code.namespace(place)
+    except (ImportError, OSError, SyntaxError, TypeError) as error:
+        hint = "" if place.endswith(".py") else " A file's name must end in .py."
+        raise InputError(f"--plugin={place} cannot be imported: {error}.{hint}") from error
 
 
 def read_config(name: str) -> ConfigDict:
@@ -28,7 +42,7 @@ def read_config(name: str) -> ConfigDict:
     try:
         return configs.resolve(runpy.run_path(str(path))["get_config"](*parameter))
     except (AttributeError, KeyError, TypeError, SyntaxError) as error:
-        # What ml_collections raises for a mistyped field or value, with its own suggestion.
+        # ml_collections raises these for a mistyped field or value, and suggests the right one.
         cause = " ".join(str(error).split())
         raise InputError(
             f"get_config() in {path} fails: {type(error).__name__}: {cause} (--list_fields shows "
@@ -36,8 +50,11 @@ def read_config(name: str) -> ConfigDict:
         ) from error
 
 
-def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
-    """Takes `--config.FIELD=VALUE`, `--config.FIELD VALUE` and a bare boolean out of `argv`."""
+def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Takes `--config.FIELD=VALUE`, `--config.FIELD VALUE` and a bare boolean out of `argv`.
+
+    Returns the other words, and each field's value as text.
+    """
     rest, overrides, words = [], {}, list(argv)
     while words:
         word = words.pop(0)
@@ -47,7 +64,7 @@ def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
         name, equals, text = word.removeprefix("--config.").partition("=")
         if not equals:
             text = words.pop(0) if words and not words[0].startswith("--") else "true"
-        overrides[name] = configs.parse(name, text)
+        overrides[name] = text
     return rest, overrides
 
 

@@ -2,10 +2,13 @@
 
 import importlib.util
 import os
+import re
+import warnings
 from pathlib import Path
+from typing import Any
 
 import jax
-from absl import flags
+from absl import flags, logging
 
 from normfed.errors import InputError
 
@@ -28,26 +31,50 @@ _HEARTBEAT = flags.DEFINE_integer(
 )
 
 # By default XLA aborts when a CPU device waits 40 s for another, as it does for a larger client.
-_PATIENCE = " ".join(
+_LONG_TIMEOUTS = " ".join(
     f"--xla_cpu_collective_{name}_seconds=86400"
     for name in ("call_warn_stuck_timeout", "call_terminate_timeout", "timeout")
 )
 
 
 def start() -> None:
-    os.environ["XLA_FLAGS"] = f"{_PATIENCE} {os.environ.get('XLA_FLAGS', '')}"
+    os.environ["XLA_FLAGS"] = f"{_LONG_TIMEOUTS} {os.environ.get('XLA_FLAGS', '')}"
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     jax.config.update("jax_num_cpu_devices", _CPU_DEVICES.value or min(cores or 1, 16))
     if _COMPILATION_CACHE.value and not jax.config.values["jax_compilation_cache_dir"]:
         cache = Path(os.environ.get("NORMFED_CACHE", "~/.cache/normfed")).expanduser()
         jax.config.update("jax_compilation_cache_dir", str(cache / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        _delete_damaged_entries(cache / "xla")
     _join_processes()
     if _REQUIRE_ACCELERATOR.value and jax.default_backend() == "cpu":
         raise InputError(
             "--require_accelerator is set, but JAX found only the CPU. In a clone, install "
             'the matching extra: pip install ".[cuda]" or ".[tpu]".'
         )
+
+
+def _delete_damaged_entries(cache: Path) -> None:
+    """JAX warns of an entry that it cannot read, but never replaces it. Once it is gone, JAX does.
+
+    The warning names the program and not its file, so all entries of that name are deleted.
+    """
+    show = warnings.showwarning
+
+    def delete_or_show(message: Warning | str, *args: Any, **kwargs: Any) -> None:
+        found = re.match(
+            r"Error reading persistent compilation cache entry for '(\w+)'", str(message)
+        )
+        if not found:
+            return show(message, *args, **kwargs)
+        try:
+            for path in cache.glob(f"{found[1]}-*"):
+                path.unlink(missing_ok=True)
+            logging.warning("An entry in %s was damaged. It is compiled and stored again.", cache)
+        except OSError:
+            logging.warning("An entry in %s is damaged. Delete that folder to mend it.", cache)
+
+    warnings.showwarning = delete_or_show
 
 
 def _join_processes() -> None:
@@ -66,7 +93,7 @@ def _join_processes() -> None:
             count,
             index,
             cluster_detection_method="deactivate",
-            coordinator_bind_address=address if loopback else None,  # None is every interface
+            coordinator_bind_address=address if loopback else None,  # None binds every interface.
             heartbeat_timeout_seconds=_HEARTBEAT.value,
         )
     elif _in_slurm_job_step() or _on_tpu_host():
@@ -74,7 +101,7 @@ def _join_processes() -> None:
 
 
 def _in_slurm_job_step() -> bool:
-    """Started by `srun` as one of several tasks. A lone task keeps all its node's GPUs."""
+    """Whether `srun` started this as one of several tasks. A lone task keeps its node's GPUs."""
     return int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1
 
 

@@ -14,12 +14,16 @@ from normfed.cli import arguments, backend
 from normfed.errors import InputError
 from normfed.experiment import config as configs
 from normfed.experiment import processes
+from normfed.experiment.model import chosen_methods
 
 _CONFIG = flags.DEFINE_string(
     "config",
     None,
     "An ml_collections config file, or a preset's name. --config.FIELD=VALUE overrides a field. "
     "Without --config and --sweep, five norms are compared on the embedded digits.",
+)
+_PLUGIN = flags.DEFINE_multi_string(
+    "plugin", [], "A .py file or a module that registers methods of your own. May be repeated."
 )
 _WORKDIR = flags.DEFINE_string("workdir", None, "Where results go. Default: a folder in runs/.")
 _SWEEP = flags.DEFINE_multi_string("sweep", [], "FIELD=A,B,C. Repeat it for a grid.")
@@ -55,17 +59,26 @@ def run() -> None:
         sys.exit("normfed: interrupted. The same command goes on from the last checkpoint.")
 
 
-def _main(argv: list[str], overrides: dict[str, Any]) -> None:
+def _main(argv: list[str], overrides: dict[str, str]) -> None:
     if argv[1:]:
         raise InputError(f"{argv[1]!r} is not a flag. --help lists them.")
     _log_briefly()
-    sys.path.append(str(Path.cwd()))  # for a config or a model that imports the user's modules
-    config = configs.resolve(arguments.read_config(_CONFIG.value or "default"), **overrides)
+    sys.path.append(str(Path.cwd()))  # A plug-in, config or model may import the user's modules.
+    if not (_LIST_FIELDS.value or _REPORT.value):
+        backend.start()  # The devices are fixed once the user's code has made an array.
+    for plugin in _PLUGIN.value:
+        arguments.import_plugin(plugin)
+    config = arguments.read_config(_CONFIG.value or "default")
+    config = configs.resolve(config, **{k: configs.parse(k, v) for k, v in overrides.items()})
     values = arguments.parse_sweep(_SWEEP.value)
     if _TARGET.value is not None and not _REPORT.value:
         raise InputError("--target is for --report, which can follow any launch.")
+    if _MNIST.value is not None and not _STUDY.value:
+        absl.logging.warning("--mnist has no effect without --study=two_clients.")
+    if (_REPORT.value or _STUDY.value) and (_CONFIG.value or overrides or values):
+        absl.logging.warning("--config and --sweep have no effect with --report or --study.")
     if _LIST_FIELDS.value:
-        print(configs.describe(config))
+        print(configs.list_fields(config))
     elif _REPORT.value:
         from normfed import report
 
@@ -75,10 +88,10 @@ def _main(argv: list[str], overrides: dict[str, Any]) -> None:
     elif _STUDY.value:
         from normfed import studies
 
-        backend.start()
         print(studies.run(_STUDY.value, _WORKDIR.value or f"runs/{_STUDY.value}", _MNIST.value))
     else:
-        if not (_CONFIG.value or values or "model.norm" in overrides):
+        takes_norm = "model.norm" in chosen_methods(configs.values_of(config), given_model=False)
+        if takes_norm and not (_CONFIG.value or values or "model.norm" in overrides):
             values = {"model.norm": _DEFAULT_NORMS}
         _train(config, values)
 
@@ -87,7 +100,6 @@ def _train(config: Any, values: dict[str, list[Any]]) -> None:
     folder = _WORKDIR.value or f"runs/{Path(_CONFIG.value or 'comparison').stem}"
     if _SWEEP_INDEX.value is not None and not values:
         raise InputError("--sweep_index picks a run of a sweep, but there is no --sweep.")
-    backend.start()
     if values:
         experiment.sweep(config, folder, values, index=_SWEEP_INDEX.value)
     else:
@@ -104,11 +116,9 @@ def _print_results(sources: list[str], folder: str, target: float | None = None)
 
 
 def _log_briefly() -> None:
-    """Shows our own progress and anyone's warnings. Orbax alone logs 40 lines a checkpoint."""
+    """Shows normfed's progress and any library's warnings, unless `--verbosity` asks for more."""
     package = str(Path(__file__).parents[1])
     handler = absl.logging.get_absl_handler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     if not flags.FLAGS["verbosity"].present:
         handler.addFilter(lambda r: r.levelno > logging.INFO or r.pathname.startswith(package))
-        # Orbax's threads each log the traceback of an error that it then raises.
-        handler.addFilter(lambda r: not (r.exc_info and "orbax" in Path(r.pathname).parts))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from normfed.data.limits import MAX_CROP_PADDING
-from normfed.errors import InputError, choose
+from normfed.errors import InputError, look_up
 
 # Folded into the key, this makes a client's level independent of everything else that is drawn
 # from the same seed and client id.
@@ -29,7 +29,7 @@ def feature_shift(
     `client_id` alone. `brightness` adds `u`. `contrast` stretches each example about its own mean
     by `exp(u)`. `noise` adds Gaussian noise of deviation `|u|`, drawn from `key`.
     """
-    shift = choose("partition.feature_shift", kind, _SHIFTS)
+    shift = look_up("partition.feature_shift", kind, _SHIFTS)
     if not 0 <= strength < math.inf:
         raise InputError(f"partition.shift_strength={strength} must be finite and at least 0.")
     stream = jax.random.fold_in(jax.random.key(seed), _LEVEL_STREAM)

@@ -8,7 +8,7 @@ from absl import logging
 
 from normfed.data import limits
 from normfed.data.dataset import Split
-from normfed.errors import InputError, choose
+from normfed.errors import InputError, look_up
 
 _Clients = list[np.ndarray]
 
@@ -48,7 +48,7 @@ def partition(
         empty.
       seed: the same seed gives the same clients.
     """
-    divide = choose("partition.kind", kind, _KINDS)
+    divide = look_up("partition.kind", kind, _KINDS)
     _check_at_least("examples_per_class", examples_per_class, 0)
     _check_at_least("min_examples", min_examples, 0)
     if kind != "natural":

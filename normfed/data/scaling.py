@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from normfed.errors import choose
+from normfed.errors import look_up
 
 # The variance is summed over this many values at a time, to avoid a float64 copy of all the data.
 _CHUNK = 2**22
@@ -26,7 +26,7 @@ def fit_scaling(x_train: np.ndarray, scaling: str = "symmetric") -> Scaling:
     0..255, and floats from each channel's range, to [0, 1]. `standard` gives each channel mean 0
     and variance 1. `none` changes nothing.
     """
-    fit = choose("data.scaling", scaling, _FITS)
+    fit = look_up("data.scaling", scaling, _FITS)
     offset, divisor = (np.full(x_train.shape[-1], value, np.float64) for value in fit(x_train))
     factor = 1 / np.where(divisor > 0, divisor, 1)  # a constant channel is only shifted
     return Scaling(offset.astype(np.float32), factor.astype(np.float32))

@@ -1,4 +1,4 @@
-"""How one layer's weights move. A layer is a dict of its parameters by name."""
+"""How one layer's weights move. A layer is a dict of its parameters, and W is all of them."""
 
 from collections.abc import Iterable, Mapping
 
@@ -12,14 +12,18 @@ Layer = Mapping[str, jax.Array]
 def weight_norms(
     trained: Layer, received: Layer, initial: Layer, learning_rate: ArrayLike
 ) -> dict[str, jax.Array]:
-    """The norms of a client's layer after local training. W is kernel and bias together."""
-    weight = _square(trained[name] for name in _weight_names(trained))
+    """The norms of a client's layer after local training.
+
+    `weight_norm` covers every parameter but the bias, which for most layers leaves the kernel. The
+    distances and the effective learning rate cover all of them.
+    """
+    weight = _square(trained[name] for name in trained if name != "bias")
     bias = _square(trained[name] for name in trained if name == "bias")
     return {
         "weight_norm": jnp.sqrt(weight),
         "bias_norm": jnp.sqrt(bias),
-        "update_norm": jnp.sqrt(_square(trained[n] - received[n] for n in _names(trained))),
-        "init_distance": jnp.sqrt(_square(trained[n] - initial[n] for n in _names(trained))),
+        "update_norm": jnp.sqrt(_square(trained[n] - received[n] for n in trained)),
+        "init_distance": jnp.sqrt(_square(trained[n] - initial[n] for n in trained)),
         "effective_learning_rate": jnp.divide(learning_rate, weight + bias),
     }
 
@@ -48,18 +52,9 @@ def share(norms: jax.Array, weights: jax.Array) -> jax.Array:
     return parts / jnp.where(total > 0, total, 1)
 
 
-def _weight_names(layer: Layer) -> list[str]:
-    return ["kernel"] if "kernel" in layer else [name for name in layer if name != "bias"]
-
-
-def _names(layer: Layer) -> list[str]:
-    """The parameters that make up W."""
-    return _weight_names(layer) + [name for name in layer if name == "bias"]
-
-
 def _square(arrays: Iterable[jax.Array]) -> jax.Array:
     return sum((jnp.sum(jnp.square(a), dtype=jnp.float32) for a in arrays), jnp.zeros(()))
 
 
 def _inner(a: Layer, b: Layer) -> jax.Array:
-    return sum((jnp.sum(a[n] * b[n], dtype=jnp.float32) for n in _names(a)), jnp.zeros(()))
+    return sum((jnp.sum(a[n] * b[n], dtype=jnp.float32) for n in a), jnp.zeros(()))

@@ -9,5 +9,6 @@ from normfed.experiment.config import default_config
 from normfed.experiment.results import DivergedError, Result, load
 from normfed.experiment.runner import run
 from normfed.experiment.sweeps import sweep
+from normfed.methods import Range, register
 
-__all__ = ["DivergedError", "Result", "default_config", "load", "run", "sweep"]
+__all__ = ["DivergedError", "Range", "Result", "default_config", "load", "register", "run", "sweep"]

@@ -1,4 +1,4 @@
-"""Only the first process of a job touches the workdir. It tells the others what it found."""
+"""Only the leader, a job's first process, opens the workdir. It tells the others what is there."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,8 @@ def is_leader() -> bool:
 def compile_alike() -> None:
     """Keeps Python's call stack out of the programs, since the leader's differs from the others'.
 
-    With it they count as different programs, and under JAX 0.12 their collectives never meet.
+    With the stack they count as different programs, and under JAX 0.12 their
+    collectives never meet.
     """
     if jax.process_count() > 1:
         jax.config.update("jax_traceback_in_locations_limit", 0)
@@ -35,7 +36,7 @@ def from_leader(function: Callable[[], Any]) -> Any:
         except (InputError, OSError) as error:
             outcome = {"error": str(error)}
         message = serialization.msgpack_serialize(outcome)
-    # Words, because a collective would widen each byte to one.
+    # The message travels as 32-bit words, because a collective would widen each byte to a word.
     size = multihost_utils.broadcast_one_to_all(np.array(divmod(len(message), 4), np.uint32))
     length = 4 * int(size[0]) + int(size[1])
     words = np.frombuffer(message.ljust(4 * (length // 4 + 1), b"\0"), np.uint32)

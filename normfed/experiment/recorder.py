@@ -1,16 +1,23 @@
-"""Keeps a workdir's files in step with each other while a run trains."""
+"""Writes a run's files while it trains, and keeps them in step with each other."""
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from etils import epath
 
 from normfed import federated
-from normfed.experiment import checkpoints
-from normfed.experiment.logs import DiagnosticsLog, EventsLog, MetricsLog
+from normfed.experiment.algorithm import is_plain_sgd
+from normfed.experiment.build import Setup
+from normfed.experiment.saved_state import save_state
+from normfed.federated.variables import layer_name
+from normfed.workdir import checkpoints
+from normfed.workdir.diagnostics import DiagnosticsLog
+from normfed.workdir.events import EventsLog
+from normfed.workdir.metrics import MetricsLog
 
 _FLUSH_SECONDS = 5
 
@@ -18,16 +25,22 @@ _FLUSH_SECONDS = 5
 class Recorder:
     """The logs always reach at least as far as the newest checkpoint, and resuming cuts them back.
 
-    `lock` lets another thread save when the job is told to stop.
+    Attributes:
+      lock: lets another thread save when the job is told to stop.
     """
 
     def __init__(
-        self, folder: epath.Path, state: federated.State, lemma: Mapping[str, tuple[bool, bool]]
+        self,
+        folder: epath.Path,
+        setup: Setup,
+        state: federated.State,
+        metrics: Sequence[Mapping[str, Any]],
     ) -> None:
         self.lock = threading.RLock()
         self._folder, self._state, self._saved = folder, state, state.round
-        self._metrics = MetricsLog(folder, state.round)
-        self._diagnostics = DiagnosticsLog(folder, state.round, lemma)
+        self._flags = _lemma_flags(setup)
+        self._metrics = MetricsLog(folder, metrics)
+        self._diagnostics = DiagnosticsLog(folder, state.round)
         self._events = EventsLog(folder, state.round)
         self.flush()
 
@@ -36,9 +49,14 @@ class Recorder:
         if "test/accuracy" in row:
             for layer, norms in report.diagnostics.get("weight_norm", {}).items():
                 scalars[f"weight_norm/{layer}"] = float(np.mean(norms))
+        # A client without examples did not train, and has nothing to measure.
+        tables = [
+            _diagnostics_table(state.round, report, clients, self._flags)
+            for clients in (np.flatnonzero(report.sizes), None)
+        ]
         with self.lock:
             self._metrics.add(row)
-            self._diagnostics.add(state.round, report)
+            self._diagnostics.add(state.round, filter(None, tables))
             self._events.add(state.round, scalars)
             self._state = state
             if time.monotonic() > self._flushed + _FLUSH_SECONDS:
@@ -51,14 +69,62 @@ class Recorder:
             self._flushed = time.monotonic()
 
     def save(self) -> int:
-        """Checkpoints the last round that was added, and returns it."""
+        """Checkpoints the last round that was added, and returns its number."""
         with self.lock:
             self.flush()
-            if self._state.round > self._saved:
-                checkpoints.save(self._folder / "checkpoints", checkpoints.to_arrays(self._state))
-                self._saved = self._state.round
+            state = self._state
+            if state.round > self._saved:
+                saved = checkpoints.Checkpoint(state.round, save_state(state), self._metrics.rows)
+                checkpoints.save(self._folder, saved)
+                self._saved = state.round
             return self._saved
 
     def close(self) -> None:
         with self.lock:
             self._events.close()
+
+
+def _lemma_flags(setup: Setup) -> dict[str, tuple[bool, bool]]:
+    """For each weight layer: is it scale-invariant, and does the orthogonality lemma apply?"""
+    federation = setup.programs.federation
+    layers, algorithm = federation.model.layers, federation.algorithm
+    # Statistics that are not the batch's own do not scale with the weights.
+    foreign = layers.momentum if algorithm.policy.changes_training else layers.renormalized
+    invariant = {path for path, norm in layers.normalized_by.items() if norm not in foreign}
+    plain = is_plain_sgd(setup.config, algorithm)
+    return {layer_name(p): (p in invariant, p in invariant and plain) for p in layers.weights}
+
+
+def _diagnostics_table(
+    round: int,
+    report: federated.Report,
+    clients: np.ndarray | None,
+    lemma_flags: Mapping[str, tuple[bool, bool]],
+) -> pa.Table | None:
+    """The rows of the clients at these positions of the cohort, or for None those of the server."""
+    metrics = {
+        metric: values
+        for metric, values in report.diagnostics.items()
+        if (np.ndim(next(iter(values.values()))) == 0) == (clients is None)
+    }
+    layers = list(dict.fromkeys(layer for values in metrics.values() for layer in values))
+    count = 1 if clients is None else len(clients)
+    if not layers or not count:
+        return None
+    flags = np.array([lemma_flags.get(layer, (False, False)) for layer in layers])
+    columns: dict[str, Any] = {
+        "round": np.full(len(layers) * count, round, np.int32),
+        "layer": np.repeat(layers, count),
+        "scale_invariant": np.repeat(flags[:, 0], count),
+        "lemma_applies": np.repeat(flags[:, 1], count),
+    }
+    if clients is not None:
+        columns["client"] = np.tile(report.clients[clients], len(layers)).astype(np.int32)
+        columns["examples"] = np.tile(report.sizes[clients], len(layers)).astype(np.int32)
+    for metric, values in metrics.items():
+        column = np.full((len(layers), count), np.nan, np.float32)
+        for i, layer in enumerate(layers):
+            if layer in values:
+                column[i] = values[layer] if clients is None else values[layer][clients]
+        columns[metric] = column.ravel()
+    return pa.table(columns)

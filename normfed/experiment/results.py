@@ -1,31 +1,38 @@
 """What a run leaves behind, and how it is read back."""
 
 import dataclasses
-import json
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
-from flax import serialization
 from ml_collections import ConfigDict
 
 from normfed.errors import InputError
-from normfed.experiment import workdir as workdirs
-from normfed.experiment.config import resolve
+from normfed.experiment.config import as_config
+from normfed.workdir import files, metrics, models, record
 
 
 class DivergedError(FloatingPointError):
-    """Training met a value that is not finite. `client` is None if it arose on the server."""
+    """Training met a value that is not finite.
 
-    def __init__(self, round: int, client: int | None) -> None:
+    Attributes:
+      round: the round in which it did.
+      client: the client's id, which under the natural partition is the one in the user's data; or
+        None if it arose on the server.
+      checkpoint: the round of the newest checkpoint, or None if there is none.
+    """
+
+    def __init__(self, round: int, client: int | str | None, checkpoint: int | None = None) -> None:
         super().__init__(round, client)
-        self.round, self.client = round, client
+        self.round, self.client, self.checkpoint = round, client, checkpoint
 
     def __str__(self) -> str:
         what = "the server's update" if self.client is None else f"client {self.client}'s training"
+        kept = f" The checkpoint of round {self.checkpoint} is kept." if self.checkpoint else ""
         return (
-            f"Diverged in round {self.round}: {what} is not finite. The last checkpoint is kept. "
-            "Try a lower learning rate, or client.clip_norm."
+            f"Diverged in round {self.round}: {what} is not finite.{kept} Try a lower learning "
+            "rate or client.clip_norm, in another workdir."
         )
 
 
@@ -34,8 +41,8 @@ class Result:
     """A finished run.
 
     Attributes:
-      variables: the final model, in the tree that `model.init` gives. Under `local` and `fedbn`
-        the clients' own variables appear as their weighted mean, for reporting only.
+      variables: the final model, in the tree that `model.init` gives. Variables that the clients
+        keep private appear as their weighted mean, for reporting only.
       metrics: the rows of `metrics.jsonl`, one for each round.
       config: the resolved config.
       client_variables: by client id, the part of the variables that the client kept.
@@ -50,28 +57,30 @@ class Result:
 
 
 def load(workdir: str | os.PathLike) -> Result:
-    """Returns the finished run in `workdir`."""
-    folder = workdirs.as_path(workdir)
-    return as_result(folder, read_files(folder))
+    """Returns the finished run in `workdir`. It does not need the run's plug-ins or own model."""
+    folder = files.as_path(workdir)
+    return as_result(folder, read_finished(folder))
 
 
-def read_files(folder: epath.Path) -> dict[str, bytes]:
-    if workdirs.read_record(folder) is None:
+def read_finished(folder: epath.Path) -> dict[str, Any]:
+    """A finished run's content, in a form that can be sent to other processes."""
+    found = record.read_record(folder)
+    if found is None:
         raise InputError(f"{folder} holds no run: it has no config.json.")
-    state = workdirs.read_status(folder)["state"]
-    if state != "finished":
-        raise InputError(f"The run in {folder} is {state}, so it has no final model.")
-    names = "config.json", "metrics.jsonl", "model.msgpack", "clients.msgpack"
-    return {name: (folder / name).read_bytes() for name in names if (folder / name).exists()}
+    status = record.read_status(folder)
+    if status["state"] != "finished":
+        raise InputError(f"The run in {folder} is {status['state']}, so it has no final model.")
+    rows = metrics.read_metrics(folder)
+    metrics.check_complete(folder, rows, status["round"])
+    return {"config": found["config"], "metrics": rows, **models.read(folder, status)}
 
 
-def as_result(folder: epath.Path, files: dict[str, bytes]) -> Result:
-    kept = files.get("clients.msgpack")
-    clients = serialization.msgpack_restore(kept) if kept else {}
+def as_result(folder: epath.Path, content: Mapping[str, Any]) -> Result:
+    clients = models.from_bytes(content[models.CLIENTS]) if models.CLIENTS in content else {}
     return Result(
-        variables=serialization.msgpack_restore(files["model.msgpack"]),
-        metrics=[json.loads(line) for line in files["metrics.jsonl"].splitlines()],
-        config=resolve(json.loads(files["config.json"])["config"]),
+        variables=models.from_bytes(content[models.MODEL]),
+        metrics=content["metrics"],
+        config=as_config(record.by_dotted_name(content["config"])),
         client_variables={int(client): own for client, own in clients.items()},
         workdir=folder,
     )

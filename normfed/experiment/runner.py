@@ -3,27 +3,26 @@
 import contextlib
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
 from absl import logging
 from etils import epath
-from flax import serialization
 from ml_collections import ConfigDict
 
 from normfed import data, federated
-from normfed.errors import InputError
-from normfed.experiment import checkpoints, loop, network, preemption, processes, results
-from normfed.experiment import workdir as workdirs
+from normfed.experiment import preemption, processes, results, resume, rounds, unused
+from normfed.experiment.build import Builder, Setup
 from normfed.experiment.config import resolve
 from normfed.experiment.recorder import Recorder
 from normfed.experiment.results import DivergedError, Result
-from normfed.experiment.setup import Builder, Programs, Setup
+from normfed.experiment.saved_state import restore_state
 from normfed.federated.variables import unflatten
+from normfed.workdir import checkpoints, files, models, record
 
-_GRACE_SECONDS = 10  # how long the other processes outlive SIGTERM, while the first one saves
+_GRACE_SECONDS = 10  # The other processes outlive SIGTERM by this long, while the leader saves.
 
 
 def run(
@@ -40,8 +39,8 @@ def run(
     Args:
       config: from `default_config`.
       workdir: the folder for the run's files; may be a `gs://` path.
-      model: any Linen module that is called as `model(x, train=...)` and returns logits.
-        `config.model` is then ignored.
+      model: any Linen module that is called as `model(x, train=...)` and returns logits. It takes
+        the place of `config.model`.
       dataset: in place of `config.data.name`; see `normfed.data.from_arrays`.
       variables: pretrained variables to start from.
       report: whether to write `report.html`.
@@ -50,45 +49,54 @@ def run(
       InputError: before any training, for a config, data set, model or workdir that does not fit.
       DivergedError: if a loss or the model stops being finite.
     """
-    folder, builder = workdirs.as_path(workdir), Builder(model, dataset, variables)
+    folder, config = files.as_path(workdir), resolve(config)
+    builder = Builder(model, dataset, variables)
+    setup = builder.setup(config)
+    unused.check_settings(
+        [config], given_model=model is not None, given_dataset=dataset is not None
+    )
     try:
-        trained = execute(builder, builder.setup(resolve(config)), folder)
+        execute(builder, setup, folder)
     except DivergedError:
         if report:
-            write_report(folder)
+            update_report(folder)
         raise
     if report:
-        write_report(folder, only_if_missing=not trained)
-    return results.as_result(folder, processes.from_leader(lambda: results.read_files(folder)))
+        update_report(folder)
+    return results.as_result(folder, processes.from_leader(lambda: results.read_finished(folder)))
 
 
-def write_report(folder: epath.Path, only_if_missing: bool = False) -> None:
-    if processes.is_leader() and not (only_if_missing and (folder / "report.html").exists()):
-        from normfed import report  # matplotlib is slow to import
+def update_report(folder: epath.Path) -> None:
+    if processes.is_leader():
+        from normfed.report import writer  # pandas and matplotlib are slow to import.
 
-        report.build([folder], folder)
+        writer.update(folder)
 
 
-def execute(builder: Builder, setup: Setup, folder: epath.Path) -> bool:
-    """Brings the run in `folder` to `config.rounds`. Returns False if it was there already."""
+def execute(builder: Builder, setup: Setup, folder: epath.Path) -> None:
+    """Brings the run in `folder` to `config.rounds`, if it is not there already."""
     processes.compile_alike()
     with contextlib.ExitStack() as stack:
 
-        def open_workdir() -> dict[str, Any]:
-            stack.enter_context(workdirs.locked(folder))
-            return _inspect(folder, setup)
+        def lock_and_read_plan() -> int:
+            stack.enter_context(files.locked(folder))
+            return resume.planned_rounds(folder, setup.config.rounds)
 
-        found = processes.from_leader(open_workdir)
-        status = found["status"]
+        setup = builder.with_planned_rounds(setup, processes.from_leader(lock_and_read_plan))
+        new_record = processes.from_leader(lambda: resume.next_record(folder, setup))
+        start = processes.from_leader(lambda: resume.starting_point(folder, setup))
+        status = start["status"]
         if status["state"] == "diverged":
-            raise DivergedError(status["round"], status["client"])
+            raise DivergedError(status["round"], status["client"], status["checkpoint"])
         if status["state"] == "finished":
             logging.info("%s is finished already.", folder)
-            return False
+            return
 
-        programs = builder.programs(setup.config, setup.task, found["record"]["planned_rounds"])
-        state = _starting_state(setup, programs, found.pop("checkpoint"))
-        population = loop.populate(setup, programs.federation)
+        federation = setup.programs.federation
+        state = federation.init(setup.variables or setup.programs.initialize(setup.config.seed))
+        if start["round"]:
+            state = restore_state(start["round"], start.pop("arrays"), state, federation)
+        population = rounds.populate(setup)
         logging.info(
             "%s: from round %d on backend %s, %d x %s in %d process(es), %d client(s) at a time "
             "on each.",
@@ -96,82 +104,57 @@ def execute(builder: Builder, setup: Setup, folder: epath.Path) -> bool:
             *(jax.devices()[0].device_kind, jax.process_count(), population.layout.in_flight),
         )
         if processes.is_leader():
-            _begin(folder, setup, found["record"])
-            _lead(folder, setup, programs, population, state)
+            _write_first_files(folder, setup, new_record)
+            _train_and_write(folder, setup, population, state, start["metrics"])
         else:
             with preemption.before_termination(lambda: time.sleep(_GRACE_SECONDS)):
-                for _ in loop.rounds(setup, programs, population, state):
+                for _ in rounds.train(setup, population, state):
                     pass
-    return True
 
 
-def _inspect(folder: epath.Path, setup: Setup) -> dict[str, Any]:
-    """What is in the workdir, if this launch may continue it. Changes nothing."""
-    record, status = workdirs.next_record(folder, setup), workdirs.read_status(folder)
-    rounds, checkpoint = setup.config.rounds, {}
-    if status["state"] == "finished" and status["round"] != rounds:
-        status = {"state": "unfinished", "round": status["round"]}
-    if status["state"] == "unfinished":
-        checkpoint = checkpoints.restore(folder / "checkpoints")
-        reached = max(int(checkpoint.get("round", 0)), status.get("round", 0))
-        if reached > rounds:
-            raise InputError(f"{folder} is at round {reached} already, past rounds={rounds}.")
-    return {"record": record, "status": status, "checkpoint": checkpoint}
+def _write_first_files(folder: epath.Path, setup: Setup, new_record: Mapping[str, Any]) -> None:
+    record.write_status(folder, "unfinished")
+    record.write_record(folder, new_record)
+    partition = {"class_names": setup.data.class_names, "class_counts": setup.data.class_counts()}
+    if setup.data.client_names:
+        partition["client_names"] = setup.data.client_names
+    files.write_json(folder / "partition.json", partition, indent=None)
 
 
-def _starting_state(
-    setup: Setup, programs: Programs, checkpoint: checkpoints.Arrays
-) -> federated.State:
-    federation = programs.federation
-    variables = setup.variables or programs.initialize(setup.config.seed)
-    if not network.is_built_in(federation.model.module):
-        network.check_masking(federation.model, variables)
-    state = federation.init(variables)
-    return checkpoints.from_arrays(checkpoint, state, federation) if checkpoint else state
-
-
-def _begin(folder: epath.Path, setup: Setup, record: dict[str, Any]) -> None:
-    workdirs.write_json(folder / "status.json", {"state": "unfinished"})
-    workdirs.write_json(folder / "config.json", record)
-    partition = {"class_names": setup.task.class_names, "class_counts": setup.task.class_counts()}
-    workdirs.write_json(folder / "partition.json", partition, indent=None)
-
-
-def _lead(
+def _train_and_write(
     folder: epath.Path,
     setup: Setup,
-    programs: Programs,
     population: federated.Population,
     state: federated.State,
+    metrics: Sequence[Mapping[str, Any]],
 ) -> None:
-    """Trains, and writes every file."""
-    config, recorder = setup.config, Recorder(folder, state, setup.lemma())
+    config, recorder = setup.config, Recorder(folder, setup, state, metrics)
 
     def stop() -> None:
-        recorder.lock.acquire()  # for good: the main thread must not start another write
+        recorder.lock.acquire()  # It is never released: the main thread must not write again.
         logging.warning("Stopped and saved at round %d. Launch again to go on.", recorder.save())
 
-    # Closing the steps ends the progress bar's line, before any error is printed.
-    steps = loop.rounds(setup, programs, population, state)
+    # Closing the generator ends the progress bar's line, before any error is printed.
+    remaining = rounds.train(setup, population, state)
     with (
         contextlib.closing(recorder),
-        contextlib.closing(steps),
+        contextlib.closing(remaining),
         preemption.before_termination(stop),
     ):
         try:
-            for state, row, report in steps:
+            for state, row, report in remaining:
                 recorder.add(state, row, report)
-                if loop.is_due(state.round, config.checkpoint_every, config.rounds):
+                if rounds.is_scheduled(state.round, config.checkpoint_every, config.rounds):
                     recorder.save()
         except DivergedError as error:
             recorder.flush()
-            status = {"state": "diverged", "round": error.round, "client": error.client}
-            workdirs.write_json(folder / "status.json", status)
+            record.write_status(folder, "diverged", round=error.round, client=error.client)
+            error.checkpoint = checkpoints.newest_round(folder)
             raise
 
-        final = programs.federation.variables(state, population)
-        workdirs.write(folder / "model.msgpack", serialization.msgpack_serialize(final))
+        final = {models.MODEL: setup.programs.federation.variables(state, population)}
         if state.newcomer.variables:
-            kept = {str(i): unflatten(own.variables) for i, own in state.clients.items()}
-            workdirs.write(folder / "clients.msgpack", serialization.msgpack_serialize(kept))
-        workdirs.write_json(folder / "status.json", {"state": "finished", "round": state.round})
+            kept = sorted(state.clients.items())
+            final[models.CLIENTS] = {str(i): unflatten(own.variables) for i, own in kept}
+        checksums = models.write(folder, final)
+        record.write_status(folder, "finished", round=state.round, checksums=checksums)

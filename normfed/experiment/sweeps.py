@@ -14,13 +14,13 @@ from ml_collections import ConfigDict
 
 from normfed import data
 from normfed.errors import InputError
-from normfed.experiment import runner
-from normfed.experiment import workdir as workdirs
+from normfed.experiment import processes, resume, runner, unused
+from normfed.experiment.build import Builder
 from normfed.experiment.config import resolve
 from normfed.experiment.results import DivergedError
-from normfed.experiment.setup import Builder
+from normfed.workdir import files
 
-_LONGEST_NAME = 200  # file systems allow 255 bytes
+_LONGEST_NAME = 200  # File systems allow 255 bytes.
 
 
 def sweep(
@@ -47,38 +47,49 @@ def sweep(
       index: runs only this one of the grid, from 0, and writes no report: for job arrays.
       report: whether to write `report.html`.
     """
-    root, builder = workdirs.as_path(workdir), Builder(model, dataset)
-    names = sorted(values, key=lambda name: name == "seed")  # seeds in a row share a compilation
+    root, builder = files.as_path(workdir), Builder(model, dataset)
+    # The seed varies fastest, because runs that differ only in it share their compilation.
+    names = sorted(values, key=lambda name: name == "seed")
     combinations = itertools.product(*(values[name] for name in names))
     grid = [dict(zip(names, each, strict=True)) for each in combinations]
     runs = {_folder_name(changes): resolve(config, **changes) for changes in grid}
     if not values or not runs:
         raise InputError("A sweep needs at least one field, each with at least one value.")
+    unused.check_settings(
+        list(runs.values()), given_model=model is not None, given_dataset=dataset is not None
+    )
     if index is not None:
         if not 0 <= index < len(runs):
             raise InputError(f"The sweep has runs 0 to {len(runs) - 1}, and no run {index}.")
         runs = dict([list(runs.items())[index]])
     for name, each in runs.items():
         try:
-            workdirs.next_record(root / name, builder.setup(each))
+            _check_run(builder, each, root / name)
         except InputError as error:
             raise InputError(f"In the run {name}: {error}") from error
 
-    trained = False
     for number, (name, each) in enumerate(runs.items(), 1):
         logging.info("Run %d of %d: %s", number, len(runs), name)
         try:
-            trained |= runner.execute(builder, builder.setup(each), root / name)
+            runner.execute(builder, builder.setup(each), root / name)
         except DivergedError as error:
-            trained = True
             logging.warning("%s: %s", name, error)
     if report and index is None:
-        runner.write_report(root, only_if_missing=not trained)
+        runner.update_report(root)
     return [root / name for name in runs]
 
 
+def _check_run(builder: Builder, config: ConfigDict, folder: epath.Path) -> None:
+    """Raises if the run is not valid, or may not continue what is in its folder."""
+    setup = builder.setup(config)
+    if processes.from_leader(lambda: (folder / "config.json").exists()):
+        planned_rounds = processes.from_leader(lambda: resume.planned_rounds(folder, config.rounds))
+        setup = builder.with_planned_rounds(setup, planned_rounds)
+        processes.from_leader(lambda: resume.next_record(folder, setup))
+
+
 def _folder_name(changes: Mapping[str, Any]) -> str:
-    """The same whatever order the fields were given in."""
+    """The name is the same whatever order the fields were given in."""
     pairs = sorted(changes.items())
     name = ",".join(f"{field}={urllib.parse.quote(str(v), safe='')}" for field, v in pairs)
     if len(name) > _LONGEST_NAME:

@@ -1,32 +1,56 @@
 """Federated rounds under pmap, for any Linen model, loss and optimizers.
 
+A round has four stages, which `round.py` shows in order. Each client trains, and transforms what it
+uploads. The server aggregates the uploads, and updates the model and its statistics.
+
 `docs/own-model.md` shows a whole loop. This package knows no data set, config or file.
 """
 
-from normfed.federated import policies
+from normfed.federated import aggregators, corrections, policies, transforms
+from normfed.federated.adapters.linen import Model, adapt
+from normfed.federated.aggregators import Aggregator, Received
 from normfed.federated.algorithm import Algorithm, Context
 from normfed.federated.corrections import Correction, Drift, fedprox, scaffold
 from normfed.federated.evaluation import Evaluator, Score
-from normfed.federated.federation import Federation, Population, Report, State
-from normfed.federated.model import Model, adapt
+from normfed.federated.federation import Federation, Report
+from normfed.federated.layers import Layers
 from normfed.federated.optimizers import client_sgd, server_optimizer
+from normfed.federated.population import Population
+from normfed.federated.roles import Roles
+from normfed.federated.state import State
+from normfed.federated.transforms import Sender, Transform
+from normfed.federated.upload import Upload
+from normfed.federated.variables import Path, Statistics, Variables
 
 __all__ = [
+    "Aggregator",
     "Algorithm",
     "Context",
     "Correction",
     "Drift",
     "Evaluator",
     "Federation",
+    "Layers",
     "Model",
+    "Path",
     "Population",
+    "Received",
     "Report",
+    "Roles",
     "Score",
+    "Sender",
     "State",
+    "Statistics",
+    "Transform",
+    "Upload",
+    "Variables",
     "adapt",
+    "aggregators",
     "client_sgd",
+    "corrections",
     "fedprox",
     "policies",
     "scaffold",
     "server_optimizer",
+    "transforms",
 ]

@@ -1,4 +1,4 @@
-"""What defines federated training, and the state that it carries between rounds."""
+"""The choices that define federated training."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,18 +8,19 @@ import jax
 import optax
 from jax.typing import ArrayLike
 
+from normfed.federated.aggregators import Aggregator, mean
 from normfed.federated.corrections import Correction
 from normfed.federated.policies import Policy, average
-from normfed.federated.variables import Variables
+from normfed.federated.transforms import Transform, identity
 
 
 class Context(NamedTuple):
-    """What a transform knows of the batch it gets.
+    """What `Algorithm.transform` knows about the batch that it gets.
 
     Attributes:
       train: whether the batch is trained on; a Python bool.
       seed: the run's seed.
-      client: the id of the batch's owner, or -1 for data that is nobody's.
+      client: the id of the batch's owner, or -1 for data that belongs to no client.
       key: a random key for this batch.
     """
 
@@ -31,16 +32,21 @@ class Context(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Algorithm:
-    """The independent switches of federated training. The defaults are FedAvg.
+    """The independent choices of federated training. The defaults are FedAvg.
+
+    Both optimizers work on the tree of Flax's `variables["params"]`, so optax's masks and labels
+    apply as they do in a plain training loop.
 
     Attributes:
-      learning_rate: the clients', as a number or a function of the number of finished rounds.
+      learning_rate: the clients' rate, as a number or a function of the number of finished rounds.
       client_optimizer: makes an optimizer from a learning rate. It starts afresh every round.
-      server_optimizer: gets minus the clients' mean update as its gradient.
+      server_optimizer: gets minus the aggregated update as its gradient.
       policy: handles batch norm's statistics, which pass through neither optimizer.
       correction: changes each local gradient.
       loss: gives one value for each example, from the model's output and the labels.
       transform: turns a batch of stored examples into the model's input, on the device.
+      upload_transform: changes what a client uploads, before it leaves the client.
+      aggregator: combines the clients' uploads on the server.
     """
 
     learning_rate: float | Callable[[jax.Array], ArrayLike]
@@ -52,33 +58,5 @@ class Algorithm:
         optax.softmax_cross_entropy_with_integer_labels
     )
     transform: Callable[[jax.Array, Context], jax.Array] = lambda x, context: x
-
-
-class ServerState(NamedTuple):
-    """The same on every device.
-
-    Attributes:
-      variables: the global model. Where clients keep their own values, the last cohort's mean.
-      initial: the parameters before the first round.
-      optimizer: the server optimizer's state.
-      policy: the policy's state.
-      control: the weighted mean of all clients' controls.
-    """
-
-    variables: Variables
-    initial: Variables
-    optimizer: optax.OptState
-    policy: Any
-    control: Variables
-
-
-class ClientState(NamedTuple):
-    """What a client keeps between rounds. Both parts are empty under FedAvg.
-
-    Attributes:
-      variables: those that the policy calls private.
-      control: the correction's memory.
-    """
-
-    variables: Variables
-    control: Variables
+    upload_transform: Transform = identity()  # noqa: RUF009
+    aggregator: Aggregator = mean()  # noqa: RUF009

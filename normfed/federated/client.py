@@ -1,198 +1,209 @@
-"""One client's local training."""
+"""The two stages of a round that run on a client: train, and transform what it uploads."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
-from normfed import diagnostics
-from normfed.federated.algorithm import ClientState, ServerState
-from normfed.federated.batches import Reader
-from normfed.federated.corrections import Drift
-from normfed.federated.devices import AXIS, SLOTS
-from normfed.federated.plan import Slot
+from normfed.federated import step_monitor
+from normfed.federated.batches import derive_key
+from normfed.federated.corrections import Drift, controls
+from normfed.federated.inputs import Client, Gradient, RoundInputs, received_variables
+from normfed.federated.parallel.steps import for_each_batch
 from normfed.federated.policies import Step
-from normfed.federated.variables import LEARNED, Path, Variables, of_layer, read_statistics, select
+from normfed.federated.state import ClientState
+from normfed.federated.transforms import Sender
+from normfed.federated.upload import Upload
+from normfed.federated.variables import (
+    LEARNED,
+    Path,
+    Variables,
+    cast_like,
+    from_optimizer_tree,
+    of_layer,
+    pick,
+    read_statistics,
+    to_optimizer_tree,
+    widen,
+)
 from normfed.ops import Moments
 
-
-class Gradient(NamedTuple):
-    """What one batch gives."""
-
-    gradient: Variables
-    batch_stats: Variables
-    loss: jax.Array  # the mean over its examples
-    examples: jax.Array
+_AFTER_ALL_STEPS = 2**31 - 1  # The step number in the random key of a client's upload.
 
 
 class Progress(NamedTuple):
-    """A client's state in the course of a round. From `examples` on, sums over its steps."""
+    """A client's state in the course of a round.
 
-    row: jax.Array
+    Attributes:
+      variables: its model. The trainable parameters are held in at least float32.
+      optimizer: the client optimizer's state.
+      examples: the number of examples that it has trained on.
+      loss: the sum of their losses.
+      gradient_sum: the sum of its raw gradients, for the parameters with a control variate.
+      step_sums: what the diagnostics have summed over its steps.
+    """
+
     variables: Variables
     optimizer: optax.OptState
     examples: jax.Array
     loss: jax.Array
-    gradient: Variables  # only for the parameters that have a control
-    terms: dict[Path, dict[str, jax.Array]]  # of `diagnostics.step_terms`
-    measured: jax.Array  # the steps in `terms`
+    gradient_sum: Variables
+    step_sums: step_monitor.StepSums
 
 
-@dataclasses.dataclass(frozen=True)
-class Client:
-    """A client in a round: what it reads, what it received, what it kept and where its rows are."""
+def train(inputs: RoundInputs, client: Client) -> Progress:
+    """Takes one optimizer step for each of the client's batches."""
 
-    reader: Reader
-    server: ServerState
-    state: ClientState
-    slot: Slot
-    learning_rate: jax.Array
+    def step(progress: Progress, row: jax.Array, width: int) -> Progress:
+        gradient = compute_gradient(inputs, client, progress, row, width)
+        return _apply_gradient(inputs, client, progress, gradient)
 
-    @property
-    def received(self) -> Variables:
-        return self.server.variables | self.state.variables
+    progress, start = begin(inputs, client), client.slot.start
+    if client.first_gradient is not None:
+        progress = _apply_gradient(inputs, client, progress, client.first_gradient)
+        start += 1
+    rows = start, client.slot.stop
+    return for_each_batch(step, progress, inputs.plan.table, rows, inputs.layout.widths)
 
-    def train(self, widths: tuple[int, ...], first: Gradient | None) -> Progress:
-        """Takes one step for each of the client's rows; the first with `first`, if given."""
-        progress = self._start()
-        if first is not None:
-            progress = self._step(progress, first)
 
-        def unfinished(progress: Progress) -> jax.Array:
-            return progress.row < self.slot.stop
+def transform(inputs: RoundInputs, client: Client, trained: Progress) -> tuple[Upload, ClientState]:
+    """Returns what the client sends to the server, and what it keeps for its next round."""
+    roles, plan, slot = inputs.roles, inputs.plan, client.slot
+    steps = slot.stop - slot.start
+    control, control_change = controls.renew(client.state.control, trained.gradient_sum, steps)
+    after = widen(pick(trained.variables, roles.uploaded_changes))
+    before = widen(pick(inputs.server.variables, roles.uploaded_changes))
+    upload = Upload(
+        update=optax.tree.sub(after, before),
+        statistics=read_statistics(trained.variables, roles.uploaded_layers),
+        control=control_change,
+    )
+    upload = _with_weight(upload, slot.weight)
 
-        def steps(progress: Progress, width: int, next_width: int) -> Progress:
-            """Goes on while the rows have more than `next_width` examples and fit in `width`."""
+    key = derive_key(plan.seed, plan.round, slot.client, _AFTER_ALL_STEPS)
+    transformed, transform_state = inputs.algorithm.upload_transform.apply(
+        upload, client.state.transform, Sender(plan.round, slot.client, key)
+    )
+    # A slot without a client has an update of zeros, which a transform might turn into NaN.
+    upload = optax.tree.where(slot.weight > 0, _with_weight(transformed, slot.weight), upload)
+    private = cast_like(pick(trained.variables, roles.private), client.state.variables)
+    return upload, ClientState(private, control, transform_state)
 
-            def fits(progress: Progress) -> jax.Array:
-                size = jnp.sum(self.reader.plan.table[progress.row] >= 0)
-                return unfinished(progress) & (size > next_width) & (size <= width)
 
-            return lax.while_loop(fits, lambda p: self._step(p, self._gradient(p, width)), progress)
+def begin(inputs: RoundInputs, client: Client) -> Progress:
+    """A client's state before its first step."""
+    received = received_variables(inputs, client)
+    params = widen(pick(received, inputs.roles.trainable))
+    optimizer = inputs.algorithm.client_optimizer(inputs.learning_rate)
+    return Progress(
+        variables=received | params,
+        optimizer=optimizer.init(to_optimizer_tree(params)),
+        examples=jnp.zeros(()),
+        loss=jnp.zeros(()),
+        gradient_sum=optax.tree.zeros_like(client.state.control),
+        step_sums=step_monitor.begin(inputs.model.layers, params),
+    )
 
-        def epoch(progress: Progress) -> Progress:
-            for width, next_width in zip(widths, (*widths[1:], 0), strict=True):
-                progress = steps(progress, width, next_width)
-            return progress
 
-        return lax.while_loop(unfinished, epoch, progress)
+def compute_gradient(
+    inputs: RoundInputs,
+    client: Client,
+    progress: Progress,
+    row: jax.Array,
+    width: int,
+    *,
+    loss_scale: jax.Array | float = 1.0,
+    axis_name: tuple[str, ...] | None = None,
+) -> Gradient:
+    """Runs the model forward and backward on the batch in one row of the plan's table.
 
-    def joint_gradient(self, width: int) -> Gradient:
-        """The first gradient, with batch moments taken over the whole cohort.
+    The gradient is that of `loss_scale` times the mean loss. Batch norm's moments also span the
+    mapped axes in `axis_name`.
+    """
+    model, algorithm, slot = inputs.model, inputs.algorithm, client.slot
+    batch, key = inputs.batches.read(slot.client, slot.start, row, width, train=True)
+    mask = batch.mask & (row < slot.stop)  # A slot without a client has no row of its own.
+    examples = mask.sum(dtype=jnp.float32)
 
-        The backward pass of the collectives sums over the clients, so differentiating p_k L_k
-        gives this client's part of the gradient of sum(p_k L_k). Dividing by p_k makes the
-        weighted mean of the clients' gradients equal to that gradient.
-        """
-        weight = self.slot.weight
-        joint = self._gradient(self._start(), width, weight, (AXIS, SLOTS))
-        divisor = jnp.where(weight > 0, weight, 1)
-        return joint._replace(gradient=jax.tree.map(lambda g: g / divisor, joint.gradient))
+    def objective(params: Variables) -> tuple[jax.Array, Any]:
+        variables = progress.variables | cast_like(params, received_variables(inputs, client))
 
-    def kept(self, progress: Progress) -> ClientState:
-        """What the client takes into its next round."""
-        steps = jnp.maximum(self.slot.stop - self.slot.start, 1)
-        return ClientState(
-            {key: progress.variables[key] for key in self.state.variables},
-            {key: total / steps for key, total in progress.gradient.items()},
+        def choose(path: Path, moments: Moments, running: Moments) -> tuple[Moments, Moments]:
+            moments = moments._replace(count=examples)
+            running = running._replace(count=progress.examples)
+            step = policy_step(inputs, client, variables, path, moments, running)
+            return algorithm.policy.normalize(step, inputs.server.policy)
+
+        output = model.apply(
+            variables, batch.x, mask, train=True, key=key, choose=choose, axis_name=axis_name
         )
+        losses = algorithm.loss(output.logits, batch.y)
+        if losses.shape != mask.shape:
+            raise ValueError(f"loss must give one value an example, not shape {losses.shape}.")
+        loss = jnp.where(mask, losses, 0).sum() / jnp.maximum(examples, 1)
+        return loss_scale * loss, (output.batch_stats, loss)
 
-    def _start(self) -> Progress:
-        params, zero = select(self.received, "params", LEARNED), jnp.zeros(())
-        return Progress(
-            row=self.slot.start,
-            variables=self.received,
-            optimizer=self.reader.algorithm.client_optimizer(self.learning_rate).init(params),
-            examples=zero,
-            loss=zero,
-            gradient=optax.tree.zeros_like(self.state.control),
-            terms=optax.tree.zeros_like(jax.eval_shape(self._terms, params, params, params)),
-            measured=jnp.zeros((), int),
+    params = pick(progress.variables, inputs.roles.trainable)
+    gradient, (batch_stats, loss) = jax.grad(objective, has_aux=True)(params)
+    return Gradient(gradient, batch_stats, loss, examples)
+
+
+def policy_step(
+    inputs: RoundInputs,
+    client: Client,
+    variables: Variables,
+    path: Path,
+    batch: Moments,
+    running: Moments,
+) -> Step:
+    """What the policy gets to see of the batch norm at `path`."""
+    return Step(
+        path=path,
+        round=inputs.plan.round,
+        batch=batch,
+        running=running,
+        received=read_statistics(received_variables(inputs, client), [path])[path],
+        momentum=inputs.model.layers.momentum[path],
+        learned=of_layer(variables, LEARNED, path),
+    )
+
+
+def _apply_gradient(
+    inputs: RoundInputs, client: Client, progress: Progress, batch: Gradient
+) -> Progress:
+    params = pick(progress.variables, inputs.roles.trainable)
+
+    def optimizer_step(learning_rate: jax.Array) -> tuple[Variables, optax.OptState]:
+        gradient = batch.gradient | _correct(inputs, client, params, batch.gradient)
+        updates, state = inputs.algorithm.client_optimizer(learning_rate).update(
+            to_optimizer_tree(gradient), progress.optimizer, to_optimizer_tree(params)
         )
+        return from_optimizer_tree(updates, params), state
 
-    def _gradient(
-        self,
-        progress: Progress,
-        width: int,
-        scale: jax.Array | float = 1.0,
-        axis_name: tuple[str, ...] | None = None,
-    ) -> Gradient:
-        model, algorithm, slot = self.reader.model, self.reader.algorithm, self.slot
-        batch, key = self.reader.batch(slot.client, slot.start, progress.row, width, train=True)
-        mask = batch.mask & (progress.row < slot.stop)  # an empty slot has no row of its own
-        examples = mask.sum(dtype=jnp.float32)
-        received = read_statistics(self.received, model.layers.momentum)
+    step_sums, (updates, optimizer) = step_monitor.watch(
+        inputs, progress.step_sums, params, batch.gradient, optimizer_step
+    )
+    return Progress(
+        variables=progress.variables | optax.apply_updates(params, updates) | batch.batch_stats,
+        optimizer=optimizer,
+        examples=progress.examples + batch.examples,
+        loss=progress.loss + batch.loss * batch.examples,
+        gradient_sum=controls.add_gradient(progress.gradient_sum, batch.gradient),
+        step_sums=step_sums,
+    )
 
-        def objective(params: Variables) -> tuple[jax.Array, Any]:
-            def choose(path: Path, moments: Moments, running: Moments) -> tuple[Moments, Moments]:
-                step = Step(
-                    path=path,
-                    round=self.reader.plan.round,
-                    batch=moments._replace(count=examples),
-                    running=running._replace(count=progress.examples),
-                    received=received[path],
-                    momentum=model.layers.momentum[path],
-                    learned=of_layer(params, LEARNED, path),
-                )
-                return algorithm.policy.normalize(step, self.server.policy)
 
-            variables = progress.variables | params
-            output = model.apply(
-                variables, batch.x, mask, train=True, key=key, choose=choose, axis_name=axis_name
-            )
-            losses = algorithm.loss(output.logits, batch.y)
-            if losses.shape != mask.shape:
-                raise ValueError(f"loss must give one value an example, not shape {losses.shape}.")
-            loss = jnp.where(mask, losses, 0).sum() / jnp.maximum(examples, 1)
-            return scale * loss, (output.batch_stats, loss)
+def _correct(
+    inputs: RoundInputs, client: Client, params: Variables, gradient: Variables
+) -> Variables:
+    """The corrected gradient of the shared parameters."""
+    shared, server = inputs.roles.shared, inputs.server
+    received = widen(pick(server.variables, shared))
+    drift = Drift(pick(params, shared), received, client.state.control, server.control)
+    return inputs.algorithm.correction.correct(pick(gradient, shared), drift)
 
-        params = select(progress.variables, "params", LEARNED)
-        gradient, (batch_stats, loss) = jax.grad(objective, has_aux=True)(params)
-        return Gradient(gradient, batch_stats, loss, examples)
 
-    def _step(self, progress: Progress, batch: Gradient) -> Progress:
-        params = select(progress.variables, "params", LEARNED)
-
-        def update(rate: jax.Array) -> tuple[Any, optax.OptState]:
-            gradient = batch.gradient | self._corrected(batch.gradient, params)
-            optimizer = self.reader.algorithm.client_optimizer(rate)
-            return optimizer.update(gradient, progress.optimizer, params)
-
-        def measure() -> tuple[Any, jax.Array]:
-            # Repeating the update here spares the other rounds from keeping it in memory.
-            terms = self._terms(params, batch.gradient, update(self.learning_rate)[0])
-            return optax.tree.add(progress.terms, terms), progress.measured + 1
-
-        terms, measured = lax.cond(
-            self.reader.plan.diagnose, measure, lambda: (progress.terms, progress.measured)
-        )
-        # Always the learning rate. Depending on the branch lets XLA update the weights in place.
-        updates, optimizer = update(jnp.where(measured >= 0, self.learning_rate, 0))
-        return Progress(
-            row=progress.row + 1,
-            variables=progress.variables | optax.apply_updates(params, updates) | batch.batch_stats,
-            optimizer=optimizer,
-            examples=progress.examples + batch.examples,
-            loss=progress.loss + batch.loss * batch.examples,
-            gradient={key: sum_ + batch.gradient[key] for key, sum_ in progress.gradient.items()},
-            terms=terms,
-            measured=measured,
-        )
-
-    def _corrected(self, gradient: Variables, params: Variables) -> Variables:
-        def public(tree: Variables) -> Variables:
-            return {key: tree[key] for key in params if key not in self.state.variables}
-
-        drift = Drift(
-            public(params), public(self.received), self.state.control, self.server.control
-        )
-        return self.reader.algorithm.correction.correct(public(gradient), drift)
-
-    def _terms(self, *trees: Variables) -> dict[Path, dict[str, jax.Array]]:
-        return {
-            path: diagnostics.step_terms(*(of_layer(tree, "params", path) for tree in trees))
-            for path in self.reader.model.layers.weights
-        }
+def _with_weight(upload: Upload, weight: jax.Array) -> Upload:
+    statistics = {path: each._replace(count=weight) for path, each in upload.statistics.items()}
+    return upload._replace(statistics=statistics)

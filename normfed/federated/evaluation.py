@@ -9,16 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from normfed.data.schedule import as_rows
+from normfed.federated.adapters.linen import Model
 from normfed.federated.algorithm import Algorithm, Context
-from normfed.federated.batches import Examples, fold, gather
-from normfed.federated.federation import Federation, State
-from normfed.federated.model import Model
-from normfed.federated.policies.base import where
+from normfed.federated.batches import Examples, derive_key, take_batch
+from normfed.federated.federation import Federation
+from normfed.federated.parallel.schedule import as_rows
+from normfed.federated.policies import where
+from normfed.federated.population import as_examples, as_indices, check_whole_number
+from normfed.federated.state import State
 from normfed.federated.variables import Path, Variables, flatten
 from normfed.ops import Moments
 
-_ROWS = 8  # batches a device gets in one call: few enough to keep one shape for any amount of work
+# A device gets this many batches in one call, so that one compiled shape serves any amount of work.
+_ROWS = 8
 
 
 class Score(NamedTuple):
@@ -29,11 +32,20 @@ class Score(NamedTuple):
 
 
 class _Row(NamedTuple):
-    """One batch to score."""
+    """One batch to score.
+
+    Attributes:
+      indices: its examples, padded with -1.
+      client: its owner, or -1 for the global test set.
+      number: its position among the owner's batches.
+      seed: the run's seed.
+      batch_statistics: whether batch norm uses this batch's own moments.
+      private: the owner's private variables.
+    """
 
     indices: Any
     client: Any
-    number: Any  # among its owner's batches
+    number: Any
     seed: Any
     batch_statistics: Any
     private: Variables
@@ -43,13 +55,14 @@ class Evaluator:
     """Scores a federation's classifier. Batches do not depend on the number of devices."""
 
     def __init__(self, federation: Federation, batch_size: int = 128) -> None:
+        check_whole_number("batch_size", batch_size, 1, 2**63)
         self._devices, self._batch_size = federation.devices, batch_size
         score = functools.partial(_score_rows, federation.model, federation.algorithm)
         self._score_rows = self._devices.pmap(score)
 
     def place(self, x: np.ndarray, y: np.ndarray) -> Examples:
         """Puts test examples on the devices."""
-        return self._devices.replicate(Examples(x, y))
+        return self._devices.replicate(as_examples(x, y))
 
     def score(
         self, variables: Mapping[str, Any], examples: Examples, *, batch_statistics: bool = False
@@ -71,6 +84,8 @@ class Evaluator:
 
         A client that has trained uses its private variables; any other uses `variables`.
         """
+        count = examples.y.shape[1]
+        test_sets = {i: as_indices(f"test_sets[{i}]", own, count) for i, own in test_sets.items()}
         private = {i: state.clients[i].variables for i in test_sets if i in state.clients}
         return self._score(flatten(variables), examples, test_sets, private, seed, False)
 
@@ -84,12 +99,14 @@ class Evaluator:
         batch_statistics: bool,
     ) -> Score:
         keys = variables.keys() & next(iter(private.values()), {}).keys()
+        # A batch wider than all the data would hold nothing but more padding.
+        width = min(self._batch_size, max([examples.y.shape[1], *map(len, test_sets.values())]))
         rows, owners = [], []
         for owner, (client, indices) in enumerate(test_sets.items()):
             own = {key: private.get(client, variables)[key] for key in keys}
             # Test files are often sorted by class, which batch statistics would give away.
             shuffled = np.random.default_rng(0).permutation(indices)
-            for number, batch in enumerate(as_rows(shuffled, self._batch_size)):
+            for number, batch in enumerate(as_rows(shuffled, width)):
                 rows.append(_Row(batch, client, number, np.uint32(seed), batch_statistics, own))
                 owners.append(owner)
         sums = self._run(self._devices.replicate(variables), examples, rows)
@@ -103,7 +120,7 @@ class Evaluator:
         pending = []
         for start in range(0, len(rows), devices * _ROWS):
             chunk = list(rows[start : start + devices * _ROWS])
-            empty = chunk[0]._replace(indices=np.full(self._batch_size, -1, np.int32))
+            empty = chunk[0]._replace(indices=np.full_like(chunk[0].indices, -1))
             chunk += [empty] * (devices * _ROWS - len(chunk))
             # Rows are dealt out in turn, so that a short last chunk still uses every device.
             stacked = jax.tree.map(
@@ -121,11 +138,12 @@ def _score_rows(
         def choose(path: Path, batch: Moments, running: Moments) -> tuple[Moments, Moments]:
             return where(row.batch_statistics, batch, running), running
 
-        context = Context(False, row.seed, row.client, fold(row.seed, 0, row.client, row.number))
-        x, y, mask = gather(examples, row.indices, algorithm, context)
+        key = derive_key(row.seed, 0, row.client, row.number)
+        context = Context(False, row.seed, row.client, key)
+        x, y, mask = take_batch(examples, row.indices, algorithm.transform, context)
         logits = model.apply(variables | row.private, x, mask, choose=choose).logits
         values = jnp.stack([algorithm.loss(logits, y), logits.argmax(-1) == y, mask])
-        return jnp.where(mask[None], values, 0).sum(1)
+        return jnp.where(mask[None], values, 0).sum(1).astype(float)
 
     return lax.map(lambda row: lax.cond(row.indices[0] >= 0, score, _nothing, row), rows)
 

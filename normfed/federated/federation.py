@@ -1,60 +1,40 @@
-"""The host's side of federated training: state, schedules, and calls of the compiled round."""
+"""The host's side of federated training: it holds the state, and calls the compiled round."""
 
-import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import optax
+from absl import logging
 
-from normfed.data import schedule
 from normfed.errors import InputError
-from normfed.federated import plan as planning
-from normfed.federated.algorithm import Algorithm, ClientState, ServerState
-from normfed.federated.batches import Examples
-from normfed.federated.devices import Devices, first
-from normfed.federated.memory import clients_that_fit
-from normfed.federated.model import Model
+from normfed.federated import population as checks
+from normfed.federated import server as server_side
+from normfed.federated.adapters.linen import Model
+from normfed.federated.algorithm import Algorithm
+from normfed.federated.monitor import Measurements
+from normfed.federated.parallel import schedule
+from normfed.federated.parallel.devices import Devices, one_copy
+from normfed.federated.parallel.memory import clients_that_fit
+from normfed.federated.parallel.plan import Assignment, lay_out, plan_round
+from normfed.federated.population import Population
+from normfed.federated.roles import assign_roles
 from normfed.federated.round import run_round
+from normfed.federated.state import ClientState, ServerState, State
+from normfed.federated.upload import Upload
 from normfed.federated.variables import (
     Variables,
     flatten,
     layer_name,
+    pick,
     read_statistics,
     select,
+    to_optimizer_tree,
     unflatten,
+    widen,
 )
-
-
-class State(NamedTuple):
-    """Everything that training carries from one round to the next.
-
-    Attributes:
-      round: the number of finished rounds.
-      server: on the devices.
-      clients: on the host, by id, for the clients that have trained and keep something.
-      newcomer: what a client starts its first round with.
-    """
-
-    round: int
-    server: ServerState
-    clients: dict[int, ClientState]
-    newcomer: ClientState
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Population:
-    """The clients' data on the devices, and how it is sampled. See `Federation.populate`."""
-
-    examples: Examples
-    clients: list[np.ndarray]
-    sizes: np.ndarray
-    probe: np.ndarray
-    cohort_size: int
-    epochs: int
-    seed: int
-    layout: planning.Layout
 
 
 class Report(NamedTuple):
@@ -64,7 +44,7 @@ class Report(NamedTuple):
       clients: the ids.
       sizes: their numbers of examples, which are their weights.
       losses: each one's mean training loss.
-      finite: whether its loss and its update are finite.
+      finite: whether its loss and its trained model are finite.
       server_finite: whether the new global model is.
       diagnostics: by metric and layer name, an array, or a scalar if it describes the server.
     """
@@ -89,8 +69,11 @@ class Federation:
       model: from `adapt`.
       algorithm: how to train.
       devices: by default those of all processes.
-      clients_in_flight: the most clients that a device vectorizes. By default one on CPU, and as
-        many as fit in memory on an accelerator.
+      clients_in_flight: the most clients that a device trains at once, vectorized. By default one
+        on CPU, and as many as fit in memory on an accelerator.
+
+    Attributes:
+      roles: which of the model's variables are shared, private, statistics or frozen.
     """
 
     def __init__(
@@ -101,39 +84,20 @@ class Federation:
         devices: Sequence[Any] | None = None,
         clients_in_flight: int | None = None,
     ) -> None:
-        policy, layers = algorithm.policy, model.layers
-        if policy.needs_statistics and not layers.momentum:
-            raise InputError(
-                "This statistics policy handles batch norm's running statistics, but the model "
-                "has none. Use batch norm, or the policy average."
-            )
-        if policy.changes_training and layers.renormalized:
-            raise InputError(
-                "This statistics policy decides what training normalizes with, and so does batch "
-                "renormalization. Use batch norm, or average, pooled, local, fedbn or recompute."
-            )
+        _check_policy(model, algorithm)
+        checks.check_whole_number("clients_in_flight", clients_in_flight or 0, 0)
         self.model, self.algorithm, self.devices = model, algorithm, Devices(devices)
+        self.roles = assign_roles(model.shapes, model.layers, algorithm.policy)
         self._clients_in_flight = clients_in_flight
+        # One compilation, where running it eagerly would take one for each shape of zeros.
+        self._initial_states = jax.jit(self._make_initial_states)
         self._run_round = self.devices.pmap(
-            functools.partial(run_round, model, algorithm), static_broadcasted_argnums=0
+            functools.partial(run_round, model, algorithm, self.roles), static_broadcasted_argnums=0
         )
 
     def init(self, variables: Mapping[str, Any]) -> State:
         """The state before the first round, from what the module's `init` gives."""
-        algorithm, layers = self.algorithm, self.model.layers
-
-        @jax.jit  # one compilation, not one for each shape of zeros
-        def initial(variables: Variables) -> tuple[ServerState, ClientState]:
-            private = algorithm.policy.private(variables, layers)
-            params = select(variables, "params")
-            public = {key: value for key, value in params.items() if key not in private}
-            control = algorithm.correction.init(public)
-            optimizer = algorithm.server_optimizer.init(public)
-            policy = algorithm.policy.init(read_statistics(variables, layers.momentum))
-            server = ServerState(variables, params, optimizer, policy, control)
-            return server, ClientState(private, control)
-
-        server, newcomer = jax.device_get(initial(flatten(variables)))
+        server, newcomer = jax.device_get(self._initial_states(flatten(variables)))
         return State(0, self.devices.replicate(server), {}, newcomer)
 
     def populate(
@@ -153,30 +117,36 @@ class Federation:
         Args:
           x: the inputs, in the type that `Algorithm.transform` takes.
           y: the labels.
-          clients: for each client, the indices of its examples.
+          clients: for each client, the indices of its examples, or a boolean mask over all of them.
           batch_size: by default all of a client's examples.
-          epochs: passes over its examples that a client makes in a round.
-          cohort_size: clients in a round; by default all.
+          epochs: the passes over its examples that a client makes in a round; at most 10,000.
+          cohort_size: the clients in a round; by default all.
           seed: decides cohorts, batches and every random key.
-          probe_size: examples in the common batch that covariate shift is measured on. With 0,
-            neither it nor the statistics gap is measured, and the round compiles faster.
+          probe_size: the examples in the common batch that covariate shift is measured on. With 0,
+            neither that nor the statistics gap is measured, and the round compiles faster.
+
+        Raises:
+          InputError: if an argument does not fit the others or the model.
         """
-        indices = [np.asarray(client, np.int32) for client in clients]
-        held = np.concatenate(indices)
-        if len(x) != len(y) or ((held < 0) | (held >= len(x))).any():
-            raise InputError(f"clients must index the examples: x has {len(x)}, y has {len(y)}.")
+        examples = checks.as_examples(x, y)
+        indices = checks.as_clients(clients, len(examples.x))
         cohort_size = cohort_size or len(indices)
-        if not 0 < cohort_size <= len(indices) or epochs < 1 or (batch_size or 1) < 1:
-            raise InputError(
-                f"cohort_size={cohort_size} must be from 1 to the {len(indices)} clients, and "
-                f"epochs={epochs} and batch_size={batch_size} must be positive."
-            )
+        checks.check_whole_number("cohort_size", cohort_size, 1, len(indices))
+        checks.check_whole_number("epochs", epochs, 1, checks.MOST_EPOCHS)
+        checks.check_whole_number("batch_size", batch_size or 1, 1, 2**63)
+        checks.check_whole_number("seed", seed, 0)
+        checks.check_whole_number("probe_size", probe_size, 0, 2**63)
+        if self.algorithm.loss is optax.softmax_cross_entropy_with_integer_labels:
+            labels = examples.y[np.concatenate(indices)]
+            checks.check_class_labels(labels, self.model.output_shape[-1])
+
         sizes = np.array([len(client) for client in indices])
         largest = max(int(sizes.max()), 1)
         batch_size = min(batch_size or largest, largest)
+        if batch_size == 1:
+            self._warn_of_single_examples()
         probe = schedule.as_rows(schedule.sample_probe(seed, indices, probe_size), batch_size)
-        examples = self.devices.replicate(Examples(x, y))
-        layout = planning.lay_out(
+        layout = lay_out(
             sizes,
             cohort_size=cohort_size,
             batch_size=batch_size,
@@ -185,38 +155,26 @@ class Federation:
             devices=len(self.devices),
             most_in_flight=self._clients_in_flight or clients_that_fit(self.model, batch_size),
         )
-        return Population(examples, indices, sizes, probe, cohort_size, epochs, seed, layout)
+        on_devices = self.devices.replicate(examples)
+        return Population(on_devices, indices, sizes, probe, cohort_size, epochs, seed, layout)
 
     def round(
         self, state: State, population: Population, *, diagnose: bool = False
     ) -> tuple[State, Report]:
         """Runs the next round. `diagnose` adds the costly diagnostics, and changes no result."""
-        cohort, positions, arguments = self._arguments(state, population, diagnose)
-        server, kept, summary = self._run_round(*arguments)
+        assignment, arguments = self._arguments(state, population, diagnose)
+        server, client_states, measurements = self._run_round(*arguments)
         jax.block_until_ready(server)
-        summary, sizes = first(summary), population.sizes[cohort]
-
+        sizes = population.sizes[assignment.clients]
         clients = state.clients
-        if jax.tree.leaves(kept):
-            kept = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), self.devices.gather(kept))
-            clients = clients | {
-                int(client): jax.tree.map(lambda x, i=position: x[i].copy(), kept)
-                for client, position in zip(cohort[sizes > 0], positions[sizes > 0], strict=True)
-            }
-        diagnostics = {
-            metric: {
-                layer_name(path): values[positions] if values.ndim else values
-                for path, values in zip(table.layers, table.values.T, strict=True)
-            }
-            for metric, table in (summary.always | (summary.costly if diagnose else {})).items()
-        }
-        losses, finite = summary.losses[positions], summary.finite[positions]
-        report = Report(cohort, sizes, losses, finite, bool(summary.server_finite), diagnostics)
+        if jax.tree.leaves(client_states):
+            clients = clients | _unstack(self.devices.gather(client_states), assignment, sizes)
+        report = _report(one_copy(measurements), assignment, sizes, diagnose)
         return State(state.round + 1, server, clients, state.newcomer), report
 
     def lower(self, state: State, population: Population) -> jax.stages.Lowered:
         """The round's program, to inspect or to compile ahead of time."""
-        return self._run_round.lower(*self._arguments(state, population, False)[2])
+        return self._run_round.lower(*self._arguments(state, population, False)[1])
 
     def variables(
         self, state: State, population: Population, client: int | None = None
@@ -224,43 +182,115 @@ class Federation:
         """The global model's Flax variables, or those of one client.
 
         What the policy keeps private has no global value. The weighted mean over the clients that
-        have trained stands in for it, also for a client that has not.
+        have trained stands in for it, also for a client that has not trained yet.
         """
-        variables = first(state.server.variables)
-        private = variables.keys() & state.newcomer.variables.keys()
+        variables = one_copy(state.server.variables)
         ids = [client] if client in state.clients else sorted(state.clients)
         weights = population.sizes[ids] / max(population.sizes[ids].sum(), 1)
-        for key in private if ids else ():
-            values = [state.clients[i].variables[key] for i in ids]
-            variables[key] = np.tensordot(weights, values, 1).astype(variables[key].dtype)
+        for key in self.roles.private if ids else ():
+            if key in variables:
+                values = np.array([state.clients[i].variables[key] for i in ids], np.float64)
+                variables[key] = np.tensordot(weights, values, 1).astype(variables[key].dtype)
         return unflatten(variables)
+
+    def _make_initial_states(self, variables: Variables) -> tuple[ServerState, ClientState]:
+        algorithm, layers, roles = self.algorithm, self.model.layers, self.roles
+        control = algorithm.correction.init(widen(pick(variables, roles.shared)))
+        upload = Upload(
+            update=widen(pick(variables, roles.uploaded_changes)),
+            statistics=read_statistics(variables, roles.uploaded_layers),
+            control=control,
+        )
+        upload = optax.tree.zeros_like(upload)
+        parameters = server_side.optimized_parameters(variables, roles)
+        server = ServerState(
+            variables=variables,
+            initial=select(variables, "params"),
+            optimizer=algorithm.server_optimizer.init(to_optimizer_tree(parameters)),
+            policy=algorithm.policy.init(read_statistics(variables, layers.momentum)),
+            control=control,
+            aggregator=algorithm.aggregator.init(upload),
+        )
+        private = algorithm.policy.private(variables, layers)
+        return server, ClientState(private, control, algorithm.upload_transform.init(upload))
 
     def _arguments(
         self, state: State, population: Population, diagnose: bool
-    ) -> tuple[np.ndarray, np.ndarray, tuple]:
-        """The next cohort, its clients' indices among the slots, and the round's arguments."""
-        layout, seed, epochs = population.layout, population.seed, population.epochs
-        round, sizes = state.round + 1, population.sizes
-        cohort = schedule.sample_cohort(seed, round, len(sizes), population.cohort_size)
-        batches = [
-            schedule.client_batches(seed, round, i, population.clients[i], layout.widths[0], epochs)
-            for i in cohort
-        ]
-        table, slots, positions = planning.place(layout, cohort, batches, epochs, population.probe)
-        everywhere = functools.partial(np.full, layout.devices)
-        plan = planning.Plan(
-            table=table,
-            slots=slots,
-            seed=everywhere(seed, np.uint32),
-            round=everywhere(round, np.int32),
-            participation=everywhere(sizes[cohort].sum() / max(sizes.sum(), 1), np.float32),
-            diagnose=everywhere(diagnose),
+    ) -> tuple[Assignment, tuple]:
+        """Plans the next round, and returns where its clients are and the program's arguments."""
+        layout = population.layout
+        plan, assignment = plan_round(
+            layout,
+            population.clients,
+            population.sizes,
+            population.probe,
+            seed=population.seed,
+            round=state.round + 1,
+            cohort_size=population.cohort_size,
+            epochs=population.epochs,
+            diagnose=diagnose,
         )
         states = [state.newcomer] * (layout.devices * layout.slots)
-        for client, position in zip(cohort, positions, strict=True):
-            states[position] = state.clients.get(client, state.newcomer)
+        for client, slot in zip(*assignment, strict=True):
+            states[slot] = state.clients.get(client, state.newcomer)
         stacked = jax.tree.map(
             lambda *x: np.reshape(x, (layout.devices, layout.slots, *x[0].shape)), *states
         )
         stacked, plan = self.devices.scatter((stacked, plan))
-        return cohort, positions, (layout, state.server, stacked, population.examples, plan)
+        return assignment, (layout, state.server, stacked, population.examples, plan)
+
+    def _warn_of_single_examples(self) -> None:
+        layers = self.model.layers
+        replaced = layers.momentum if self.algorithm.policy.changes_training else ()
+        erased = [path for path in layers.one_value_per_example if path not in replaced]
+        if erased:
+            logging.warning(
+                "With a batch size of 1, the batch norm %s normalizes each value by itself, so its "
+                "output does not depend on the input and the model cannot learn. Raise "
+                "client.batch_size, or use a norm such as layer.",
+                layer_name(erased[0]),
+            )
+
+
+def _check_policy(model: Model, algorithm: Algorithm) -> None:
+    policy, layers = algorithm.policy, model.layers
+    if policy.needs_statistics and not layers.momentum:
+        raise InputError(
+            "This statistics policy handles batch norm's running statistics, but the model has "
+            "none. Use batch norm, or the policy average."
+        )
+    if policy.changes_training and layers.renormalized:
+        raise InputError(
+            "This statistics policy decides what training normalizes with, and so does batch "
+            "renormalization. Use batch norm, or a policy that trains on the batch's own moments, "
+            "such as average."
+        )
+    server_side.check_exchanges(model, algorithm)
+
+
+def _unstack(
+    stacked: ClientState, assignment: Assignment, sizes: np.ndarray
+) -> dict[int, ClientState]:
+    """By client id, the new states of the clients that had examples to train on."""
+    by_slot = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), stacked)
+    return {
+        int(client): jax.tree.map(lambda x, slot=slot: x[slot].copy(), by_slot)
+        for client, slot, size in zip(*assignment, sizes, strict=True)
+        if size
+    }
+
+
+def _report(
+    measured: Measurements, assignment: Assignment, sizes: np.ndarray, diagnose: bool
+) -> Report:
+    clients, slots = assignment
+    taken = measured.every_round | (measured.costly if diagnose else {})
+    diagnostics = {
+        metric: {
+            layer_name(path): values[slots] if values.ndim else values
+            for path, values in zip(by_layer.layers, by_layer.values.T, strict=True)
+        }
+        for metric, by_layer in taken.items()
+    }
+    losses, finite = measured.losses[slots], measured.finite[slots]
+    return Report(clients, sizes, losses, finite, bool(measured.server_finite), diagnostics)

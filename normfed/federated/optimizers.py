@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from normfed.errors import choose
+from normfed.errors import look_up
 
 SERVER_OPTIMIZERS = ("sgd", "momentum", "adam", "yogi", "adagrad")
 
@@ -44,14 +44,16 @@ def server_optimizer(
         _as_published(optax.scale_by_yogi(momentum, beta2, epsilon)),
         _scale_by_adagrad(epsilon),
     )
-    scale = choose("server.optimizer", name, dict(zip(SERVER_OPTIMIZERS, transforms, strict=True)))
+    scale = look_up("server.optimizer", name, dict(zip(SERVER_OPTIMIZERS, transforms, strict=True)))
     return optax.chain(scale, optax.scale_by_learning_rate(learning_rate))
 
 
 def _as_published(adam_like: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Starts the second moment above zero, and turns off the bias correction."""
+
     def init(params: Any) -> optax.ScaleByAdamState:
         return optax.ScaleByAdamState(
-            count=jnp.array(2**30),  # so late a step that optax's bias correction is exactly 1
+            count=jnp.array(2**30),  # At so late a step, optax's bias correction is exactly 1.
             mu=optax.tree.zeros_like(params),
             nu=optax.tree.full_like(params, _INITIAL_SECOND_MOMENT),
         )

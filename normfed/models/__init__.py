@@ -1,26 +1,24 @@
 """Image classifiers in plain Flax, called as `model(x, train=...)`, each with any norm."""
 
-from collections.abc import Callable
-
-import flax.linen as nn
-
-from normfed.errors import choose
-from normfed.models.norms import NORMS, Norm
-from normfed.models.resnet import ResNet18
+# The order of these imports is the order in which messages and `--list_fields` name the models.
+# ruff: noqa: I001
 from normfed.models.small import CNN, MLP, SmallCNN
 from normfed.models.vgg import VGG11
+from normfed.models.resnet import ResNet18
 
-__all__ = ["CNN", "MLP", "MODELS", "NORMS", "VGG11", "Norm", "ResNet18", "SmallCNN", "create"]
+from normfed.models.catalogue import MODELS, create
+from normfed.models.norms.base import NORMS, Norm, NormMethod, Site
 
-MODELS: dict[str, Callable[[int, Norm], nn.Module]] = {
-    "mlp": MLP,
-    "small_cnn": SmallCNN,
-    "cnn": CNN,
-    "vgg11": VGG11,
-    "resnet18": ResNet18,
-}
-
-
-def create(name: str, num_classes: int, norm: Norm) -> nn.Module:
-    """Returns the model of that name."""
-    return choose("model.name", name, MODELS)(num_classes, norm)
+__all__ = [
+    "CNN",
+    "MLP",
+    "MODELS",
+    "NORMS",
+    "VGG11",
+    "Norm",
+    "NormMethod",
+    "ResNet18",
+    "Site",
+    "SmallCNN",
+    "create",
+]

@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 
 from normfed.errors import InputError
-from normfed.models.norms import Norm
+from normfed.models.norms.base import Norm
 
 
 def torch_default(fan_in: int) -> dict[str, Any]:
@@ -32,5 +32,6 @@ def check_images(x: jax.Array, model: str, smallest: int) -> None:
         )
 
 
-def classify(x: jax.Array, num_classes: int, norm: Norm) -> jax.Array:
-    return nn.Dense(num_classes, name="classifier", **torch_default(x.shape[-1]))(norm.features(x))
+def classify(x: jax.Array, num_classes: int, norm: Norm, train: bool) -> jax.Array:
+    x = norm.features(x, train)
+    return nn.Dense(num_classes, name="classifier", **torch_default(x.shape[-1]))(x)

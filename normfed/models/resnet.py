@@ -3,10 +3,11 @@
 import flax.linen as nn
 import jax
 
-from normfed.models.norms import Norm
+from normfed import methods
+from normfed.models.norms.base import Norm
 from normfed.models.parts import check_images, classify
 
-_CONV_INIT = nn.initializers.variance_scaling(2.0, "fan_out", "normal")  # He
+_CONV_INIT = nn.initializers.variance_scaling(2.0, "fan_out", "normal")  # He's initialization.
 
 
 class ResNet18(nn.Module):
@@ -24,7 +25,7 @@ class ResNet18(nn.Module):
                 channels,
                 (size, size),
                 stride,
-                padding=size // 2,  # Flax's "SAME" pads a strided layer unevenly
+                padding=size // 2,  # Flax's "SAME" pads a strided layer unevenly.
                 use_bias=False,
                 kernel_init=_CONV_INIT,
                 name=f"conv{name}",
@@ -40,4 +41,7 @@ class ResNet18(nn.Module):
             if stride > 1:
                 x = conv_norm(x, channels, 1, stride, f"{block}_skip")
             x = nn.relu(x + y)
-        return classify(x.mean(axis=(1, 2)), self.num_classes, self.norm)
+        return classify(x.mean(axis=(1, 2)), self.num_classes, self.norm, train)
+
+
+methods.register("model.name", "resnet18", ResNet18)

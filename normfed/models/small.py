@@ -6,8 +6,9 @@ ReLU and max pooling commute, and pooling first leaves ReLU a quarter of the val
 import flax.linen as nn
 import jax
 
+from normfed import methods
 from normfed.convolution import max_pool_2x2
-from normfed.models.norms import Norm
+from normfed.models.norms.base import Norm
 from normfed.models.parts import check_images, classify, torch_default
 
 
@@ -23,7 +24,7 @@ class MLP(nn.Module):
         for i in (1, 2):
             x = self.norm.dense(200, name=f"dense{i}", **torch_default(x.shape[-1]))(x)
             x = nn.relu(self.norm(x, train, groups=4, name=f"norm{i}"))
-        return classify(x, self.num_classes, self.norm)
+        return classify(x, self.num_classes, self.norm, train)
 
 
 class SmallCNN(nn.Module):
@@ -39,7 +40,7 @@ class SmallCNN(nn.Module):
             init = torch_default(9 * x.shape[-1])
             x = self.norm.conv(channels, (3, 3), name=f"conv{i}", **init)(x)
             x = nn.relu(max_pool_2x2(self.norm(x, train, groups=4, name=f"norm{i}")))
-        return classify(x.reshape(len(x), -1), self.num_classes, self.norm)
+        return classify(x.reshape(len(x), -1), self.num_classes, self.norm, train)
 
 
 class CNN(nn.Module):
@@ -59,4 +60,9 @@ class CNN(nn.Module):
         x = self.norm.dense(120, name="dense1", **torch_default(x.shape[-1]))(x)
         x = nn.relu(self.norm(x, train, groups=4, name="norm3"))
         x = nn.relu(nn.Dense(84, name="dense2", **torch_default(120))(x))
-        return classify(x, self.num_classes, self.norm)
+        return classify(x, self.num_classes, self.norm, train)
+
+
+methods.register("model.name", "mlp", MLP)
+methods.register("model.name", "small_cnn", SmallCNN)
+methods.register("model.name", "cnn", CNN)

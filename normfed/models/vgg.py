@@ -3,12 +3,14 @@
 import flax.linen as nn
 import jax
 
+from normfed import methods
 from normfed.convolution import max_pool_2x2
-from normfed.models.norms import Norm
+from normfed.models.norms.base import Norm
 from normfed.models.parts import check_images
 
 _STAGES = ((64,), (128,), (256, 256), (512, 512), (512, 512))
-_CONV_INIT = nn.initializers.variance_scaling(2.0, "fan_avg", "uniform")  # Xavier with ReLU gain
+# Xavier's initialization, with the gain for ReLU.
+_CONV_INIT = nn.initializers.variance_scaling(2.0, "fan_avg", "uniform")
 _DENSE_INIT = nn.initializers.normal(0.01)
 
 
@@ -31,5 +33,8 @@ class VGG11(nn.Module):
         for i in (1, 2):
             x = nn.relu(nn.Dense(512, kernel_init=_DENSE_INIT, name=f"dense{i}")(x))
             x = nn.Dropout(0.5, deterministic=not train)(x)
-        x = self.norm.features(x)
+        x = self.norm.features(x, train)
         return nn.Dense(self.num_classes, kernel_init=_DENSE_INIT, name="classifier")(x)
+
+
+methods.register("model.name", "vgg11", VGG11)

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from normfed import data
-from normfed.errors import InputError, choose
+from normfed.errors import InputError, look_up
 from normfed.plotting.style import styled
 from normfed.studies import (
     batch_size,
@@ -41,7 +41,7 @@ def run(name: str, workdir: str | os.PathLike, mnist: str | os.PathLike | None =
       workdir: the folder to write in.
       mnist: for `two_clients`, MNIST's path or TFDS name; by default it uses the embedded digits.
     """
-    study, folder = choose("study", name, STUDIES), files.as_path(workdir)
+    study, folder = look_up("study", name, STUDIES), files.as_path(workdir)
     if mnist is not None and study is not two_clients:
         raise InputError(f"Only the study two_clients takes MNIST. Leave it out for {name}.")
     arguments = () if mnist is None else (data.load(mnist),)

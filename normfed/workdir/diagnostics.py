@@ -36,7 +36,8 @@ def read_table(path: epath.Path) -> pa.Table:
         if expected is not None and expected != _checksum(table):  # Format 1 has none.
             raise ValueError("its checksum does not match")
     except (pa.ArrowException, OSError, ValueError) as error:
-        raise files.DamagedError(path, error) from error
+        cure = "Delete it to go on without the diagnostics of its rounds."
+        raise files.DamagedError(path, error, cure) from error
     return table.replace_schema_metadata()
 
 

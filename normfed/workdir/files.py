@@ -14,6 +14,8 @@ from normfed.errors import InputError
 
 PathLike = str | os.PathLike
 
+RELAUNCH = "Launch the run again to rebuild it from the checkpoint."
+
 
 def as_path(path: PathLike) -> epath.Path:
     """The one absolute name of a local path, or a remote path as it is."""
@@ -60,11 +62,12 @@ def read_json(path: epath.Path) -> Any:
 class DamagedError(InputError):
     """A file of a workdir that cannot be read. The message is one line with the file's name."""
 
-    def __init__(self, path: epath.Path, cause: object) -> None:
-        super().__init__(path, " ".join(str(cause).split())[:160].rstrip("."))
+    def __init__(self, path: epath.Path, cause: object, cure: str = "") -> None:
+        super().__init__(path, " ".join(str(cause).split())[:120].rstrip("."), cure)
+        self.path = path
 
     def __str__(self) -> str:
-        return "{} is damaged: {}.".format(*self.args)
+        return "{} is damaged: {}. {}".format(*self.args).rstrip()
 
 
 @contextlib.contextmanager

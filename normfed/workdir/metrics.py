@@ -17,7 +17,7 @@ def read_metrics(folder: epath.Path) -> list[dict[str, Any]]:
     try:
         return [json.loads(line) for line in _lines(path)]
     except ValueError as error:
-        raise files.DamagedError(path, f"a line is not whole JSON ({error})") from error
+        raise files.DamagedError(path, "a line is not whole JSON", files.RELAUNCH) from error
 
 
 def read_intact_metrics(folder: epath.Path) -> list[dict[str, Any]]:
@@ -37,10 +37,8 @@ def read_intact_metrics(folder: epath.Path) -> list[dict[str, Any]]:
 def check_complete(folder: epath.Path, rows: Sequence[Mapping[str, Any]], rounds: int) -> None:
     """Raises if a run that finished after `rounds` rounds has lost some of their rows."""
     if len(rows) < rounds:
-        raise files.DamagedError(
-            folder / FILE_NAME,
-            f"it has {len(rows)} of the run's {rounds} rounds. Launch the run again to rebuild it",
-        )
+        cause = f"it has {len(rows)} of the run's {rounds} rounds"
+        raise files.DamagedError(folder / FILE_NAME, cause, files.RELAUNCH)
 
 
 class MetricsLog:
@@ -49,11 +47,13 @@ class MetricsLog:
     def __init__(self, folder: epath.Path, rows: Sequence[Mapping[str, Any]]) -> None:
         self._path = folder / FILE_NAME
         self._lines: list[str] = []
+        self.rows: list[Mapping[str, Any]] = []
         for row in rows:
             self.add(row)
 
     def add(self, row: Mapping[str, Any]) -> None:
         self._lines.append(json.dumps(row, allow_nan=False) + "\n")
+        self.rows.append(row)
 
     def flush(self) -> None:
         files.write(self._path, "".join(self._lines))

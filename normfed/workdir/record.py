@@ -63,7 +63,8 @@ def write_record(folder: epath.Path, record: Mapping[str, Any]) -> None:
 
 
 def read_status(folder: epath.Path) -> dict[str, Any]:
-    """`state` is unfinished, finished (with `round`) or diverged (with `round` and `client`)."""
+    """`state` is unfinished, finished (with `round` and the `checksums` of the model's files) or
+    diverged (with `round` and `client`)."""
     status = files.read_json(folder / "status.json") or {"state": "unfinished"}
     if not isinstance(status, dict) or "state" not in status:
         raise files.DamagedError(folder / "status.json", "it names no state")
@@ -76,7 +77,7 @@ def write_status(folder: epath.Path, state: str, **details: Any) -> None:
 
 def by_dotted_name(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Turns `{"model": {"norm": "batch"}}` into `{"model.norm": "batch"}`."""
-    values = {}
+    values: dict[str, Any] = {}
     for name, value in config.items():
         if isinstance(value, Mapping):
             values |= by_dotted_name(value, f"{prefix}{name}.")

@@ -14,7 +14,7 @@ from hatchling import build
 from normfed import cli, experiment
 from normfed.cli import arguments, backend
 from normfed.experiment import config as configs
-from normfed.experiment.fields import FIELDS
+from normfed.experiment import unused
 
 ROOT = Path(__file__).parents[2]
 
@@ -54,6 +54,9 @@ def launch(monkeypatch, tmp_path):
         ("--report=nowhere", "nowhere"),
         ("--target=0.9", "is for --report"),
         ("configs/default.py", "is not a flag"),
+        ("--plugin=missing.py", "--plugin=missing.py cannot be imported"),
+        ("--plugin=no_such_module", "No module named 'no_such_module'"),
+        ("--config.statistics.slow_momentum=0.5", "name that with --plugin"),
     ],
 )
 def test_a_mistake_gets_one_line_with_the_choices(word, message, launch, tmp_path):
@@ -75,14 +78,14 @@ def test_a_typo_in_a_config_file_gets_one_line(launch, tmp_path):
 def test_every_field_is_listed_with_its_value(launch, capsys):
     assert launch("--list_fields", "--config=paper_vgg11", "--config.seed", "7") is None
     listed = capsys.readouterr().out
-    assert all(f"{name} = " in listed for name in FIELDS)
+    assert all(f"{name} = " in listed for name in configs.all_fields())
     assert "seed = 7\n" in listed
     assert "client.decay_rounds = 1000\n" in listed
 
 
 def test_the_config_reference_lists_every_field():
     reference = (ROOT / "docs/config.md").read_text()
-    assert configs.describe(experiment.default_config()) in reference
+    assert configs.list_fields(experiment.default_config()) in reference
 
 
 def test_without_a_config_five_norms_are_compared(launch, monkeypatch, tmp_path):
@@ -94,11 +97,45 @@ def test_without_a_config_five_norms_are_compared(launch, monkeypatch, tmp_path)
     assert values == {"model.norm": ["none", "batch", "layer", "instance", "group"]}
 
 
+PRESETS = {  # The rounds, data, model, local epochs and learning rate of the published protocols.
+    "default": (40, "digits", "small_cnn", 1, 0.05),
+    "mcmahan_iid": (150, "mnist", "mlp", 1, 0.1),
+    "mcmahan_shards": (1000, "mnist", "mlp", 1, 0.1),
+    "niid_classes": (50, "cifar10", "cnn", 10, 0.01),
+    "niid_dirichlet": (50, "cifar10", "cnn", 10, 0.01),
+    "paper_cnn": (5000, "cifar10", "cnn", 10, 0.01),
+    "paper_resnet18": (5000, "cifar10", "resnet18", 10, 0.01),
+    "paper_vgg11": (5000, "cifar10", "vgg11", 10, 0.01),
+}
+
+
 @pytest.mark.parametrize(
     "path", sorted((ROOT / "configs").glob("*.py")), ids=lambda path: path.stem
 )
-def test_a_preset_is_valid_by_name_and_by_path(path):
-    assert arguments.read_config(path.stem).to_dict() == arguments.read_config(str(path)).to_dict()
+def test_a_preset_has_its_protocol_by_name_and_by_path(path, caplog):
+    for config in map(arguments.read_config, (path.stem, str(path))):
+        found = config.rounds, config.data.name, config.model.name, config.client.epochs
+        assert (*found, config.client.learning_rate) == PRESETS[path.stem]
+        unused.check_settings([config], given_model=False, given_dataset=False)
+    assert "no effect" not in caplog.text
+
+
+def test_an_own_model_without_a_config_runs_once(launch, monkeypatch):
+    calls = []
+    monkeypatch.setattr(experiment, "run", lambda *args: calls.append(args) or sys.exit())
+    launch("--config.model.name=tests.experiment.tiny:Tiny")
+    assert len(calls) == 1
+
+
+def test_a_plugin_adds_its_value_and_its_field_to_the_flags(launch, registry, capsys):
+    plugins = [f"--plugin={ROOT}/examples/{name}.py" for name in ("own_policy", "own_norm")]
+    words = "--config.statistics.slow_momentum=0.5", "--config.model.norm=l1", "--list_fields"
+    assert launch(*words, *plugins) is None
+    listed = capsys.readouterr().out
+    assert "statistics.slow_momentum = 0.5\n    The share of the global statistics that" in listed
+    assert "model.l1_epsilon = 1e-05\n    Added to the mean absolute deviation." in listed
+    assert "hybrid, slow." in " ".join(listed.split())
+    assert "below 1" in launch(*plugins, "--config.statistics.slow_momentum=1")
 
 
 @pytest.mark.parametrize(("tasks", "joins"), [("1", False), ("4", True)])
@@ -112,6 +149,7 @@ def test_several_slurm_tasks_join_by_themselves(tasks, joins, monkeypatch):
     assert bool(calls) == joins
 
 
+@pytest.mark.slow
 def test_the_wheel_has_the_presets_and_one_top_level_package(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     with zipfile.ZipFile(tmp_path / build.build_wheel(str(tmp_path))) as wheel:
@@ -126,6 +164,7 @@ def test_the_wheel_has_the_presets_and_one_top_level_package(tmp_path, monkeypat
     assert output.split() == [str(tmp_path / "site/normfed/configs"), "5000"]
 
 
+@pytest.mark.slow
 def test_the_papers_cnn_learns_on_real_cifar10(real_data, launch, tmp_path, capsys):
     with tarfile.open(real_data / "cifar10-jpeg.tar.xz", "r|xz") as archive:
         for member in archive:  # a tenth of the files is enough for 20 clients

@@ -15,6 +15,8 @@ import pytest
 from normfed import experiment
 from tests.experiment import tiny
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 FIELDS = tiny.FIELDS | {
     "rounds": 60,
@@ -30,8 +32,13 @@ RUN = "seed=0"  # as the one run of a sweep, a job spends no time on a report
 
 
 @pytest.fixture(scope="module")
-def start(tmp_path_factory):
-    environment = os.environ | {"NORMFED_CACHE": str(tmp_path_factory.mktemp("cache"))}
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(scope="module")
+def start(cache):
+    environment = os.environ | {"NORMFED_CACHE": str(cache)}
     environment["JAX_PLATFORMS"] = "cpu"
     jobs = []
 
@@ -73,12 +80,12 @@ def uninterrupted(start, tmp_path_factory):
 
 def test_a_kill_during_a_save_and_a_sigterm_change_no_byte(start, uninterrupted, tmp_path):
     job = start(tmp_path)
-    wait_for(job, tmp_path, "8*")  # the save's temporary folder appears first
+    wait_for(job, tmp_path, "*8.npz*")  # The save's temporary file appears first.
     job.kill()
     finish(job, -signal.SIGKILL)
 
     job = start(tmp_path)
-    wait_for(job, tmp_path, "24")
+    wait_for(job, tmp_path, "2[48].npz")
     job.terminate()
     log = finish(job, 128 + signal.SIGTERM)
     saved = len(tiny.rows(tmp_path / RUN))
@@ -89,16 +96,22 @@ def test_a_kill_during_a_save_and_a_sigterm_change_no_byte(start, uninterrupted,
 
 
 def test_two_processes_match_one_and_resume_after_one_is_killed(start, uninterrupted, tmp_path):
+    # The second process gets a folder of its own, whose files would stop it if it read them.
+    unreadable = tmp_path / "1" / RUN
+    unreadable.mkdir(parents=True)
+    for name in ("config.json", "status.json", "metrics.jsonl", "model.msgpack"):
+        (unreadable / name).write_text("damaged")
+    before = tiny.files(tmp_path / "1")
+
     def start_both():
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             address = f"--coordinator_address=127.0.0.1:{probe.getsockname()[1]}"
         common = address, "--num_processes=2", "--cpu_devices=1", "--heartbeat_timeout=10"
-        # The second gets a folder of its own, to show that it neither reads nor writes one.
         return [start(tmp_path / str(i), *common, f"--process_id={i}") for i in (0, 1)]
 
     leader, worker = start_both()
-    wait_for(leader, tmp_path / "0", "4")
+    wait_for(leader, tmp_path / "0", "[48].npz")
     worker.kill()
     leader.communicate(timeout=120)
     assert leader.returncode != 0
@@ -106,7 +119,7 @@ def test_two_processes_match_one_and_resume_after_one_is_killed(start, uninterru
     leader, worker = start_both()
     assert "from round 0 " not in finish(leader)
     finish(worker)
-    assert not (tmp_path / "1").exists()
+    assert tiny.files(tmp_path / "1") == before
     two, one = experiment.load(tmp_path / "0" / RUN), experiment.load(uninterrupted)
     assert [row["round"] for row in two.metrics] == list(range(1, 61))
     assert two.metrics[-1] | {"seconds": 0} == pytest.approx(
@@ -118,3 +131,11 @@ def test_two_processes_match_one_and_resume_after_one_is_killed(start, uninterru
 
 def test_an_accelerator_can_be_required(start, tmp_path):
     assert "found only the CPU" in finish(start(tmp_path, "--require_accelerator"), 1)
+
+
+def test_a_cut_entry_in_the_compilation_cache_is_replaced(start, uninterrupted, cache, tmp_path):
+    for path in (cache / "xla").glob("*-cache"):
+        path.write_bytes(path.read_bytes()[:100])
+    assert "compiled and stored again" in finish(start(tmp_path / "a", "--config.rounds=1"))
+    log = finish(start(tmp_path / "b", "--config.rounds=1"))
+    assert "damaged" not in log and "Error reading" not in log

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from normfed import diagnostics, federated, ops
+from normfed.federated import policies
 from tests.federated import toy
 
 
@@ -24,6 +25,15 @@ def test_weight_norms():
         "effective_learning_rate": 0.5 / 169,
     }
     assert jax.tree.map(float, norms) == pytest.approx(expected)
+
+
+def test_every_parameter_of_a_layer_counts():
+    before = layer([3, 4], [0]) | {"lora_a": jnp.array([1.0])}
+    after = before | {"lora_a": jnp.array([12.0])}
+    norms = diagnostics.weight_norms(after, before, before, 1.69)
+    assert (norms["update_norm"], norms["init_distance"], norms["weight_norm"]) == (11, 11, 13)
+    assert norms["effective_learning_rate"] == pytest.approx(0.01)
+    assert diagnostics.step_terms(before, before, after)["growth_inner"] == 2 * (9 + 16 + 12)
 
 
 def test_step_terms():
@@ -78,6 +88,32 @@ def test_a_probe_tells_different_data_from_different_models():
         np.testing.assert_allclose(
             report.diagnostics[metric][name], value, atol=1e-5, err_msg=metric
         )
+
+
+@pytest.mark.parametrize(
+    ("policy", "on_the_probe", "on_own_data"),
+    [
+        # Each client subtracts its own mean, so its own data looks alike and the probe does not.
+        (policies.average(), 1.5 / 3.25**0.5, 0),
+        (policies.local(), 1.5 / 3.25**0.5, 0),
+        # All clients subtract the same mean, so it is the other way round.
+        (policies.freeze(1), 0, 1.5),
+        (policies.shared(), 0, 1.5),
+    ],
+    ids=["average", "local", "freeze", "shared"],
+)
+def test_shift_is_measured_with_the_statistics_that_a_client_uses(
+    policy, on_the_probe, on_own_data
+):
+    """The clients have means 0 and 3 and variance 1, so the probe batch has variance 3.25."""
+    x, y = np.float32([[-1], [1], [2], [4]]), np.zeros(4, "i4")
+    start = Line().init(jax.random.key(0), x, True)
+    algorithm = federated.Algorithm(0.0, policy=policy)
+    federation = federated.Federation(federated.adapt(Line(), start, (1,)), algorithm)
+    population = federation.populate(x, y, [[0, 1], [2, 3]])
+    _, report = federation.round(federation.init(start), population, diagnose=True)
+    shifts = [report.diagnostics[f"{data}_mean_shift"]["norm"] for data in ("probe", "own")]
+    np.testing.assert_allclose(shifts, [[on_the_probe] * 2, [on_own_data] * 2], atol=1e-4)
 
 
 @pytest.fixture(scope="module")

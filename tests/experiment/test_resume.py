@@ -1,6 +1,4 @@
-import errno
 import json
-import resource
 import shutil
 from pathlib import Path
 
@@ -12,13 +10,13 @@ from etils import epath
 
 from normfed import data, experiment, report
 from normfed.errors import InputError
-from normfed.experiment import checkpoints, logs, workdir
+from normfed.workdir import checkpoints, diagnostics, files
 from tests.experiment import tiny
 
 
 def interrupt(folder):
     """Leaves what a kill during the last save does: logs that are ahead of the checkpoint."""
-    (folder / "checkpoints/4").rename(folder / "checkpoints/4.orbax-checkpoint-tmp")
+    (folder / "checkpoints/4.npz").rename(folder / "checkpoints/.4.npz.0123.partial")
     (folder / "model.msgpack").unlink()
     (folder / "status.json").write_text('{"state": "unfinished"}')
     return folder
@@ -56,11 +54,11 @@ def test_every_policy_and_optimizer_resumes_exactly(policy, optimizer, correctio
     jax.tree.map(np.testing.assert_array_equal, resumed.client_variables, whole.client_variables)
     tables = (report.load_diagnostics(r.workdir).drop(columns="run") for r in (resumed, whole))
     pd.testing.assert_frame_equal(*tables)
-    assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["2", "4"]
+    assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["2.npz", "4.npz"]
 
 
 def test_raising_rounds_extends_a_run_and_moves_no_schedule(tmp_path, monkeypatch):
-    monkeypatch.setattr(logs, "_ROWS_IN_A_FILE", 10)
+    monkeypatch.setattr(diagnostics, "_ROWS_IN_A_FILE", 10)
     changes = {"statistics.policy": "freeze", "client.schedule": "exponential"}
     tiny.run(tmp_path / "extended", changes | {"rounds": 2})
     tiny.run(tmp_path / "extended", changes | {"rounds": 5})
@@ -111,54 +109,8 @@ def test_a_change_to_the_training_is_refused(changes, options, message, finished
     assert tiny.files(finished) == before
 
 
-def test_a_damaged_checkpoint_falls_back_to_the_one_before(finished, original, caplog):
-    largest = max((finished / "checkpoints/4").rglob("d/*"), key=lambda path: path.stat().st_size)
-    largest.write_bytes(bytes(largest.stat().st_size))
-    (finished / "status.json").write_text('{"state": "unfinished"}')
-    tiny.run(finished)
-    assert "checkpoint of round 4 is damaged" in caplog.text
-    tiny.assert_same_run(finished, original)
-    assert checkpoints.restore(epath.Path(finished / "checkpoints"))["round"] == 4
-
-
-def test_with_every_checkpoint_damaged_nothing_is_overwritten(finished):
-    for path in (finished / "checkpoints").rglob("manifest.ocdbt"):
-        path.unlink()
-    with pytest.raises(InputError, match="Every checkpoint"):
-        tiny.run(finished, {"rounds": 5})
-    assert len(experiment.load(finished).metrics) == 4
-
-
-def test_a_full_disk_leaves_the_old_file_whole(tmp_path, monkeypatch):
-    path = epath.Path(tmp_path / "metrics.jsonl")
-    workdir.write(path, b"old")
-
-    def write_half(self, content):
-        Path(self).write_bytes(content[:2])
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(type(path), "write_bytes", write_half)
-    with pytest.raises(OSError, match="No space"):
-        workdir.write(path, b"new content")
-    assert tiny.files(tmp_path) == {tmp_path / "metrics.jsonl": b"old"}
-
-
-def test_a_refused_write_names_its_cause_and_keeps_the_checkpoint_before(tmp_path):
-    folder, weights = epath.Path(tmp_path), np.random.default_rng(0).random(500_000)
-    checkpoints.save(folder, {"round": np.array(1), "w": weights})
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1]))
-    try:
-        with pytest.raises(OSError, match=r"^Round 2 could not be saved in .*: File too large$"):
-            checkpoints.save(folder, {"round": np.array(2), "w": -weights})
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert [path.name for path in folder.iterdir()] == ["1"]
-    np.testing.assert_array_equal(checkpoints.restore(folder)["w"], weights)
-
-
 def test_a_workdir_in_use_is_refused(finished):
-    with workdir.locked(epath.Path(finished)), pytest.raises(InputError, match="in use"):
+    with files.locked(epath.Path(finished)), pytest.raises(InputError, match="in use"):
         tiny.run(finished)
 
 
@@ -166,10 +118,10 @@ def test_divergence_names_round_and_client_and_keeps_the_checkpoint(tmp_path):
     # The rate is multiplied by 1e38 after two rounds.
     changes = {"client.schedule": "step", "client.decay_rounds": 2, "client.decay_rate": 1e38}
     for _ in range(2):  # a second launch only repeats the verdict
-        with pytest.raises(experiment.DivergedError, match=r"round 3: client \d"):
+        with pytest.raises(experiment.DivergedError, match=r"round 3: client \d.* round 2 is kept"):
             tiny.run(tmp_path, changes)
     assert len(tiny.rows(tmp_path)) == 2
-    assert checkpoints.restore(epath.Path(tmp_path / "checkpoints"))["round"] == 2
+    assert checkpoints.restore(epath.Path(tmp_path)).round == 2
     with pytest.raises(InputError, match="diverged"):
         experiment.load(tmp_path)
 
@@ -188,8 +140,14 @@ def test_a_workdir_of_every_released_format_opens_and_goes_on(fixture, tmp_path)
     """These folders are never rewritten. `next_round.json` is what their own release trained."""
     folder = shutil.copytree(fixture, tmp_path / "run")
     old = experiment.load(folder)
-    assert old.variables["params"]["conv1"]["kernel"].shape == (3, 3, 1, 16)
+    first_layer = {"1": ("conv1", (3, 3, 1, 16)), "1-own-model": ("Dense_0", (64, 12))}
+    name, shape = first_layer.get(fixture.name, first_layer["1-own-model"])
+    assert old.variables["params"][name]["kernel"].shape == shape
     assert old.client_variables
+
+    before = tiny.files(folder)
+    experiment.run(old.config, folder, report=False)
+    assert tiny.files(folder) | {folder / ".lock": b""} == before | {folder / ".lock": b""}
 
     old.config.rounds += 1
     new = experiment.run(old.config, folder, report=False)

@@ -3,14 +3,15 @@ import struct
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from tensorboardX.proto import event_pb2
 
 from normfed import data, experiment, report
 from normfed.errors import InputError
-from normfed.experiment import method
-from normfed.experiment.setup import Builder
+from normfed.experiment.algorithm import make_algorithm
+from normfed.experiment.build import Builder
 from normfed.federated import Context
 from tests.experiment import tiny
 
@@ -112,6 +113,9 @@ class Centering(nn.Module):
         ({}, {"model": tiny.Tiny(num_classes=3)}, r"\(3,\) for 10 classes"),
         ({}, {"model": nn.Dense(10)}, "unexpected keyword argument 'train'"),
         ({}, {"model": tiny.Tiny}, "instance of a Linen module"),
+        ({"client.epochs": 10**9}, {}, "at most 10,000"),
+        ({"data.crop_padding": 10**9}, {}, "at most 1,000"),
+        ({"evaluation.examples_per_client": 10**9}, {}, "at most 100,000"),
     ],
 )
 def test_what_does_not_fit_is_refused_before_anything_is_written(
@@ -129,7 +133,7 @@ def test_a_model_that_padding_would_change_is_refused(tmp_path):
 
 def test_a_centralized_baseline_holds_the_same_examples_on_one_client():
     federated, central = (
-        Builder().setup(tiny.config({"partition.centralized": flag})).task for flag in (False, True)
+        Builder().setup(tiny.config({"partition.centralized": flag})).data for flag in (False, True)
     )
     (everything,) = central.clients
     assert sorted(everything) == sorted(np.concatenate(federated.clients))
@@ -146,14 +150,14 @@ def test_a_centralized_baseline_holds_the_same_examples_on_one_client():
 )
 def test_learning_rates_in_rounds_1_3_and_5_of_8(schedule, rounds, factors):
     config = tiny.config({"client.schedule": schedule, "client.decay_rounds": rounds})
-    rate = method.make_algorithm(config, None, 8).learning_rate
+    rate = make_algorithm(config, None, lambda: 8).learning_rate
     np.testing.assert_allclose([rate(0), rate(2), rate(4)], 0.05 * np.array(factors), rtol=1e-5)
 
 
 def test_only_training_is_augmented_and_only_a_clients_data_is_shifted():
     x = np.random.default_rng(0).normal(size=(16, 4, 4, 1)).astype("f4")
     config = tiny.config({"data.flip": True, "partition.feature_shift": "brightness"})
-    transform = method.make_algorithm(config, data.fit_scaling(x), 1).transform
+    transform = make_algorithm(config, data.fit_scaling(x), lambda: 1).transform
 
     def change(train, client):
         return transform(x, Context(train, 0, jax.numpy.array(client), jax.random.key(0))) - x
@@ -161,3 +165,51 @@ def test_only_training_is_augmented_and_only_a_clients_data_is_shifted():
     assert not change(False, -1).any()
     assert np.ptp(change(False, 3)) < 1e-5 < abs(change(False, 3).mean() - change(False, 4).mean())
     assert np.ptp(change(True, 3)) > 1
+
+
+class Stateful(nn.Module):
+    """It has state outside `params` and `batch_stats`, and parameters in bfloat16."""
+
+    @nn.compact
+    def __call__(self, x, train):
+        table = self.variable("constants", "table", lambda: jnp.arange(63, 0, -2))
+        mask = self.variable("constants", "mask", lambda: jnp.array([[0.0] * 10 + [-jnp.inf]]))
+        x = x.reshape(len(x), -1)[:, table.value]
+        self.sow("activations", "mean", x.mean())
+        x = nn.BatchNorm(not train)(nn.Dense(12, param_dtype=jnp.bfloat16)(x))
+        return (nn.Dense(11)(nn.relu(x)) + mask.value)[:, :10]
+
+
+def test_other_collections_and_types_train_resume_and_load(tmp_path):
+    changes = {"server.optimizer": "momentum", "client.momentum": 0.5, "statistics.policy": "fedbn"}
+    tiny.run(tmp_path / "a", changes | {"rounds": 2}, model=Stateful())
+    result = tiny.run(tmp_path / "a", changes, model=Stateful())
+    losses = [row["train/loss"] for row in result.metrics]
+    assert losses[-1] < 0.8 * min(losses[0], np.log(10))
+
+    start = jax.eval_shape(lambda: Stateful().init(jax.random.key(0), jnp.ones((2, 8, 8, 1)), True))
+    same = jax.tree.map(
+        lambda a, b: (a.shape, a.dtype) == (b.shape, b.dtype), result.variables, start
+    )
+    assert jax.tree.all(same)
+    assert result.variables["constants"]["table"].tolist() == list(range(63, 0, -2))
+
+    pretrained = {"rounds": 0, "initial_variables": tmp_path / "a/model.msgpack"}
+    again = tiny.run(tmp_path / "b", pretrained, model=Stateful())
+    jax.tree.map(np.testing.assert_array_equal, again.variables, result.variables)
+
+
+@pytest.mark.parametrize("owners", [[5, 170, 900], ["Basel", "Bern", "Zug"]])
+def test_a_client_that_diverges_is_named_as_in_the_users_data(owners, tmp_path):
+    x = np.random.default_rng(0).normal(size=(90, 4))
+    x[30:60] = np.sign(x[30:60]) * 3e38
+    dataset = data.from_arrays(x, np.arange(90) % 2, x[:9], np.arange(9) % 2, np.repeat(owners, 30))
+    for _ in range(2):  # The second launch reads the verdict from the workdir.
+        with pytest.raises(experiment.DivergedError) as caught:
+            tiny.run(tmp_path, {"partition.kind": "natural"}, dataset=dataset)
+        assert caught.value.client == owners[1]
+        assert f"round 1: client {owners[1]}'s" in str(caught.value)
+        assert "checkpoint" not in str(caught.value)
+    assert json.loads((tmp_path / "partition.json").read_text())["client_names"][1] == str(
+        owners[1]
+    )

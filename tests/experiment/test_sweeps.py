@@ -1,6 +1,7 @@
 import json
 
 import jax
+import pandas as pd
 import pytest
 
 from normfed import data, experiment
@@ -44,3 +45,22 @@ def test_an_index_picks_one_run_and_values_cannot_leave_the_workdir(tmp_path):
     assert experiment.load(folder).config.seed == 1
     with pytest.raises(InputError, match="runs 0 to 3"):
         experiment.sweep(config, tmp_path, values, index=4)
+
+
+@pytest.mark.parametrize("model", [None, tiny.Tiny()], ids=["by name", "from Python"])
+@pytest.mark.parametrize(
+    "values", [{"model.norm": ["batch", "layer"]}, {"model.num_groups": [2, 4]}]
+)
+def test_sweeping_the_norm_of_an_own_model_is_refused(model, values, tmp_path):
+    with pytest.raises(InputError, match=r"same model each time.*register it under model\.name"):
+        experiment.sweep(tiny.config(), tmp_path, values, model=model)
+    assert not tiny.files(tmp_path)
+
+
+def test_the_report_follows_a_seed_that_was_added_by_its_index(tmp_path):
+    config = tiny.config({"rounds": 0})
+    experiment.sweep(config, tmp_path, {"seed": [0]})
+    experiment.sweep(config, tmp_path, {"seed": [0, 1]}, index=1)
+    experiment.sweep(config, tmp_path, {"seed": [0, 1]})
+    assert pd.read_csv(tmp_path / "table.csv").finished.tolist() == [2]
+    assert "seed=1" in (tmp_path / "report.html").read_text()

@@ -1,11 +1,14 @@
 """A config and a model that compile in seconds."""
 
 import json
+from unittest import mock
 
 import flax.linen as nn
+import jax
 
 from normfed import experiment
-from normfed.experiment.config import resolve
+from normfed.experiment import build
+from normfed.experiment.config import all_fields, resolve, values_of
 
 FIELDS = {
     "rounds": 4,
@@ -36,7 +39,26 @@ def config(changes=None):
 
 
 def run(folder, changes=None, **options):
-    return experiment.run(config(changes), folder, report=False, **options)
+    """Runs of `Tiny` on the digits share their programs, as the seeds of a sweep do."""
+    if "dataset" in options or "model" in options or "model.name" in (changes or {}):
+        return experiment.run(config(changes), folder, report=False, **options)
+    with mock.patch.object(build, "build_programs", _build_once):
+        return experiment.run(config(changes), folder, report=False, **options)
+
+
+_PROGRAMS = {}
+
+
+def _build_once(config, data, planned_rounds, module, build_programs=build.build_programs):
+    fields, values = all_fields(), values_of(config)
+    fixed = [value for name, value in values.items() if not fields[name].may_change]
+    key = (*fixed[1:], len(jax.devices()))  # The first is the seed.
+    programs = _PROGRAMS.get(key) or _PROGRAMS.get((key, planned_rounds))
+    if not programs:
+        programs = build_programs(config, data, planned_rounds, module)
+        by_rounds = programs.traits.depends_on_planned_rounds
+        _PROGRAMS[(key, planned_rounds) if by_rounds else key] = programs
+    return programs
 
 
 def rows(folder):

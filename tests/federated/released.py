@@ -1,6 +1,7 @@
 """Three rounds under each policy, through public names only, so that any release can run them.
 
-`released.npz` holds the results of commit 3c50666. It was written in a checkout of that commit by
+`released.npz` holds the results of commit 3c50666. To write it, copy this folder into a checkout of
+that commit, point the import of `schedule` in `toy.py` at `normfed.data`, and run
 
     python -m tests.federated.released tests/federated/released.npz
 """
@@ -41,9 +42,8 @@ def results(name):
         policy,
         correction,
     )
-    model = federated.adapt(toy.Net(), toy.initial(), toy.X.shape[1:])
     federation = federated.Federation(
-        model, algorithm, devices=jax.devices()[:2], clients_in_flight=in_flight
+        toy.model(), algorithm, devices=jax.devices()[:2], clients_in_flight=in_flight
     )
     variables, state, population, report = toy.train(
         federation, 3, diagnose=True, cohort_size=5, batch_size=8, epochs=2

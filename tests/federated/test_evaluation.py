@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -46,3 +47,11 @@ def test_each_client_is_scored_with_its_own_variables():
         expected(federation.variables(state, population, i), rows) for i, rows in test_sets.items()
     ]
     np.testing.assert_allclose(np.transpose(scores), own, rtol=1e-5)
+
+
+def test_a_batch_size_above_the_number_of_examples_costs_nothing(caplog):
+    evaluator = federated.Evaluator(toy.federation(), 10**9)
+    with jax.log_compiles():
+        score = evaluator.score(toy.initial(), evaluator.place(toy.X, toy.Y))
+    np.testing.assert_allclose(score, expected(toy.initial(), np.arange(52)), rtol=1e-5)
+    assert "int32[2,8,52]" in caplog.text  # Two devices, with eight batches of 52 examples each.

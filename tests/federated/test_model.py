@@ -4,12 +4,14 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 from normfed import federated, models
 from normfed.errors import InputError
 from normfed.federated import policies
-from normfed.federated.variables import flatten
+from normfed.federated.adapters.samples import sample_variables
+from normfed.federated.variables import flatten, unflatten
 from tests.federated import toy
 
 IMAGES = np.random.default_rng(0).normal(size=(len(toy.X), 6, 6, 2)).astype("f4")
@@ -84,6 +86,35 @@ def test_dropout_follows_the_client_and_not_the_device():
     toy.assert_close(three[0], one[0])
 
 
+class OnlyDropout(nn.Module):
+    """After a step at rate 1, each weight has fallen by 2 if dropout kept it, and else by 0."""
+
+    @nn.compact
+    def __call__(self, x, train):
+        weights = self.param("kernel", nn.initializers.zeros, (1, 256))
+        return nn.Dropout(0.5, deterministic=not train)(jnp.ones_like(x[:, :1]) * weights)
+
+
+def test_every_client_step_round_and_seed_has_its_own_dropout_mask():
+    start = OnlyDropout().init(jax.random.key(0), toy.X, False)
+    algorithm = federated.Algorithm(1.0, loss=lambda output, y: output.sum(-1))
+    federation = federated.Federation(federated.adapt(OnlyDropout(), start, (5,)), algorithm)
+
+    def mean_mask(clients=((0,), ()), epochs=1, round=1, seed=0):
+        population = federation.populate(
+            toy.X, toy.Y, clients, epochs=epochs, seed=seed, probe_size=0
+        )
+        state, _ = federation.round(federation.init(start)._replace(round=round - 1), population)
+        return federation.variables(state, population)["params"]["kernel"][0] / (-2 * epochs)
+
+    first = mean_mask()
+    assert set(first) == {0, 1}
+    second_step = 2 * mean_mask(epochs=2) - first
+    for other in second_step, mean_mask(((), (0,))), mean_mask(round=2), mean_mask(seed=1):
+        assert set(other) == {0, 1}
+        assert np.mean(other == first) == pytest.approx(0.5, abs=0.15)  # Five standard errors.
+
+
 def test_dropout_draws_from_the_key_and_not_from_the_padding(start):
     model = federated.adapt(Odd(0.5), start, IMAGES.shape[1:])
 
@@ -125,6 +156,87 @@ def test_bfloat16_computes_narrow_and_keeps_float32_state():
     toy.assert_close(variables, toy.fedavg(toy.Net(), toy.initial(), 1, 7, 13, 1)[0], atol=0.02)
 
 
+class Narrow(nn.Module):
+    dtype: type
+
+    @nn.compact
+    def __call__(self, x, train):
+        x = nn.Dense(4, param_dtype=self.dtype)(x)
+        x = nn.BatchNorm(not train, param_dtype=self.dtype, force_float32_reductions=False)(x)
+        return nn.Dense(3, dtype=self.dtype)(x)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_narrow_parameters_train_as_float32_ones_do_and_keep_their_type(dtype):
+    start = jax.jit(Narrow(dtype).init, static_argnums=2)(jax.random.key(0), toy.X, True)
+    algorithm = federated.Algorithm(
+        toy.RATE, server_optimizer=optax.sgd(1.0, 0.5), correction=federated.scaffold()
+    )
+    federation = federated.Federation(federated.adapt(Narrow(dtype), start, (5,)), algorithm)
+    variables, *_ = toy.train(federation, 1, start, diagnose=dtype == jnp.bfloat16, epochs=10)
+    assert toy.tree(lambda x: x.dtype, variables) == toy.tree(lambda x: x.dtype, start)
+    wide, result = (toy.tree(np.float32, each) for each in (start, variables))
+    toy.assert_close(result, toy.fedavg(Narrow(jnp.float32), wide, 1, 7, 13, 10)[0], atol=0.01)
+    assert (
+        abs(result["params"]["Dense_0"]["kernel"] - wide["params"]["Dense_0"]["kernel"]).max()
+        > 0.04
+    )
+
+
+def residual(module, x, train):
+    x = nn.Dense(5, name="dense")(x)
+    return x + nn.Dense(5)(nn.LayerNorm()(x))
+
+
+class Adapted(nn.Dense):
+    @nn.compact
+    def __call__(self, x):
+        return super().__call__(x * self.param("lora_a", nn.initializers.ones, (1, 5)))
+
+
+class Squashed(nn.LayerNorm):
+    @nn.compact
+    def __call__(self, x):
+        return super().__call__(jnp.tanh(x))
+
+
+def dense(x):
+    return nn.Dense(4, name="dense")(x)
+
+
+@pytest.mark.parametrize(
+    ("function", "invariant"),
+    [
+        (lambda m, x, t: nn.BatchNorm(not t)(dense(x)), True),
+        (lambda m, x, t: nn.RMSNorm()(dense(x)), True),
+        (lambda m, x, t: nn.BatchNorm(True)(dense(x)), False),
+        (lambda m, x, t: Squashed()(dense(x)), False),
+        (lambda m, x, t: nn.LayerNorm()(Adapted(4, name="dense")(x)), False),
+        (residual, False),
+    ],
+)
+def test_a_layer_is_scale_invariant_only_if_scaling_it_changes_nothing(function, invariant):
+    model = make(function, check_padding=False)
+    assert (("dense",) in model.layers.normalized_by) == invariant
+
+    variables = unflatten(sample_variables(model.shapes))
+    doubled = toy.tree(lambda x: 2 * x, variables["params"]["dense"])
+    outputs = [
+        model.module.apply(variables | {"params": params}, toy.X, True, mutable=True)[0]
+        for params in (variables["params"], variables["params"] | {"dense": doubled})
+    ]
+    assert np.allclose(*outputs, atol=1e-3) == invariant
+
+
+def test_a_batch_norm_that_always_uses_the_batch_does_so_in_evaluation():
+    model = make(lambda m, x, t: nn.BatchNorm(False)(nn.Dense(3)(x)))
+    variables = model.module.init(jax.random.key(0), toy.X, True)
+    evaluator = federated.Evaluator(federated.Federation(model, federated.Algorithm(0.1)))
+    logits, _ = model.module.apply(variables, toy.X, False, mutable=True)
+    score = evaluator.score(variables, evaluator.place(toy.X, toy.Y))
+    assert score.loss == pytest.approx(float(toy.cross_entropy(logits, toy.Y).mean()), rel=1e-5)
+
+
 class Cell(nn.Module):
     @nn.compact
     def __call__(self, x, _=None):
@@ -137,6 +249,21 @@ JitCell = nn.jit(Cell)
 def twice(module, x, train):
     layer = nn.BatchNorm(not train, name="reused")
     return layer(layer(x))
+
+
+def both_modes(module, x, train):
+    layer = nn.BatchNorm(name="reused")
+    return layer(layer(x, not train), True)
+
+
+class Center(nn.Module):
+    def __call__(self, x):
+        return x - x.mean(0, keepdims=True)
+
+
+def centered_before_zeros(module, x, train):
+    x = Center(name="center")(nn.BatchNorm(not train)(x))
+    return nn.Dense(3, kernel_init=nn.initializers.zeros)(x)
 
 
 def scanned(module, x, train):
@@ -153,6 +280,10 @@ def counting(module, x, train):
     ("function", "message"),
     [
         (twice, "reused is one batch norm called twice"),
+        (both_modes, "reused is one batch norm called twice"),
+        (lambda m, x, t: nn.Dense(3)(x - x.mean(0)[None]), "^Custom mixes the examples"),
+        (lambda m, x, t: nn.Dense(3)(x if t else x[::-1]), "^Custom mixes the examples"),
+        (centered_before_zeros, r"layer center \(Center\) mixes the examples"),
         (scanned, "stack/inner is a batch norm under nn.scan"),
         (lambda m, x, t: JitCell(name="fast")(x)[0], "fast/inner .*nn.jit"),
         (lambda m, x, t: nn.BatchNorm(False, axis_name="batch", name="n")(x), "n has an axis_name"),
@@ -177,7 +308,7 @@ def test_the_whole_round_lowers_for_accelerators(platform, monkeypatch):
     model = federated.adapt(module, start, x.shape[1:])
     federation = federated.Federation(model, algorithm, clients_in_flight=2)
     population = federation.populate(x, toy.Y, toy.CLIENTS, batch_size=4)
-    *_, arguments = federation._arguments(federation.init(start), population, False)
+    _, arguments = federation._arguments(federation.init(start), population, False)
     program = jax.jit(federation._run_round, static_argnums=0)
     exported = jax.export.export(program, platforms=[platform])(*arguments)
     assert exported.platforms == (platform,)

@@ -3,6 +3,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from flax import traverse_util
 
 from normfed import federated
 from tests.federated import toy
@@ -113,3 +114,26 @@ def test_fedprox_with_a_schedule_and_server_momentum():
     variables, *_ = toy.train(federated.Federation(model, algorithm), 3, **SAMPLING)
     expected = reference(3, mu=0.7, server_momentum=0.9, rate=lambda done: 0.1 * 0.5**done)
     toy.assert_close(variables, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("side", ["client", "server"])
+def test_labels_by_flaxs_paths_freeze_a_layer(side):
+    start = toy.initial("layer")
+    labels = traverse_util.path_aware_map(
+        lambda path, _: "frozen" if path[0] == "before_alpha" else "trained", start["params"]
+    )
+
+    def optimizer(rate):
+        return optax.multi_transform(
+            {"frozen": optax.set_to_zero(), "trained": optax.sgd(rate)}, labels
+        )
+
+    options = (
+        {"client_optimizer": optimizer} if side == "client" else {"server_optimizer": optimizer(1)}
+    )
+    # The labels also cover the norms, which under fedbn never reach the server.
+    federation = toy.federation("layer", policy=federated.policies.fedbn(), **options)
+    params = toy.train(federation, 1)[0]["params"]
+    _, gradient = toy.flax_gradient(toy.Net("layer"), start, toy.X, toy.Y)
+    expected = toy.tree(lambda p, g: p - toy.RATE * g, start["params"], gradient)
+    toy.assert_close(params, expected | {"before_alpha": start["params"]["before_alpha"]})

@@ -6,8 +6,7 @@ import optax
 import pytest
 
 from normfed import federated
-from normfed.errors import InputError
-from normfed.federated import memory, plan
+from normfed.federated.parallel import memory, plan
 from tests.federated import toy
 
 MOMENTUM = functools.partial(federated.client_sgd, momentum=0.5)
@@ -108,25 +107,13 @@ def test_a_users_own_loss_and_labels():
     toy.assert_close(federation.variables(state, population), expected)
 
 
-@pytest.mark.parametrize("options", [{"cohort_size": 8}, {"epochs": 0}, {"batch_size": -1}])
-def test_impossible_sampling_is_refused(options):
-    ((name, value),) = options.items()
-    with pytest.raises(InputError, match=f"{name}={value}"):
-        toy.federation().populate(toy.X, toy.Y, toy.CLIENTS, **options)
-
-
-def test_indices_outside_the_examples_are_refused():
-    with pytest.raises(InputError, match="must index"):
-        toy.federation().populate(toy.X, toy.Y, [np.array([len(toy.X)])])
-
-
 def test_a_large_client_pads_nobody():
     sizes = np.array([400, 4, 4, 4])
     layout = plan.lay_out(
         sizes, cohort_size=4, batch_size=4, epochs=1, probe_rows=0, devices=2, most_in_flight=1
     )
     batches = [np.zeros((size // 4, 4), np.int32) for size in sizes]
-    _, slots, _ = plan.place(layout, np.arange(4), batches, 1, np.zeros((0, 4)))
+    _, slots, _ = plan.fill_slots(layout, np.arange(4), batches, 1, np.zeros((0, 4)))
     assert (slots.stop - slots.start).tolist() == [[100, 1], [1, 1]]
 
 

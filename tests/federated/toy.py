@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from normfed import federated
-from normfed.data import schedule
+from normfed.federated.parallel import schedule
 
 SIZES = (3, 13, 8, 6, 11, 4, 7)
 RATE = 0.1
@@ -43,10 +43,14 @@ def initial(norm="batch"):
     return jax.device_get(jax.jit(Net(norm).init, static_argnums=2)(jax.random.key(0), X, True))
 
 
+@functools.cache
+def model(norm="batch"):
+    return federated.adapt(Net(norm), initial(norm), X.shape[1:])
+
+
 def federation(norm="batch", devices=2, in_flight=None, **algorithm):
-    model = federated.adapt(Net(norm), initial(norm), X.shape[1:])
     return federated.Federation(
-        model,
+        model(norm),
         federated.Algorithm(RATE, **algorithm),
         devices=jax.devices()[:devices],
         clients_in_flight=in_flight,

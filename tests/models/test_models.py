@@ -42,7 +42,11 @@ def test_every_model_takes_every_norm(name, norm):
     assert logits.shape == (2, 7)
     assert ("batch_stats" in variables) == (norm in ("batch", "batch_renorm"))
     if name == "cnn":
-        followed = len(federated.adapt(module, variables, (32, 33, 2)).layers.normalized_by)
+        followed = len(
+            federated.adapt(
+                module, variables, (32, 33, 2), check_padding=False
+            ).layers.normalized_by
+        )
         assert followed == {"none": 0, "fedwon": 0, "feature": 0, "instance": 2}.get(norm, 3)
 
 
@@ -93,7 +97,7 @@ def test_the_cnn_learns_with_every_norm(norm):
     train = data.load("digits").train
     x = train.x[:20].repeat(2, 1).repeat(2, 2) / np.float32(train.x.max())
     module, optimizer = models.create("cnn", 10, models.Norm(norm)), optax.sgd(0.02, 0.9)
-    variables = module.init(jax.random.key(0), x, True)
+    variables = jax.jit(module.init, static_argnums=2)(jax.random.key(0), x, True)
 
     def loss(params):
         logits, _ = module.apply({**variables, "params": params}, x, True, mutable=True)
@@ -109,3 +113,9 @@ def test_the_cnn_learns_with_every_norm(norm):
     for _ in range(150):
         params, state, value = step(params, state)
     assert value < np.log(10) / 2  # half the loss of guessing
+
+
+def test_a_norm_cannot_be_named_without_its_layers():
+    with pytest.raises(TypeError):
+        models.NORMS["mine"] = "a norm that no model would place"
+    assert models.NORMS["group"] == "Group norm."

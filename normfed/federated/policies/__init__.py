@@ -1,19 +1,34 @@
-"""Ways to handle batch norm's statistics. `docs/policies.md` compares them."""
+"""Ways to handle batch norm's statistics. Each is one file; `docs/policies.md` compares them."""
 
 from collections.abc import Callable
 
+from normfed import methods
+from normfed.federated.policies.base import (
+    Cohort,
+    Policy,
+    Step,
+    mix,
+    use_batch,
+    weighted_means,
+    where,
+)
+from normfed.federated.variables import LEARNED
+
+# The order of these imports is the order in which messages and `--list_fields` name the policies.
+# isort: off
 from normfed.federated.policies.average import average
-from normfed.federated.policies.base import Cohort, Policy, Step
-from normfed.federated.policies.fedbn import fedbn
-from normfed.federated.policies.freeze import freeze
-from normfed.federated.policies.hybrid import hybrid
-from normfed.federated.policies.local import local
 from normfed.federated.policies.pooled import pooled
+from normfed.federated.policies.local import local
+from normfed.federated.policies.fedbn import fedbn
 from normfed.federated.policies.recompute import recompute
-from normfed.federated.policies.shared import shared
+from normfed.federated.policies.freeze import freeze
 from normfed.federated.policies.sync import sync
+from normfed.federated.policies.shared import shared
+from normfed.federated.policies.hybrid import hybrid
+# isort: on
 
 __all__ = [
+    "LEARNED",
     "POLICIES",
     "Cohort",
     "Policy",
@@ -23,21 +38,15 @@ __all__ = [
     "freeze",
     "hybrid",
     "local",
+    "mix",
     "pooled",
     "recompute",
     "shared",
     "sync",
+    "use_batch",
+    "weighted_means",
+    "where",
 ]
 
-# The values of `statistics.policy`. An argument is filled from the `statistics` field of its name.
-POLICIES: dict[str, Callable[..., Policy]] = {
-    "average": average,
-    "pooled": pooled,
-    "local": local,
-    "fedbn": fedbn,
-    "recompute": recompute,
-    "freeze": freeze,
-    "sync": sync,
-    "shared": shared,
-    "hybrid": hybrid,
-}
+# The factory of each value of `statistics.policy`, those of plug-ins included.
+POLICIES: dict[str, Callable[..., Policy]] = methods.REGISTRY["statistics.policy"]

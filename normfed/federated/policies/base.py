@@ -1,4 +1,8 @@
-"""The interface of a statistics policy, and the pieces that policies share."""
+"""The interface of a statistics policy, and the pieces that policies share.
+
+The `count` of any `Moments` is the weight that they have when `ops.pool_moments` pools them with
+others. Each attribute below says what that weight is measured in.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,8 +22,9 @@ class Step(NamedTuple):
     Attributes:
       path: the layer's path.
       round: the round, from 1.
-      batch: the batch's moments; the count is its number of examples.
-      running: the client's running statistics; the count is its examples so far in this round.
+      batch: the batch's moments. Their count is its number of examples.
+      running: the client's running statistics. Their count is the number of examples that it has
+        trained on so far in this round.
       received: the running statistics that the client started the round with.
       momentum: the share of the running statistics that this layer keeps in a step.
       learned: the client's own learned values for this layer, by name.
@@ -39,13 +44,14 @@ class Cohort(NamedTuple):
 
     Attributes:
       round: the round, from 1.
-      clients: the clients' running statistics, stacked. The counts are the clients' weights:
-        they sum to one, and are zero in an empty slot.
-      previous: the global statistics before the round.
+      clients: the clients' running statistics, stacked on a first axis. The counts are the clients'
+        weights. They sum to one, and are zero in a row that holds no client.
+      previous: the global statistics before the round, with a count of one.
       momentum: each layer's momentum.
       old_variables: the global variables before the round.
       new_variables: those after the server optimizer's step.
-      measure: gives the true statistics of any variables on all the cohort's examples.
+      measure: gives the true statistics of any variables on all the cohort's examples. This takes
+        one more exchange with the clients for each batch norm.
     """
 
     round: jax.Array
@@ -58,13 +64,13 @@ class Cohort(NamedTuple):
 
 
 def mix(a: Moments, b: Moments, share_of_a: ArrayLike) -> Moments:
-    """Blends the means, and the variances."""
+    """Returns `share_of_a * a + (1 - share_of_a) * b`, for the means and for the variances."""
     mean, var = (share_of_a * x + (1 - share_of_a) * y for x, y in zip(a[1:], b[1:], strict=True))
     return Moments(a.count, mean, var)
 
 
 def where(condition: ArrayLike, a: Moments, b: Moments) -> Moments:
-    """`a` if the condition holds, else `b`."""
+    """Returns `a` if the condition holds and `b` otherwise. The condition may be traced."""
     return Moments(*(jnp.where(condition, x, y) for x, y in zip(a, b, strict=True)))
 
 
@@ -74,7 +80,7 @@ def use_batch(step: Step, state: Any) -> tuple[Moments, Moments]:
 
 
 def weighted_means(cohort: Cohort, state: Any) -> tuple[Statistics, Any]:
-    """The weighted means of the clients' running means and variances."""
+    """FedAvg's `aggregate`: the weighted means of the clients' running means and variances."""
     return {
         path: Moments(count.sum(), jnp.tensordot(count, mean, 1), jnp.tensordot(count, var, 1))
         for path, (count, mean, var) in cohort.clients.items()
@@ -85,14 +91,18 @@ class Policy(NamedTuple):
     """How batch norm's statistics are used and aggregated. The defaults are FedAvg's.
 
     Attributes:
-      normalize: in each local step, gives the moments to normalize with and the client's new
-        running statistics. It also gets the policy's state.
-      aggregate: after each round, gives the global statistics and the policy's new state.
-      init: the policy's state on the server, from the initial statistics.
-      private: the variables that stay with each client, at their initial values. It may add
-        learned ones under the key `(LEARNED, *path, name)`.
+      normalize: `(step, state) -> (moments, running)`. For one batch norm in one local step, gives
+        the moments to normalize with and the client's new running statistics.
+      aggregate: `(cohort, state) -> (statistics, state)`. After each round, gives the new global
+        statistics and the policy's new state.
+      init: gives the policy's state on the server, from the initial statistics.
+      private: `(variables, layers) -> variables`. Picks the variables that stay with each client.
+        It may add learned ones, at their initial values, under the key `(LEARNED, *path, name)`.
       joint_first_step: whether the first local step normalizes over the whole cohort's batches.
       needs_statistics: whether to refuse a model without running statistics.
+      inference: `(step, state) -> moments`. Gives the moments that a client's trained model
+        normalizes with when the diagnostics measure it. By default they are what `normalize`
+        chooses when the client's running statistics stand in for the batch's.
     """
 
     normalize: Callable[[Step, Any], tuple[Moments, Moments]] = use_batch
@@ -101,8 +111,14 @@ class Policy(NamedTuple):
     private: Callable[[Variables, Layers], Variables] = lambda variables, layers: {}
     joint_first_step: bool = False
     needs_statistics: bool = True
+    inference: Callable[[Step, Any], Moments] | None = None
 
     @property
     def changes_training(self) -> bool:
         """Whether a local step can normalize with anything but its own batch."""
         return self.normalize is not use_batch or self.joint_first_step
+
+    @property
+    def has_own_aggregate(self) -> bool:
+        """Whether the server does anything but average the clients' running statistics."""
+        return self.aggregate is not weighted_means

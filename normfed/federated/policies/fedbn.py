@@ -1,3 +1,4 @@
+from normfed import methods
 from normfed.errors import InputError
 from normfed.federated.layers import Layers
 from normfed.federated.policies.base import Policy
@@ -17,3 +18,6 @@ def fedbn() -> Policy:
         return kept
 
     return Policy(private=private, needs_statistics=False)
+
+
+methods.register("statistics.policy", "fedbn", fedbn)

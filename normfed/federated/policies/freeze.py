@@ -1,5 +1,7 @@
-from typing import Any
+from collections.abc import Callable
+from typing import Annotated, Any
 
+from normfed import methods
 from normfed.federated.policies.base import Cohort, Policy, Step, use_batch, weighted_means, where
 from normfed.federated.variables import Statistics
 from normfed.ops import Moments
@@ -22,3 +24,20 @@ def freeze(freeze_round: int) -> Policy:
         return {path: where(frozen, cohort.previous[path], means[path]) for path in means}, state
 
     return Policy(normalize, aggregate)
+
+
+def _from_config(
+    freeze_round: Annotated[int, methods.Range(0)] = 0,
+    planned_rounds: Callable[[], int] = lambda: 0,
+) -> Policy:
+    """FixBN (Zhong et al. 2023).
+
+    Args:
+      freeze_round: the first round in which freeze trains with frozen statistics; 0 for half-way
+        through the first launch.
+      planned_rounds: gives the rounds of the first launch.
+    """
+    return freeze(freeze_round or (planned_rounds() + 1) // 2 + 1)
+
+
+methods.register("statistics.policy", "freeze", _from_config)

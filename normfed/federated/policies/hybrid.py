@@ -1,8 +1,9 @@
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from normfed import methods
 from normfed.federated.layers import Layers
 from normfed.federated.policies.base import Cohort, Policy, Step, mix
 from normfed.federated.variables import LEARNED, Statistics, Variables
@@ -10,19 +11,20 @@ from normfed.ops import Moments
 
 
 class HybridState(NamedTuple):
-    statistics: Statistics  # the global ones that training blends in
-    measured: jax.Array  # false until the first measurement replaces the initial values
+    statistics: Statistics  # The global statistics that training blends in.
+    measured: jax.Array  # False until the first measurement has replaced the initial values.
 
 
-def hybrid(hybrid_rate: float = 0.002) -> Policy:
+def hybrid(hybrid_rate: Annotated[float, methods.Range(0, below=1)] = 0.002) -> Policy:
     """HBN (Chen et al. 2025): each client learns a blend of batch and global statistics.
 
     It normalizes with `a * batch + (1 - a) * global`, where `a = sigmoid(blend)` per channel.
-    Evaluation uses the statistics measured for the new weights.
+    Evaluation uses the statistics measured for the new weights. The global statistics follow
+    another rule than in the authors' code; `docs/policies.md` has the differences.
 
     Args:
-      hybrid_rate: how far a round moves the global statistics toward those measured for the
-        weights that the clients received.
+      hybrid_rate: how far a round moves the global statistics of hybrid toward those measured for
+        the weights that the clients received.
     """
 
     def init(statistics: Statistics) -> HybridState:
@@ -44,4 +46,10 @@ def hybrid(hybrid_rate: float = 0.002) -> Policy:
         moved = {path: mix(old, measured[path], keep) for path, old in state.statistics.items()}
         return cohort.measure(cohort.new_variables), HybridState(moved, jnp.array(True))
 
-    return Policy(normalize, aggregate, init, private)
+    def inference(step: Step, state: HybridState) -> Moments:
+        return step.received
+
+    return Policy(normalize, aggregate, init, private, inference=inference)
+
+
+methods.register("statistics.policy", "hybrid", hybrid)

@@ -1,3 +1,4 @@
+from normfed import methods
 from normfed.federated.layers import Layers
 from normfed.federated.policies.base import Policy
 from normfed.federated.variables import Variables, select
@@ -10,3 +11,6 @@ def local() -> Policy:
         return select(variables, "batch_stats")
 
     return Policy(private=private)
+
+
+methods.register("statistics.policy", "local", local)

@@ -1,6 +1,6 @@
 from typing import Any
 
-from normfed import ops
+from normfed import methods, ops
 from normfed.federated.policies.base import Cohort, Policy
 from normfed.federated.variables import Statistics
 
@@ -15,3 +15,6 @@ def pooled() -> Policy:
         return {path: ops.pool_moments(each) for path, each in cohort.clients.items()}, state
 
     return Policy(aggregate=aggregate)
+
+
+methods.register("statistics.policy", "pooled", pooled)

@@ -1,5 +1,6 @@
 from typing import Any
 
+from normfed import methods
 from normfed.federated.policies.base import Cohort, Policy
 from normfed.federated.variables import Statistics
 
@@ -11,3 +12,6 @@ def recompute() -> Policy:
         return cohort.measure(cohort.new_variables), state
 
     return Policy(aggregate=aggregate)
+
+
+methods.register("statistics.policy", "recompute", recompute)

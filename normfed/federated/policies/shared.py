@@ -3,7 +3,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from normfed import ops
+from normfed import methods, ops
 from normfed.federated.policies.base import Cohort, Policy, Step, mix
 from normfed.federated.variables import Statistics
 
@@ -15,7 +15,7 @@ def shared() -> Policy:
     """
 
     def normalize(step: Step, state: Any) -> tuple[ops.Moments, ops.Moments]:
-        # The running count starts each round at zero, so this pools just this round's batches.
+        # The running count is zero at the start of a round, so only this round's batches count.
         both = jax.tree.map(lambda a, b: jnp.stack([a, b]), step.running, step.batch)
         return step.received, ops.pool_moments(both)
 
@@ -26,3 +26,6 @@ def shared() -> Policy:
         }, state
 
     return Policy(normalize, aggregate)
+
+
+methods.register("statistics.policy", "shared", shared)

@@ -1,0 +1,85 @@
+"""From a config to the training algorithm."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+from ml_collections import ConfigDict
+
+from normfed import data, federated, methods
+from normfed.errors import InputError
+from normfed.experiment.config import values_of
+
+
+def make_algorithm(
+    config: ConfigDict, scaling: data.Scaling, planned_rounds: Callable[[], int]
+) -> federated.Algorithm:
+    """`planned_rounds` gives the rounds of the first launch: extending a run moves no schedule."""
+    client, server, values = config.client, config.server, values_of(config)
+
+    def make(field: str, expected: type) -> Any:
+        method = methods.make(field, values, planned_rounds=planned_rounds)
+        if not isinstance(method, expected):
+            raise InputError(
+                f"The factory of {field}={values[field]} must give a {expected.__name__}, not a "
+                f"{type(method).__name__}."
+            )
+        return method
+
+    return federated.Algorithm(
+        learning_rate=_schedule(client, planned_rounds),
+        client_optimizer=functools.partial(
+            federated.client_sgd,
+            momentum=client.momentum,
+            weight_decay=client.weight_decay,
+            clip_norm=client.clip_norm,
+        ),
+        server_optimizer=federated.server_optimizer(
+            server.optimizer, server.learning_rate, server.momentum, server.beta2, server.epsilon
+        ),
+        policy=make("statistics.policy", federated.policies.Policy),
+        correction=make("client.correction", federated.Correction),
+        transform=_input_transform(config, scaling),
+        upload_transform=make("compression.kind", federated.Transform),
+        aggregator=make("server.aggregator", federated.Aggregator),
+    )
+
+
+def is_plain_sgd(config: ConfigDict, algorithm: federated.Algorithm) -> bool:
+    """Whether each local update is a multiple of the gradient. Clipping leaves it one."""
+    uncorrected = algorithm.correction == federated.Correction()
+    return uncorrected and not config.client.momentum and not config.client.weight_decay
+
+
+def _schedule(client: ConfigDict, planned_rounds: Callable[[], int]) -> optax.Schedule:
+    if client.schedule == "constant":
+        return optax.constant_schedule(client.learning_rate)
+    rate, rounds = client.learning_rate, client.decay_rounds or max(planned_rounds(), 1)
+    if client.schedule == "cosine":
+        return optax.cosine_decay_schedule(rate, rounds)
+    staircase = client.schedule == "step"
+    return optax.exponential_decay(rate, rounds, client.decay_rate, staircase=staircase)
+
+
+def _input_transform(config: ConfigDict, scaling: data.Scaling) -> Callable:
+    shift = functools.partial(
+        data.feature_shift,
+        kind=config.partition.feature_shift,
+        strength=config.partition.shift_strength,
+    )
+    augment = functools.partial(
+        data.crop_and_flip, padding=config.data.crop_padding, flip=config.data.flip
+    )
+    shifted = config.partition.feature_shift != "none"
+
+    def transform(x: jax.Array, context: federated.Context) -> jax.Array:
+        crop_key, shift_key = jax.random.split(context.key)
+        x = data.scale(augment(x, crop_key) if context.train else x, scaling)
+        if shifted:  # Data that belongs to no client, such as the global test set, is not shifted.
+            own = shift(x, context.client, shift_key, seed=context.seed)
+            x = jax.lax.select(context.client >= 0, own, x)
+        return x
+
+    return transform

@@ -1,0 +1,88 @@
+"""From a config to the data of a run: its splits, its clients, and each client's test set."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from normfed import data
+from normfed.errors import InputError
+
+_SOURCE = "name", "directory", "train_split", "test_split", "client_feature", "channel_axis"
+SOURCE_FIELDS = tuple(f"data.{name}" for name in _SOURCE)
+
+
+class RunData(NamedTuple):
+    """What a run trains and tests on.
+
+    Attributes:
+      train: the split that `clients` index.
+      held_out: the split `test`, and `validation` if there is one.
+      clients: the indices of each client's training examples.
+      test_sets: for the clients that are scored, the indices of their examples in the test split.
+      class_names: the name of each label.
+      client_names: the user's own id of each client; empty unless the partition is natural.
+    """
+
+    train: data.Split
+    held_out: dict[str, data.Split]
+    clients: list[np.ndarray]
+    test_sets: dict[int, np.ndarray]
+    class_names: tuple[str, ...]
+    client_names: tuple[str, ...]
+
+    def class_counts(self) -> list[list[int]]:
+        classes = len(self.class_names)
+        return [np.bincount(self.train.y[own], minlength=classes).tolist() for own in self.clients]
+
+    def client_id(self, position: int) -> int | str:
+        """The id that the user knows a client by."""
+        if not self.client_names:
+            return position
+        name = self.client_names[position]
+        return int(name) if name.isdecimal() and name == str(int(name)) else name
+
+
+def source(config: ConfigDict) -> dict[str, Any]:
+    """The arguments of `data.load`."""
+    return {name: config.data[name] for name in _SOURCE}
+
+
+def divide(config: ConfigDict, dataset: data.Dataset) -> RunData:
+    """Holds out the validation split, and divides the rest among the clients."""
+    part, train, test = config.partition, dataset.train, dataset.test
+    if part.kind != "natural":
+        train, test = train._replace(client=None), test._replace(client=None)
+    held_out = {"test": test}
+    if config.data.validation_fraction:
+        # Like the test split, it is the same for every seed.
+        train, held_out["validation"] = data.hold_out(train, config.data.validation_fraction, 0)
+
+    names = "num_clients", "classes_per_client", "examples_per_class", "alpha", "min_examples"
+    clients = data.partition(train, part.kind, seed=config.seed, **{n: part[n] for n in names})
+    if config.server.clients_per_round > len(clients):
+        raise InputError(
+            f"server.clients_per_round={config.server.clients_per_round} is more than the "
+            f"{len(clients)} clients. Lower it, or set it to 0 for all of them."
+        )
+
+    size = config.evaluation.examples_per_client
+    own = data.client_test_sets(train, clients, test, size=size, seed=config.seed)
+    candidates = [i for i, client in enumerate(clients) if len(client) and len(own[i])]
+    scored = np.random.default_rng(config.seed).permutation(candidates)[: config.evaluation.clients]
+    test_sets = {int(i): own[i] for i in sorted(scored)}
+
+    client_names: tuple[str, ...] = ()
+    if part.centralized:
+        if part.feature_shift != "none":
+            raise InputError(
+                "partition.centralized leaves one client, which would see every image through one "
+                "shift. Set partition.feature_shift=none."
+            )
+        # The test sets stay those of the separate clients, so that the scores can be compared.
+        clients = [np.concatenate(clients)]
+    elif train.client is not None:
+        codes = [train.client[client[0]] for client in clients]
+        known = dataset.client_names
+        client_names = tuple(known[code] if known else str(code) for code in codes)
+    return RunData(train, held_out, clients, test_sets, dataset.class_names, client_names)

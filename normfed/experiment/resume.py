@@ -1,0 +1,159 @@
+"""Decides whether a launch may continue what is in its workdir, and from where. Writes nothing."""
+
+import importlib.metadata
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from absl import logging
+from etils import epath
+from flax import traverse_util
+
+from normfed import methods
+from normfed.errors import InputError
+from normfed.experiment.build import Setup
+from normfed.experiment.config import all_fields, values_of
+from normfed.experiment.unused import unused_fields
+from normfed.federated.variables import flatten
+from normfed.workdir import checkpoints, diagnostics, files, metrics, models, record
+from normfed.workdir.fingerprints import changed_code
+
+_LIBRARIES = ("normfed", "jax", "jaxlib", "flax", "optax", "numpy")
+_CONTENT = {"data": "data.name", "model": "model", "initial_variables": "initial_variables"}
+
+
+def planned_rounds(folder: epath.Path, rounds: int) -> int:
+    """The rounds of the first launch into this folder that trained any, or else `rounds`."""
+    old = record.read_record(folder)
+    return (old and old["planned_rounds"]) or rounds
+
+
+def next_record(folder: epath.Path, setup: Setup) -> dict[str, Any]:
+    """What `config.json` should hold for this launch. Raises if it would alter the training."""
+    values = values_of(setup.config)
+    brought = methods.method_fields()
+    # A plug-in that is loaded but not used leaves no trace, so the run opens without it.
+    of_plugins = brought.keys() - methods.method_fields(built_in_only=True).keys()
+    for name in of_plugins & unused_fields(values).keys():
+        if values[name] == brought[name].default:
+            del values[name], brought[name]
+    new = {
+        "format_version": record.FORMAT_VERSION,
+        "config": traverse_util.unflatten_dict(values, sep="."),
+        "defaults": {name: field.default for name, field in brought.items()},
+        "planned_rounds": setup.planned_rounds,
+        "traits": setup.programs.traits._asdict(),
+        "fingerprints": setup.fingerprints(),
+        "versions": {name: _version(name) for name in _LIBRARIES},
+    }
+    if old := record.read_record(folder):
+        _check_same_config(folder, old, setup)
+        _check_same_content(folder, old, new["fingerprints"])
+    return new
+
+
+def starting_point(folder: epath.Path, setup: Setup) -> dict[str, Any]:
+    """Returns the run's `status`. If there is work to do, it also has the `round` to go on from,
+    the checkpoint's `arrays`, and the rows of `metrics` up to that round."""
+    rounds = setup.config.rounds
+    try:
+        status = record.read_status(folder)
+    except files.DamagedError as error:
+        logging.warning("%s Going on from the last checkpoint.", error)
+        status = {"state": "unfinished"}
+    if status["state"] == "diverged":
+        return {"status": status | {"checkpoint": checkpoints.newest_round(folder)}}
+    if status["state"] == "finished" and status["round"] == rounds:
+        try:
+            _check_finished_files(folder, status, setup)
+            return {"status": status}
+        except files.DamagedError as error:
+            logging.warning("%s is damaged or missing, and will be rebuilt.", error.path)
+
+    checkpoint = checkpoints.restore(folder) or checkpoints.Checkpoint(0, {}, [])
+    reached = max(checkpoint.round, status.get("round", 0))
+    if reached > rounds:
+        raise InputError(f"{folder} is at round {reached} already, past rounds={rounds}.")
+    if checkpoint.round < reached:
+        logging.warning(
+            "%s has no checkpoint of round %d, so it trains again from round %d.",
+            *(folder, reached, checkpoint.round),
+        )
+    for path in diagnostics.paths(folder):
+        if int(path.stem) <= checkpoint.round:
+            diagnostics.read_table(path)  # A damaged file would otherwise stop the final report.
+    return {
+        "status": {"state": "unfinished"},
+        "round": checkpoint.round,
+        "arrays": dict(checkpoint.arrays),
+        "metrics": _metrics_up_to(folder, checkpoint),
+    }
+
+
+def _check_same_config(folder: epath.Path, old: Mapping[str, Any], setup: Setup) -> None:
+    before, now = values_of(old["config"]), values_of(setup.config)
+    own_model = setup.programs.own_model is not None
+    for name, field in all_fields().items():
+        ignored = field.may_change or (own_model and name.startswith("model."))
+        if not ignored and before[name] != now[name]:
+            raise _refusal(folder, f"{name}={before[name]!r}, not {now[name]!r}")
+
+
+def _check_same_content(folder: epath.Path, old: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    before = dict(old["fingerprints"])
+    # Format 1 has no fingerprint of a built-in model that the user's own file made.
+    if before["model"] is None and ":" in old["config"]["model"]["name"]:
+        before["model"] = now["model"]
+    for part, name in _CONTENT.items():
+        if before[part] != now[part]:
+            raise _refusal(folder, f"different content in {name}")
+    if changed := changed_code(before, now):
+        what = "the model" if changed == "model" else "a plug-in's method"
+        raise _refusal(folder, f"different content in {changed}: {what} has been edited")
+    code = before.get("code")
+    if code and code["methods"] and code["software"] != (now["code"] or code)["software"]:
+        logging.warning(
+            "%s was trained with another version of normfed or JAX, so an edit to a plug-in's "
+            "method since then would go unnoticed.",
+            folder,
+        )
+
+
+def _check_finished_files(folder: epath.Path, status: Mapping[str, Any], setup: Setup) -> None:
+    contents = models.read(folder, status)
+    federation = setup.programs.federation
+    if federation.roles.private and models.CLIENTS not in contents:
+        raise files.DamagedError(folder / models.CLIENTS, "it is missing")
+    if files.read_json(folder / "partition.json") is None:
+        raise files.DamagedError(folder / "partition.json", "it is missing")
+    metrics.check_complete(folder, metrics.read_intact_metrics(folder), status["round"])
+    # This catches some edits to the model of a run of format 1, which has no fingerprint of code.
+    saved, expected = flatten(models.from_bytes(contents[models.MODEL])), federation.model.shapes
+    parameters = [{k: v for k, v in each.items() if k[0] == "params"} for each in (saved, expected)]
+    if jax.tree.map(np.shape, parameters[0]) != jax.tree.map(np.shape, parameters[1]):
+        raise _refusal(folder, "different content in model: it has other layers")
+
+
+def _metrics_up_to(folder: epath.Path, checkpoint: checkpoints.Checkpoint) -> list[Any]:
+    rows = metrics.read_intact_metrics(folder)[: checkpoint.round]
+    if len(rows) == checkpoint.round:
+        return rows
+    path, cause = (
+        folder / metrics.FILE_NAME,
+        f"it ends after {len(rows)} of {checkpoint.round} rounds",
+    )
+    if checkpoint.metrics is None:
+        cure = "Restore the file, or start from this run's model.msgpack with initial_variables."
+        raise files.DamagedError(path, cause, cure)
+    logging.warning("%s Rebuilding it from the checkpoint.", files.DamagedError(path, cause))
+    return list(checkpoint.metrics)
+
+
+def _refusal(folder: epath.Path, difference: str) -> InputError:
+    return InputError(f"{folder} holds a run with {difference}. Use another workdir for this one.")
+
+
+def _version(name: str) -> str | None:
+    """None for normfed in a clone that is not installed."""
+    return next((found.version for found in importlib.metadata.distributions(name=name)), None)

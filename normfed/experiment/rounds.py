@@ -1,0 +1,132 @@
+"""The loop over rounds: train, check the result, and evaluate."""
+
+import math
+import time
+from collections.abc import Generator
+from typing import Any
+
+import numpy as np
+import tqdm
+from absl import logging
+
+from normfed import federated
+from normfed.experiment import processes
+from normfed.experiment.build import Setup
+from normfed.experiment.results import DivergedError
+
+# Guessing gives a cross-entropy of a few units, so a loss above this is finite only in name.
+_EXPLODED_LOSS = 1e3
+
+
+def populate(setup: Setup) -> federated.Population:
+    config, data = setup.config, setup.data
+    return setup.programs.federation.populate(
+        data.train.x,
+        data.train.y,
+        data.clients,
+        batch_size=config.client.batch_size,
+        epochs=config.client.epochs,
+        cohort_size=min(config.server.clients_per_round, len(data.clients)),
+        seed=config.seed,
+        probe_size=config.diagnostics.probe_size if config.diagnostics.every else 0,
+    )
+
+
+def is_scheduled(round: int, every: int, last: int) -> bool:
+    """Whether something that happens every so many rounds, and in the last, happens in this one."""
+    return round == last or (every > 0 and round % every == 0)
+
+
+def train(
+    setup: Setup, population: federated.Population, state: federated.State
+) -> Generator[tuple[federated.State, dict[str, Any], federated.Report], None, None]:
+    """Yields each remaining round's state, its row of metrics and its report."""
+    config, federation, evaluator = (
+        setup.config,
+        setup.programs.federation,
+        setup.programs.evaluator,
+    )
+    _warn_of_rounds_at_rate_zero(setup)
+    held_out = {name: evaluator.place(each.x, each.y) for name, each in setup.data.held_out.items()}
+    shown: dict[str, str] = {}
+    exploded = False
+    with tqdm.tqdm(
+        initial=state.round,
+        total=config.rounds,
+        unit="round",
+        mininterval=1,
+        disable=not processes.is_leader(),
+    ) as bar:
+        for round in range(state.round + 1, config.rounds + 1):
+            every = config.diagnostics.every
+            diagnose = every > 0 and (round == 1 or is_scheduled(round, every, config.rounds))
+            start = time.perf_counter()
+            state, report = federation.round(state, population, diagnose=diagnose)
+            row = {
+                "round": round,
+                "seconds": time.perf_counter() - start,
+                "train/loss": report.loss,
+                "train/examples": int(report.sizes.sum()),
+            }
+            _check_finite(setup, round, report)
+            if report.loss is None:
+                logging.warning("Round %d's clients have no examples: nothing changed.", round)
+            else:
+                shown["loss"] = f"{report.loss:.3g}"
+                if report.loss > _EXPLODED_LOSS and not exploded:
+                    exploded = True
+                    _warn_of_exploded_loss(round, report.loss)
+            if is_scheduled(round, config.eval_every, config.rounds):
+                row |= _evaluate(setup, population, state, held_out)
+                shown["accuracy"] = f"{row['test/accuracy']:.1%}"
+            yield state, row, report
+            bar.set_postfix(shown, refresh=False)
+            bar.update()
+
+
+def _check_finite(setup: Setup, round: int, report: federated.Report) -> None:
+    if not report.finite.all():
+        raise DivergedError(round, setup.data.client_id(int(report.clients[~report.finite][0])))
+    if not report.server_finite:
+        raise DivergedError(round, None)
+
+
+def _warn_of_exploded_loss(round: int, loss: float) -> None:
+    logging.warning(
+        "The training loss is %.3g in round %d, so training has blown up and will not recover. "
+        "Lower client.learning_rate, set client.clip_norm, or check data.scaling.",
+        *(loss, round),
+    )
+
+
+def _warn_of_rounds_at_rate_zero(setup: Setup) -> None:
+    client, rounds = setup.config.client, setup.config.rounds
+    end = client.decay_rounds or setup.planned_rounds
+    if client.schedule == "cosine" and rounds > end:
+        logging.warning(
+            "The cosine schedule reaches zero after round %d, so rounds %d to %d do not change the "
+            "weights. To train longer, set client.decay_rounds=%d in another workdir.",
+            *(end, end + 1, rounds, rounds),
+        )
+
+
+def _evaluate(
+    setup: Setup, population: federated.Population, state: federated.State, held_out: dict[str, Any]
+) -> dict[str, float | None]:
+    federation, evaluator = setup.programs.federation, setup.programs.evaluator
+    variables, metrics = federation.variables(state, population), {}
+    for name, examples in held_out.items():
+        metrics[f"{name}/loss"], metrics[f"{name}/accuracy"] = evaluator.score(variables, examples)
+        if federation.model.layers.momentum:
+            with_batch = evaluator.score(variables, examples, batch_statistics=True)
+            metrics[f"{name}/accuracy_batch_statistics"] = with_batch.accuracy
+    if test_sets := setup.data.test_sets:
+        scores = evaluator.score_clients(
+            variables, state, held_out["test"], test_sets, setup.config.seed
+        )
+        accuracies = np.sort(scores.accuracy)
+        metrics["clients/accuracy_mean"] = accuracies.mean()
+        metrics["clients/accuracy_worst_tenth"] = accuracies[: -(-len(accuracies) // 10)].mean()
+        metrics["clients/accuracy_std"] = accuracies.std()
+    # JSON has no NaN, and finite weights can still overflow the loss.
+    return {name: float(value) if math.isfinite(value) else None for name, value in metrics.items()}

@@ -1,0 +1,89 @@
+"""Finds the settings that would have no effect, so that none of them is silently ignored."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from absl import logging
+from ml_collections import ConfigDict
+
+from normfed import data, methods
+from normfed.errors import InputError
+from normfed.experiment import model as model_building
+from normfed.experiment.config import all_fields, values_of
+from normfed.experiment.data import SOURCE_FIELDS
+from normfed.fields import FIELDS
+
+# Each field that matters only for some values of another field: that field, and those values.
+_NEEDS: dict[str, tuple[str, Collection[str]]] = {
+    "partition.num_clients": ("partition.kind", set(data.PARTITIONS) - {"natural"}),
+    "partition.classes_per_client": ("partition.kind", ("classes", "shards")),
+    "partition.alpha": ("partition.kind", ("dirichlet", "quantity")),
+    "partition.shift_strength": ("partition.feature_shift", set(data.FEATURE_SHIFTS) - {"none"}),
+    "client.decay_rounds": ("client.schedule", ("step", "exponential", "cosine")),
+    "client.decay_rate": ("client.schedule", ("step", "exponential")),
+    "server.momentum": ("server.optimizer", ("momentum", "adam", "yogi")),
+    "server.beta2": ("server.optimizer", ("adam", "yogi")),
+    "server.epsilon": ("server.optimizer", ("adam", "yogi", "adagrad")),
+}
+_NORM_SETTINGS = {
+    "model.norm_epsilon": "epsilon",
+    "model.norm_momentum": "momentum",
+    "model.num_groups": "num_groups",
+}
+_OWN_MODEL = "your own model brings its own layers"
+
+
+def check_settings(
+    configs: Sequence[ConfigDict], *, given_model: bool, given_dataset: bool
+) -> None:
+    """Warns of each setting that has no effect on any of a launch's runs, or refuses it.
+
+    It is refused if it is a plug-in's field, or if it would compare a model with itself.
+    """
+    runs = [values_of(config) for config in configs]
+    reasons = [unused_fields(run, given_model, given_dataset) for run in runs]
+    fields, built_in = all_fields(), FIELDS | methods.method_fields(built_in_only=True)
+    for name, reason in reasons[0].items():
+        values = {run[name] for run in runs}
+        if any(name not in other for other in reasons) or values == {fields[name].default}:
+            continue
+        if reason == _OWN_MODEL and len(values) > 1:
+            raise InputError(
+                f"Sweeping {name} would train the same model each time, because {reason}. Give it "
+                "a `norm` argument and register it under model.name (see docs/methods.md), or "
+                "sweep model.name over your variants."
+            )
+        if name not in built_in:
+            raise InputError(f"{name} is set, but would have no effect: {reason}.")
+        logging.warning("%s has no effect: %s.", name, reason)
+
+
+def unused_fields(
+    values: Mapping[str, Any], given_model: bool = False, given_dataset: bool = False
+) -> dict[str, str]:
+    """For each field that does not affect the run of this config, the reason."""
+    unused = {
+        name: f"{other}={values[other]} does not use it"
+        for name, (other, needed) in _NEEDS.items()
+        if values[other] not in needed
+    }
+    if not values["diagnostics.every"]:
+        unused["diagnostics.probe_size"] = "diagnostics.every is 0"
+    if given_dataset:
+        unused |= dict.fromkeys(SOURCE_FIELDS, "the data set is passed as dataset=")
+
+    chosen = model_building.chosen_methods(values, given_model)
+    used = {key for field in chosen for key in methods.arguments(field, values[field])}
+    for field, factories in methods.REGISTRY.items():
+        for name in factories:
+            for key in methods.arguments(field, name).keys() & values.keys() - FIELDS.keys() - used:
+                unused[key] = f"it belongs to {field}={name}, which no run uses"
+    if "model.norm" in chosen:
+        settings = model_building.make_norm(values).method.settings
+        for name, setting in _NORM_SETTINGS.items():
+            if setting not in settings and name not in used:
+                unused[name] = f"model.norm={values['model.norm']} does not use it"
+    else:
+        ignored = ["model.norm", *_NORM_SETTINGS, *(["model.name"] if given_model else [])]
+        unused |= {name: _OWN_MODEL for name in ignored if name not in used}
+    return unused

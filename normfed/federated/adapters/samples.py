@@ -1,0 +1,51 @@
+"""Made-up variables and inputs, for checks that need values and must not depend on training."""
+
+import math
+import zlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from normfed.federated.variables import Variables
+
+
+def sample_variables(variables: Variables) -> Variables:
+    """Values for these shapes at which every layer passes on a signal.
+
+    Real initial values may hide a fault: behind a last kernel of zeros, every output is zero.
+    Constants keep their values, if they are given as arrays. The result is the same in every
+    version of NumPy and JAX.
+    """
+
+    def sample(key: tuple[str, ...], leaf: Any) -> Any:
+        made_up = key[0] in ("params", "batch_stats") and jnp.issubdtype(leaf.dtype, jnp.floating)
+        if not made_up:
+            is_array = isinstance(leaf, np.ndarray | jax.Array)
+            return leaf if is_array else np.ones(leaf.shape, leaf.dtype)
+        noise = _generator("/".join(map(str, key))).uniform(-1, 1, leaf.shape)
+        if leaf.ndim > 1 and key[0] == "params":  # He's scale keeps a deep network's signal alive.
+            values = noise * (6 / max(math.prod(leaf.shape[:-1]), 1)) ** 0.5
+        elif key[-1] in ("bias", "mean"):
+            values = 0.2 * noise + 0.1
+        else:  # Scales and variances must be positive.
+            values = 0.3 * noise + 1
+        return np.asarray(values, leaf.dtype)
+
+    return {
+        key: jax.tree.map(lambda leaf, key=key: sample(key, leaf), value)
+        for key, value in variables.items()
+    }
+
+
+def sample_inputs(example: jax.ShapeDtypeStruct, count: int, name: str = "x") -> np.ndarray:
+    """A batch of inputs. Integers are 0 or 1, which are valid as token ids too."""
+    values = _generator(name).normal(size=(count, *example.shape))
+    is_floating = jnp.issubdtype(example.dtype, jnp.floating)
+    return np.asarray(values if is_floating else values > 0, example.dtype)
+
+
+def _generator(name: str) -> np.random.RandomState:
+    """NumPy promises never to change this generator's stream, unlike that of `default_rng`."""
+    return np.random.RandomState(zlib.crc32(name.encode()))

@@ -1,0 +1,76 @@
+"""Measures the moments of a model's activations over many batches."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from normfed import ops
+from normfed.federated.inputs import RoundInputs
+from normfed.federated.parallel.cohort import gather_slots
+from normfed.federated.parallel.plan import Slot
+from normfed.federated.variables import Statistics, Variables, read_statistics, write_statistics
+
+
+def true_statistics(
+    inputs: RoundInputs, variables: Variables, wanted: jax.Array | bool = True
+) -> Statistics:
+    """What one training-mode pass over all the cohort's examples together would normalize with.
+
+    A batch norm's input is right once the batch norms before it have their true statistics, so the
+    i-th pass over the data settles the i-th layer. Unlike one joint pass, this needs only the
+    memory of a single batch. If `wanted` is false, no pass is made and the result is meaningless.
+    """
+    paths = inputs.model.layers.momentum
+    if not paths:
+        return {}
+
+    def one_pass(_: jax.Array, variables: Variables) -> Variables:
+        def of_client(slot: Slot) -> Statistics:
+            return over_rows(inputs, "inputs", variables, slot.client, slot.start, slot.epoch_stop)
+
+        by_client = gather_slots(lax.map(of_client, inputs.plan.slots))
+        return write_statistics(variables, _pool(by_client))
+
+    passes = jnp.where(wanted, len(paths), 0)
+    return read_statistics(lax.fori_loop(0, passes, one_pass, variables), paths)
+
+
+def over_rows(
+    inputs: RoundInputs,
+    side: str,
+    variables: Variables,
+    client: jax.Array,
+    start: jax.Array,
+    stop: jax.Array,
+) -> Statistics:
+    """The moments that the model records in inference mode, pooled over rows of the plan's table.
+
+    `side` is "inputs" for those of each batch norm's input, or "outputs" for each layer's output.
+    """
+
+    @jax.jit  # So the model is traced once, although both its shapes and its values are needed.
+    def of_row(row: jax.Array) -> Statistics:
+        batch, _ = inputs.batches.read(client, start, row, None, train=False)
+        return getattr(inputs.model.apply(variables, batch.x, batch.mask, record=True), side)
+
+    def add(row: jax.Array, total: Statistics) -> Statistics:
+        return _pool(jax.tree.map(lambda a, b: jnp.stack([a, b]), total, of_row(row)))
+
+    empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_row, start))
+    return lax.fori_loop(start, stop, add, empty)
+
+
+def _pool(stacked: Statistics) -> Statistics:
+    """Pools over the first axis. Joining all layers into one array makes this compile faster."""
+    if not stacked:
+        return {}
+    layers = [jax.tree.map(lambda x: x.reshape(len(x), -1), each) for each in stacked.values()]
+    pooled = ops.pool_moments(jax.tree.map(lambda *x: jnp.concatenate(x, 1), *layers))
+    channels = [layer.mean.shape[1] for layer in layers]
+    parts = zip(*(lax.split(x, channels) for x in pooled), strict=True)
+    return {
+        path: jax.tree.map(
+            lambda x, like: x.reshape(like.shape[1:]).astype(like.dtype), ops.Moments(*part), each
+        )
+        for (path, each), part in zip(stacked.items(), parts, strict=True)
+    }

@@ -1,0 +1,205 @@
+"""Takes a round's measurements, first on each client and then across the cohort.
+
+Nothing here feeds back into training. It is the simulator's view, so it also reads what a real
+server could not, such as a client's private variables.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from normfed import diagnostics
+from normfed.federated import moments, step_monitor
+from normfed.federated.client import Progress, policy_step
+from normfed.federated.inputs import Client, RoundInputs, received_variables
+from normfed.federated.parallel.cohort import CohortOutput
+from normfed.federated.parallel.devices import DEVICE_AXIS
+from normfed.federated.state import ServerState
+from normfed.federated.variables import (
+    Path,
+    Statistics,
+    Variables,
+    cast_like,
+    of_layer,
+    pick,
+    read_statistics,
+    widen,
+    write_statistics,
+)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ByLayer:
+    """One value for each layer, on the last axis. One array leaves a device faster than many."""
+
+    layers: tuple[Path, ...] = dataclasses.field(metadata={"static": True})
+    values: Any
+
+
+Diagnostics = dict[str, ByLayer]  # By metric.
+
+
+class Observation(NamedTuple):
+    """What is measured on one client after its local training.
+
+    Attributes:
+      loss: its mean training loss.
+      finite: whether that and its model are finite.
+      weights: the norms of its weights.
+      steps: the diagnostics of its steps.
+      outputs: the moments of each layer's output, on the probe batch and then on its own data.
+    """
+
+    loss: jax.Array
+    finite: jax.Array
+    weights: Diagnostics
+    steps: Diagnostics
+    outputs: Statistics
+
+
+class Measurements(NamedTuple):
+    """A round's measurements. Those of clients have a first axis over all the devices' slots.
+
+    Attributes:
+      losses: each client's mean training loss.
+      finite: whether that and its model are finite.
+      server_finite: whether the new global model is.
+      every_round: the diagnostics that every round takes.
+      costly: those that are valid only if the plan asked for them.
+    """
+
+    losses: Any
+    finite: Any
+    server_finite: Any
+    every_round: Diagnostics
+    costly: Diagnostics
+
+
+def observe_client(inputs: RoundInputs, client: Client, trained: Progress) -> Observation:
+    loss = trained.loss / jnp.maximum(trained.examples, 1)
+    finite = _all_finite(inputs, trained.variables) & jnp.isfinite(loss)
+    return Observation(
+        loss=loss,
+        finite=finite | (client.slot.weight == 0),
+        weights=_weight_norms(inputs, client, trained),
+        steps=_by_metric(step_monitor.results(trained.step_sums)),
+        outputs=_output_moments(inputs, client, trained) if inputs.layout.probe_rows else {},
+    )
+
+
+def observe_cohort(inputs: RoundInputs, cohort: CohortOutput, server: ServerState) -> Measurements:
+    clients: Observation = cohort.observations
+    gaps = _statistics_gaps(inputs, cohort, server) if inputs.layout.probe_rows else {}
+    return Measurements(
+        losses=clients.loss,
+        finite=clients.finite,
+        server_finite=_all_finite(inputs, server.variables),
+        every_round=clients.weights | _shares(clients.weights, cohort.weights),
+        costly=clients.steps | _covariate_shifts(clients.outputs, cohort.weights) | gaps,
+    )
+
+
+def _weight_norms(inputs: RoundInputs, client: Client, trained: Progress) -> Diagnostics:
+    keys = [key for key in inputs.roles.trainable if key in inputs.server.initial]
+    received = widen(pick(received_variables(inputs, client), keys))
+    initial = widen(pick(inputs.server.initial, keys))
+    norms = {
+        path: diagnostics.weight_norms(
+            trained=of_layer(pick(trained.variables, keys), "params", path),
+            received=of_layer(received, "params", path),
+            initial=of_layer(initial, "params", path),
+            learning_rate=inputs.learning_rate,
+        )
+        for path in inputs.model.layers.weights
+    }
+    return _by_metric(norms)
+
+
+def _output_moments(inputs: RoundInputs, client: Client, trained: Progress) -> Statistics:
+    slot, variables = client.slot, _inference_variables(inputs, client, trained)
+    # One loop over the probe batch and the client's own data compiles the model only once. In a
+    # round without the costly diagnostics, both have no rows.
+    owners = jnp.stack([-1, slot.client])
+    starts = jnp.stack([0, slot.start])
+    stops = jnp.stack([inputs.layout.probe_rows, slot.epoch_stop])
+    stops = jnp.where(inputs.plan.diagnose & (slot.weight > 0), stops, starts)
+    return lax.map(
+        lambda rows: moments.over_rows(inputs, "outputs", variables, *rows), (owners, starts, stops)
+    )
+
+
+def _inference_variables(inputs: RoundInputs, client: Client, trained: Progress) -> Variables:
+    """The client's trained model, with the statistics that it really normalizes with.
+
+    Under a policy such as `freeze` those are not its running statistics, which it only reports.
+    """
+    policy, state = inputs.algorithm.policy, inputs.server.policy
+    params = pick(trained.variables, inputs.roles.trainable)
+    variables = trained.variables | cast_like(params, received_variables(inputs, client))
+    used = {}
+    for path, running in read_statistics(variables, inputs.model.layers.momentum).items():
+        running = running._replace(count=trained.examples)
+        step = policy_step(inputs, client, variables, path, running, running)
+        used[path] = (
+            policy.inference(step, state) if policy.inference else policy.normalize(step, state)[0]
+        )
+    return write_statistics(variables, used)
+
+
+def _shares(norms: Diagnostics, weights: jax.Array) -> Diagnostics:
+    if not norms:
+        return {}
+    share = jax.vmap(diagnostics.share, (1, None), 1)
+    return {
+        f"{name}_share": jax.tree.map(lambda x: share(x, weights), norms[f"{name}_norm"])
+        for name in ("weight", "update")
+    }
+
+
+def _covariate_shifts(outputs: Statistics, weights: jax.Array) -> Diagnostics:
+    shifts = {}
+    for path, both in outputs.items():
+        means, deviations = jax.vmap(diagnostics.covariate_shift, (1, None))(both, weights)
+        shifts[path] = {
+            "probe_mean_shift": means[0],
+            "probe_std_shift": deviations[0],
+            "own_mean_shift": means[1],
+            "own_std_shift": deviations[1],
+        }
+    return _by_metric(shifts)
+
+
+def _statistics_gaps(inputs: RoundInputs, cohort: CohortOutput, server: ServerState) -> Diagnostics:
+    """Private variables have no global value, so the cohort's weighted mean stands in for them."""
+    roles, paths = inputs.roles, inputs.model.layers.momentum
+    if not paths:
+        return {}
+    keys = [key for key in roles.private if key in server.variables and key not in roles.revealed]
+    sums = jax.tree.map(
+        lambda x: jnp.tensordot(inputs.plan.slots.weight, x, 1), pick(cohort.states.variables, keys)
+    )
+    variables = server.variables | cast_like(lax.psum(sums, DEVICE_AXIS), server.variables)
+
+    aggregated, gaps = read_statistics(variables, paths), {}
+    for path, true in moments.true_statistics(inputs, variables, inputs.plan.diagnose).items():
+        mean, deviation = diagnostics.statistics_gap(aggregated[path], true)
+        gaps[path] = {"statistics_mean_gap": mean, "statistics_std_gap": deviation}
+    return _by_metric(gaps)
+
+
+def _all_finite(inputs: RoundInputs, variables: Variables) -> jax.Array:
+    """Frozen variables are left out: a constant such as an attention mask may hold infinities."""
+    changing = {key: value for key, value in variables.items() if key not in inputs.roles.frozen}
+    return jnp.isfinite(optax.tree.sum(widen(changing)))
+
+
+def _by_metric(layers: dict[Path, dict[str, jax.Array]]) -> Diagnostics:
+    return {
+        metric: ByLayer(tuple(layers), jnp.stack([each[metric] for each in layers.values()], -1))
+        for metric in next(iter(layers.values()), {})
+    }

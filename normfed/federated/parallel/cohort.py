@@ -1,0 +1,110 @@
+"""The loop over a device's clients, and the collectives that bring their results together."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from normfed.federated.parallel.devices import DEVICE_AXIS
+from normfed.federated.parallel.plan import Layout
+from normfed.federated.state import ClientState
+from normfed.federated.upload import Upload
+
+
+class ClientOutput(NamedTuple):
+    """What one client's turn gives.
+
+    Attributes:
+      upload: what it sends to the server.
+      state: what it keeps.
+      observation: what the diagnostics measured on it.
+    """
+
+    upload: Upload
+    state: ClientState
+    observation: Any
+
+
+class CohortOutput(NamedTuple):
+    """What all the clients' turns give.
+
+    Attributes:
+      uploads: those of the whole cohort, in the form that `Received.uploads` describes.
+      weights: the weight of each slot of every device.
+      states: the states of this device's clients, stacked.
+      observations: those of the whole cohort, stacked.
+    """
+
+    uploads: Upload
+    weights: jax.Array
+    states: ClientState
+    observations: Any
+
+
+def for_each_client(
+    function: Callable[[Any], ClientOutput], clients: Any, layout: Layout, stack_uploads: bool
+) -> CohortOutput:
+    """Runs `function` on this device's stacked clients, and joins the results of all devices.
+
+    Unless `stack_uploads` is set, the large parts of the uploads are summed as the clients finish,
+    so that memory does not grow with the cohort.
+    """
+
+    def turn(client: Any) -> tuple[Any, ClientOutput]:
+        output = function(client)
+        if stack_uploads:
+            return ({}, {}), output
+        upload = output.upload
+        weighted = optax.tree.scale(client.slot.weight, (upload.update, upload.control))
+        return weighted, output._replace(upload=upload._replace(update={}, control={}))
+
+    sums, outputs = _sum_and_stack(turn, clients, layout)
+    small_parts = clients.slot.weight, outputs.upload.statistics, outputs.observation
+    weights, statistics, observations = gather_slots(small_parts)
+    if stack_uploads:
+        large_parts = outputs.upload.update, outputs.upload.control
+        update, control = lax.all_gather(large_parts, DEVICE_AXIS, tiled=True)
+    else:
+        update, control = lax.psum(sums, DEVICE_AXIS)
+    return CohortOutput(Upload(update, statistics, control), weights, outputs.state, observations)
+
+
+def gather_slots(tree: Any) -> Any:
+    """Joins every device's slots on the first axis. The small leaves travel as one array."""
+    leaves, structure = jax.tree.flatten(tree)
+    dtype = jnp.result_type(jnp.float32, *leaves)
+    flat = [leaf.reshape(len(leaf), -1).astype(dtype) for leaf in leaves]
+    joined = lax.all_gather(jnp.concatenate(flat, 1), DEVICE_AXIS, tiled=True)
+    parts = lax.split(joined, [each.shape[1] for each in flat], 1)
+    pairs = zip(parts, leaves, strict=True)
+    return jax.tree.unflatten(
+        structure, [part.reshape(-1, *leaf.shape[1:]).astype(leaf.dtype) for part, leaf in pairs]
+    )
+
+
+def _sum_and_stack(turn: Callable, clients: Any, layout: Layout) -> tuple[Any, Any]:
+    """Runs the clients wave by wave. Sums the first result of `turn`, and stacks the second."""
+    # Even a vmap over one client would slow the step loops down, by batching their conditions.
+    vectorized = layout.in_flight > 1
+    if vectorized:
+        clients = jax.tree.map(lambda x: x.reshape(layout.waves, -1, *x.shape[1:]), clients)
+
+    @jax.jit  # So the clients' training is traced once, although its shapes are needed first.
+    def wave(clients: Any) -> tuple[Any, Any]:
+        if not vectorized:
+            return turn(clients)
+        parts, results = jax.vmap(turn)(clients)
+        return jax.tree.map(lambda x: x.sum(0), parts), results
+
+    def add(total: Any, clients: Any) -> tuple[Any, Any]:
+        part, results = wave(clients)
+        return optax.tree.add(total, part), results
+
+    zeros = optax.tree.zeros_like(wave.eval_shape(jax.tree.map(lambda x: x[0], clients))[0])
+    total, results = lax.scan(add, zeros, clients)
+    if vectorized:
+        results = jax.tree.map(lambda x: x.reshape(layout.slots, *x.shape[2:]), results)
+    return total, results

@@ -1,0 +1,53 @@
+"""Moves values between the host and the devices of a pmap, in one process or several."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+DEVICE_AXIS = "clients"  # The name of pmap's axis.
+
+
+class Devices:
+    """The devices that a round runs on, in the order of pmap's axis."""
+
+    def __init__(self, devices: Sequence[Any] | None = None) -> None:
+        # Device ids are not consecutive across processes, so only positions are ever used.
+        self.all = sorted(devices or jax.devices(), key=lambda device: device.process_index)
+        self._local = np.array([d.process_index == jax.process_index() for d in self.all])
+        mesh = jax.sharding.Mesh(np.array(self.all)[self._local], (DEVICE_AXIS,))
+        self._sharding = jax.NamedSharding(mesh, jax.P(DEVICE_AXIS))
+
+    def __len__(self) -> int:
+        return len(self.all)
+
+    def pmap(self, function: Callable, **options: Any) -> Any:
+        return jax.pmap(function, DEVICE_AXIS, devices=self.all, **options)
+
+    def scatter(self, tree: Any) -> Any:
+        """Splits arrays along their first axis, which has one entry for each device."""
+        return jax.device_put(jax.tree.map(lambda x: x[self._local], tree), self._sharding)
+
+    def replicate(self, tree: Any) -> Any:
+        """Gives each device the same values."""
+
+        def put(x: Any) -> jax.Array:
+            shard = np.asarray(x)[None]
+            shape = (self._local.sum(), *shard.shape[1:])
+            return jax.make_array_from_callback(shape, self._sharding, lambda index: shard)
+
+        return jax.tree.map(put, tree)
+
+    def gather(self, tree: Any) -> Any:
+        """Brings every device's entry to the host, in every process."""
+        tree = jax.device_get(tree)
+        if self._local.all():
+            return tree
+        return multihost_utils.process_allgather(tree, tiled=True)
+
+
+def one_copy(tree: Any) -> Any:
+    """Brings values that are the same on every device to the host."""
+    return jax.tree.map(lambda x: np.asarray(x.addressable_data(0))[0], tree)

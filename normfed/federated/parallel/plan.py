@@ -1,0 +1,174 @@
+"""Lays a cohort's batches out over the devices, in shapes that are the same in every round.
+
+Each device gets one table of example indices with a row for each batch, its clients' rows end to
+end. A client loops over its own rows only, so a large client costs the others no padding.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from normfed.federated.parallel import schedule
+
+# A second, smaller batch shape is compiled only if it saves at least this share of the work.
+_LEAST_SAVING = 0.15
+
+
+class Layout(NamedTuple):
+    """The static shapes of a round. A new layout means a new compilation.
+
+    Attributes:
+      devices: how many there are.
+      waves: how many groups of clients a device trains, one group after the other.
+      in_flight: how many clients a group has. They train at once, under `vmap`.
+      rows: the length of a device's table.
+      widths: the batch size, followed by a smaller one if the clients' last batches are all short.
+      probe_rows: the rows at the head of the table that hold the probe batch. Without any, the
+        diagnostics that need passes over data are not compiled.
+    """
+
+    devices: int
+    waves: int
+    in_flight: int
+    rows: int
+    widths: tuple[int, ...]
+    probe_rows: int
+
+    @property
+    def slots(self) -> int:
+        """The number of clients that a device has room for."""
+        return self.waves * self.in_flight
+
+
+class Slot(NamedTuple):
+    """A client's place on a device. A slot without a client has no rows and weight zero.
+
+    Attributes:
+      client: the client's id.
+      weight: its share of the cohort's examples.
+      start: its first row in the table.
+      epoch_stop: the row after its first epoch.
+      stop: the row after its last batch.
+    """
+
+    client: Any
+    weight: Any
+    start: Any
+    epoch_stop: Any
+    stop: Any
+
+
+class Plan(NamedTuple):
+    """One device's work in one round.
+
+    Attributes:
+      table: example indices of shape (rows, batch size), in which -1 is padding.
+      slots: its slots, stacked.
+      seed: the run's seed.
+      round: the round, from 1.
+      participation: the cohort's share of all the clients' examples.
+      diagnose: whether to take the costly diagnostics.
+    """
+
+    table: Any
+    slots: Slot
+    seed: Any
+    round: Any
+    participation: Any
+    diagnose: Any
+
+
+class Assignment(NamedTuple):
+    """The ids of a cohort's clients, and the index of each among all the devices' slots."""
+
+    clients: np.ndarray
+    slots: np.ndarray
+
+
+def lay_out(
+    sizes: np.ndarray,
+    *,
+    cohort_size: int,
+    batch_size: int,
+    epochs: int,
+    probe_rows: int,
+    devices: int,
+    most_in_flight: int,
+) -> Layout:
+    """Returns shapes that fit any cohort drawn from clients of these sizes."""
+    slots = -(-cohort_size // devices)
+    waves = -(-slots // most_in_flight)
+    in_flight = -(-slots // waves)
+    batches = -(-sizes // batch_size)
+    rows = probe_rows + epochs * int(np.sort(batches)[-waves * in_flight :].sum())
+
+    remainders = sizes % batch_size
+    short = int(remainders.max())
+    saved = np.count_nonzero(remainders) * (batch_size - short) / max(batches.sum() * batch_size, 1)
+    widths = (batch_size, short) if saved >= _LEAST_SAVING else (batch_size,)
+    # Rounding up to a power of two lets the partitions of different seeds share a compilation.
+    return Layout(devices, waves, in_flight, 1 << int(rows).bit_length(), widths, probe_rows)
+
+
+def plan_round(
+    layout: Layout,
+    clients: Sequence[np.ndarray],
+    sizes: np.ndarray,
+    probe: np.ndarray,
+    *,
+    seed: int,
+    round: int,
+    cohort_size: int,
+    epochs: int,
+    diagnose: bool,
+) -> tuple[Plan, Assignment]:
+    """Samples a round's cohort and batches. The plan has a first axis over the devices."""
+    cohort = schedule.sample_cohort(seed, round, len(clients), cohort_size)
+    batches = [
+        schedule.client_batches(seed, round, i, clients[i], layout.widths[0], epochs)
+        for i in cohort
+    ]
+    table, slots, positions = fill_slots(layout, cohort, batches, epochs, probe)
+    on_every_device = functools.partial(np.full, layout.devices)
+    plan = Plan(
+        table=table,
+        slots=slots,
+        seed=on_every_device(seed, np.uint32),
+        round=on_every_device(round, np.int32),
+        participation=on_every_device(sizes[cohort].sum() / max(sizes.sum(), 1), np.float32),
+        diagnose=on_every_device(diagnose),
+    )
+    return plan, Assignment(cohort, positions)
+
+
+def fill_slots(
+    layout: Layout,
+    clients: np.ndarray,
+    batches: Sequence[np.ndarray],
+    epochs: int,
+    probe: np.ndarray,
+) -> tuple[np.ndarray, Slot, np.ndarray]:
+    """Returns the devices' tables and slots, and each client's index among all the slots."""
+    table = np.full((layout.devices, layout.rows, layout.widths[0]), -1, np.int32)
+    table[:, : len(probe)] = probe
+    shape = layout.devices, layout.slots
+    slots = Slot(*(np.zeros(shape, "f4" if name == "weight" else "i4") for name in Slot._fields))
+    sizes = np.array([np.count_nonzero(rows >= 0) for rows in batches])
+    weights = sizes / max(sizes.sum(), 1)
+
+    filled, end = np.zeros(layout.devices, int), np.full(layout.devices, len(probe))
+    positions = np.zeros(len(clients), int)
+    # The largest clients go first, each to the device that has the least work so far.
+    for i in np.argsort(-sizes, kind="stable"):
+        device = np.where(filled < layout.slots, end, np.inf).argmin()
+        start, steps = end[device], len(batches[i])
+        table[device, start : start + steps] = batches[i]
+        values = Slot(clients[i], weights[i], start, start + steps // epochs, start + steps)
+        for field, value in zip(slots, values, strict=True):
+            field[device, filled[device]] = value
+        positions[i] = device * layout.slots + filled[device]
+        filled[device] += 1
+        end[device] += steps
+    return table, slots, positions

@@ -1,0 +1,121 @@
+"""The clients and their data, and the checks of what a user gives for them."""
+
+import dataclasses
+import numbers
+from collections.abc import Iterable, Mapping, Set
+from typing import Any
+
+import numpy as np
+
+from normfed.errors import InputError
+from normfed.federated.batches import Examples
+from normfed.federated.parallel.plan import Layout
+
+MOST_EPOCHS = 10_000
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Population:
+    """The clients' data on the devices, and how it is sampled. See `Federation.populate`.
+
+    Attributes:
+      examples: all training examples, on every device.
+      clients: for each client, the indices of its examples.
+      sizes: each client's number of examples.
+      probe: the indices of the probe batch, cut into rows of one batch each.
+      cohort_size: the clients in a round.
+      epochs: the passes over its examples that a client makes in a round.
+      seed: decides cohorts, batches and every random key.
+      layout: the static shapes of a round.
+    """
+
+    examples: Examples
+    clients: list[np.ndarray]
+    sizes: np.ndarray
+    probe: np.ndarray
+    cohort_size: int
+    epochs: int
+    seed: int
+    layout: Layout
+
+
+def as_examples(x: Any, y: Any) -> Examples:
+    """Inputs and labels as two NumPy arrays of numbers, with one entry for each example."""
+    examples = Examples(_as_array("x", x), _as_array("y", y))
+    if len(examples.x) != len(examples.y):
+        raise InputError(
+            f"x has {len(examples.x)} examples, but y has {len(examples.y)}. Give one label for "
+            "each example."
+        )
+    return examples
+
+
+def as_indices(name: str, selection: Any, count: int) -> np.ndarray:
+    """One client's examples as indices. A boolean mask over all `count` examples works too."""
+    array = np.asarray(sorted(selection) if isinstance(selection, Set) else selection)
+    # `np.nonzero` and `np.argwhere` add an axis of length one.
+    is_vector = array.ndim > 0 and sum(length != 1 for length in array.shape) <= 1
+    if not is_vector or array.dtype.kind not in "biuf":
+        raise InputError(
+            f"{name} must be a list of example indices or a boolean mask, but it has shape "
+            f"{array.shape} and type {array.dtype}. To split by owner, pass "
+            "[owners == each for each in np.unique(owners)]."
+        )
+    array = array.reshape(-1)
+    if array.dtype == bool:
+        if len(array) != count:
+            raise InputError(f"{name} is a mask of {len(array)} values, for {count} examples.")
+        return np.flatnonzero(array).astype(np.int32)
+    wrong = array[~((array >= 0) & (array < count) & (array == np.floor(array)))]
+    if len(wrong):
+        raise InputError(
+            f"{name} must index the examples, from 0 to {count - 1}, but it holds {wrong[0]}."
+        )
+    return array.astype(np.int32)
+
+
+def as_clients(clients: Any, count: int) -> list[np.ndarray]:
+    if isinstance(clients, Mapping) or not isinstance(clients, Iterable):
+        raise InputError(
+            f"clients must be a list with each client's indices, not a {type(clients).__name__}. "
+            "A client's id is its position in that list."
+        )
+    indices = [as_indices(f"clients[{i}]", client, count) for i, client in enumerate(clients)]
+    if not indices:
+        raise InputError("clients is empty. Give the indices of at least one client.")
+    return indices
+
+
+def check_whole_number(name: str, value: Any, least: int, most: int = 2**32 - 1) -> None:
+    if not isinstance(value, numbers.Integral) or not least <= value <= most:  # type: ignore[operator]
+        raise InputError(f"{name}={value!r} must be a whole number from {least} to {most:,}.")
+
+
+def check_class_labels(labels: np.ndarray, classes: int) -> None:
+    """Cross-entropy would give NaN for a label that is too large, and wrap a negative one."""
+    if labels.dtype.kind not in "iu" or labels.ndim != 1:
+        raise InputError(
+            f"The default loss needs one integer label for each example, but y has type "
+            f"{labels.dtype} and shape {labels.shape}. Convert y, or set Algorithm.loss."
+        )
+    wrong = labels[(labels < 0) | (labels >= classes)]
+    if len(wrong):
+        raise InputError(
+            f"y holds the label {wrong[0]}, but the model has {classes} outputs, for the labels 0 "
+            f"to {classes - 1}."
+        )
+
+
+def _as_array(name: str, values: Any) -> np.ndarray:
+    if isinstance(values, Mapping):
+        raise InputError(f"{name} is a dict, but must be one array. Join its arrays into one.")
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise InputError(f"The items of {name} differ in shape, but must form one array.") from None
+    if array.ndim == 0 or array.dtype.kind in "OSUMm" or not len(array):
+        raise InputError(
+            f"{name} must be an array of numbers with one entry for each example, but it has type "
+            f"{array.dtype} and shape {array.shape}."
+        )
+    return array

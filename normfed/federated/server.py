@@ -1,0 +1,135 @@
+"""The two stages of a round that run on the server: aggregate the uploads, and update the model."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from normfed.errors import InputError
+from normfed.federated import moments
+from normfed.federated.adapters.linen import Model
+from normfed.federated.aggregators import Received
+from normfed.federated.algorithm import Algorithm
+from normfed.federated.batches import derive_key
+from normfed.federated.corrections import controls
+from normfed.federated.inputs import RoundInputs
+from normfed.federated.parallel.cohort import CohortOutput
+from normfed.federated.policies import Cohort, Policy, weighted_means
+from normfed.federated.roles import Roles
+from normfed.federated.state import ServerState
+from normfed.federated.upload import Upload
+from normfed.federated.variables import (
+    Statistics,
+    Variables,
+    cast_like,
+    from_optimizer_tree,
+    pick,
+    read_statistics,
+    to_optimizer_tree,
+    widen,
+    write_statistics,
+)
+
+_SERVER = 2**31 - 1  # The client id in the server's random key. No client has it.
+
+
+def aggregate(inputs: RoundInputs, cohort: CohortOutput) -> tuple[Upload, Any]:
+    """Returns the cohort's combined upload, and the aggregator's new state."""
+    plan = inputs.plan
+    key = derive_key(plan.seed, plan.round, _SERVER)
+    received = Received(cohort.uploads, cohort.weights, plan.round, key)
+    return inputs.algorithm.aggregator.apply(received, inputs.server.aggregator)
+
+
+def update(inputs: RoundInputs, upload: Upload, aggregator_state: Any) -> ServerState:
+    """The server optimizer steps the shared parameters, and then the policy sets the statistics."""
+    server, participation = inputs.server, inputs.plan.participation
+    variables, optimizer_state = _step_parameters(inputs, upload.update)
+    variables, policy_state = _set_statistics(inputs, variables, upload.statistics)
+    updated = server._replace(
+        variables=variables,
+        optimizer=optimizer_state,
+        policy=policy_state,
+        control=controls.update_mean(server.control, upload.control, participation),
+        aggregator=aggregator_state,
+    )
+    # A cohort without examples leaves everything as it was, the optimizer's momentum included.
+    return optax.tree.where(participation > 0, updated, server)
+
+
+def optimized_parameters(variables: Variables, roles: Roles) -> Variables:
+    """The parameters that the server optimizer is shown.
+
+    They include the model's private parameters, so that the tree is the one that the user wrote
+    masks for. Their gradient is zero, and their step is discarded.
+    """
+    return widen({key: variables[key] for key in roles.trainable if key in variables})
+
+
+def check_exchanges(model: Model, algorithm: Algorithm) -> None:
+    """Refuses statistics outside the upload, if the transform or the aggregator must see all."""
+    if algorithm.upload_transform.needs_all_statistics:
+        part = "upload transform"
+    elif algorithm.aggregator.needs_all_statistics:
+        part = "aggregator"
+    else:
+        return
+    if algorithm.policy.joint_first_step or _calls_measure(model, algorithm.policy):
+        raise InputError(
+            "This statistics policy exchanges statistics outside the clients' uploads, where the "
+            f"{part} cannot reach them. Use a policy such as average, pooled or freeze, or set "
+            f"needs_all_statistics=False if the {part} is only about the weights."
+        )
+
+
+def _calls_measure(model: Model, policy: Policy) -> bool:
+    """Traces the policy's `aggregate`, to see whether it asks the clients for more."""
+    calls, momentum = [], model.layers.momentum
+
+    def trace(variables: Variables) -> None:
+        def measure(variables: Variables) -> Statistics:
+            calls.append(True)
+            return read_statistics(variables, momentum)
+
+        previous = read_statistics(variables, momentum)
+        clients = jax.tree.map(lambda x: x[None], previous)
+        cohort = Cohort(jnp.int32(1), clients, previous, momentum, variables, variables, measure)
+        policy.aggregate(cohort, policy.init(previous))
+
+    jax.eval_shape(trace, model.shapes)
+    return bool(calls)
+
+
+def _step_parameters(inputs: RoundInputs, update: Variables) -> tuple[Variables, optax.OptState]:
+    server, shared = inputs.server, inputs.roles.shared
+    params = optimized_parameters(server.variables, inputs.roles)
+    gradient = optax.tree.zeros_like(params) | {key: -update[key] for key in shared}
+    steps, state = inputs.algorithm.server_optimizer.update(
+        to_optimizer_tree(gradient), server.optimizer, to_optimizer_tree(params)
+    )
+    # Whatever else was uploaded as a change moves by the cohort's mean, without the optimizer.
+    changes = update | from_optimizer_tree(steps, shared)
+    moved = optax.tree.add(widen(pick(server.variables, changes)), changes)
+    return server.variables | cast_like(moved, server.variables), state
+
+
+def _set_statistics(
+    inputs: RoundInputs, variables: Variables, uploaded: Statistics
+) -> tuple[Variables, Any]:
+    server, momentum = inputs.server, inputs.model.layers.momentum
+    cohort = Cohort(
+        round=inputs.plan.round,
+        clients=uploaded,
+        previous=read_statistics(server.variables, momentum),
+        momentum=momentum,
+        old_variables=server.variables,
+        new_variables=variables,
+        measure=functools.partial(moments.true_statistics, inputs),
+    )
+    # A layer for which the policy returns nothing gets the weighted means, as under FedAvg.
+    variables = write_statistics(variables, weighted_means(cohort, ())[0])
+    cohort = cohort._replace(new_variables=variables)
+    statistics, state = inputs.algorithm.policy.aggregate(cohort, server.policy)
+    return write_statistics(variables, statistics), state

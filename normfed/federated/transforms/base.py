@@ -1,0 +1,55 @@
+"""The interface of a transform, which a client applies to its upload."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from normfed.federated.upload import Upload
+
+
+class Sender(NamedTuple):
+    """Who is uploading, and when.
+
+    Attributes:
+      round: the round, from 1.
+      client: the client's id.
+      key: a random key that depends on the seed, the round and the client alone.
+    """
+
+    round: jax.Array
+    client: jax.Array
+    key: jax.Array
+
+
+class Transform(NamedTuple):
+    """A change to each client's upload, such as clipping or quantization.
+
+    Attributes:
+      apply: `(upload, state, sender) -> (upload, state)`. Shapes must stay as they are.
+      init: gives a client's first state from an upload of zeros. The client keeps its state from
+        one round that it trains in to the next.
+      needs_all_statistics: whether the transform would be wrong if statistics reached the server
+        outside the upload. If so, policies that exchange more, such as `recompute`, are refused.
+    """
+
+    apply: Callable[[Upload, Any, Sender], tuple[Upload, Any]]
+    init: Callable[[Upload], Any] = lambda upload: ()
+    needs_all_statistics: bool = True
+
+
+def chain(*transforms: Transform) -> Transform:
+    """Applies the transforms in order, each with its own state and its own random key."""
+
+    def init(upload: Upload) -> tuple:
+        return tuple(transform.init(upload) for transform in transforms)
+
+    def apply(upload: Upload, states: tuple, sender: Sender) -> tuple[Upload, tuple]:
+        new_states = []
+        for i, (transform, state) in enumerate(zip(transforms, states, strict=True)):
+            key = jax.random.fold_in(sender.key, i)
+            upload, state = transform.apply(upload, state, sender._replace(key=key))
+            new_states.append(state)
+        return upload, tuple(new_states)
+
+    return Transform(apply, init, any(each.needs_all_statistics for each in transforms))

@@ -1,0 +1,18 @@
+import flax.linen as nn
+
+from normfed import linen, methods
+from normfed.models.norms.base import NormMethod, Site
+
+
+def batch() -> NormMethod:
+    """Batch norm."""
+
+    def make_layer(site: Site) -> nn.Module:
+        return linen.BatchNorm(
+            not site.train, momentum=site.momentum, epsilon=site.epsilon, name=site.name
+        )
+
+    return NormMethod(make_layer, settings=("epsilon", "momentum"))
+
+
+methods.register("model.norm", "batch", batch)

@@ -1,0 +1,10 @@
+from normfed import methods
+from normfed.models.norms.base import NormMethod
+
+
+def none() -> NormMethod:
+    """No normalization."""
+    return NormMethod(settings=())
+
+
+methods.register("model.norm", "none", none)

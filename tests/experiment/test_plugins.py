@@ -1,0 +1,189 @@
+"""Methods from outside the package."""
+
+import functools
+import json
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+from normfed import experiment, federated, methods, models, report
+from normfed.errors import InputError
+from normfed.experiment import user_code
+from normfed.experiment.config import all_fields, resolve
+from normfed.federated import policies
+from tests.experiment import tiny
+
+pytestmark = pytest.mark.usefixtures("registry")
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def run(folder, changes):
+    return experiment.run(tiny.config(changes), folder, report=False)
+
+
+def test_the_example_policy_in_a_sweep_a_checkpoint_and_a_report(tmp_path):
+    source = (EXAMPLES / "own_policy.py").read_text()
+    (tmp_path / "mine.py").write_text(source)
+    user_code.namespace(f"{tmp_path}/mine.py")
+    changes = {"rounds": 1, "statistics.slow_momentum": 0.75}
+    values = {"statistics.policy": ["average", "slow"]}
+    folders = experiment.sweep(tiny.config(changes), tmp_path / "runs", values, report=False)
+
+    # The statistics start at mean 0 and variance 1, and move a quarter of the way to the average.
+    average, slow = (experiment.load(f).variables["batch_stats"]["BatchNorm_0"] for f in folders)
+    np.testing.assert_allclose(slow["mean"], 0.25 * average["mean"], rtol=1e-5)
+    np.testing.assert_allclose(slow["var"], 0.75 + 0.25 * average["var"], rtol=1e-5)
+
+    changes |= {"rounds": 2, "statistics.policy": "slow"}
+    with pytest.raises(InputError, match=r"statistics.slow_momentum=0.75, not 0.5"):
+        run(folders[1], changes | {"statistics.slow_momentum": 0.5})
+    (tmp_path / "mine.py").write_text(source.replace("], slow_momentum)", "], slow_momentum**2)"))
+    user_code.namespace(f"{tmp_path}/mine.py")
+    with pytest.raises(InputError, match="a plug-in's method has been edited"):
+        run(folders[1], changes)
+    (tmp_path / "mine.py").write_text(f"# A new comment.\n{source}")
+    user_code.namespace(f"{tmp_path}/mine.py")
+    assert len(run(folders[1], changes).metrics) == 2
+
+    del policies.POLICIES["slow"]  # Reading the runs does not need the plug-in.
+    assert experiment.load(folders[1]).config.statistics.slow_momentum == 0.75
+    assert "statistics.policy=slow" in report.format_table(tmp_path / "runs")
+
+
+def test_the_example_norm_is_placed_kept_by_fedbn_and_reported(tmp_path):
+    user_code.namespace(f"{EXAMPLES}/own_norm.py")
+    changes = {"model.name": "mlp", "model.norm": "l1", "statistics.policy": "fedbn"}
+    result = run(tmp_path, changes | {"model.l1_epsilon": 0.5})
+    assert result.metrics[-1]["clients/accuracy_mean"] > 0.5
+    assert {name for own in result.client_variables.values() for name in own["params"]} == {
+        "norm1",
+        "norm2",
+    }
+    applies = report.load_diagnostics(tmp_path).groupby("layer", observed=True).lemma_applies.all()
+    assert applies.to_dict() == {"dense1": True, "dense2": True, "classifier": False}
+    report.build(tmp_path, tmp_path)
+    (row,) = pd.read_csv(tmp_path / "table.csv").itertuples()
+    assert (row.norm, row.has_global_model) == ("l1", False)
+
+
+class Placed(nn.Module):
+    norm: models.Norm
+
+    @nn.compact
+    def __call__(self, x, train):
+        return self.norm(x, train, groups=1, name="norm")
+
+
+def test_the_example_norm_gets_its_field():
+    user_code.namespace(f"{EXAMPLES}/own_norm.py")
+    module = Placed(models.Norm("l1", options=(("l1_epsilon", 2.0),)))
+    y, _ = module.init_with_output(jax.random.key(0), np.float32([[1, 5]]), True)
+    np.testing.assert_allclose(y, [[-0.5, 0.5]])  # The values lie 2 from their mean.
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [
+        nn.BatchNorm,
+        functools.partial(nn.BatchNorm, momentum=0.5),
+        lambda: nn.BatchNorm(),
+        lambda: models.NormMethod(lambda site: nn.BatchNorm(not site.train, name=site.name)),
+    ],
+)
+def test_a_norm_may_be_a_class_a_function_or_a_norm_method(factory):
+    experiment.register("model.norm", "mine", factory)
+    module, x = Placed(models.Norm("mine")), np.float32([[1], [5]])
+    variables = module.init(jax.random.key(0), x, True)
+    np.testing.assert_allclose(module.apply(variables, x, True, mutable=True)[0], [[-1], [1]], 1e-4)
+    np.testing.assert_allclose(module.apply(variables, x, False), x, 1e-4)
+
+
+def test_a_correction_with_its_field_equals_the_built_in_weight_decay(tmp_path):
+    def decay(decay_strength: float = 0):
+        def correct(gradient, drift):
+            return {key: g + decay_strength * drift.params[key] for key, g in gradient.items()}
+
+        return federated.Correction(correct)
+
+    experiment.register("client.correction", "decay", decay)
+    ours = run(tmp_path / "a", {"client.correction": "decay", "client.decay_strength": 0.5})
+    built_in = run(tmp_path / "b", {"client.weight_decay": 0.5})
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), ours.variables, built_in.variables
+    )
+    unused = json.loads((tmp_path / "b/config.json").read_text())["config"]["client"]
+    assert "decay_strength" not in unused
+
+
+def test_a_registered_model_takes_the_norm_and_its_own_fields(tmp_path):
+    class Net(nn.Module):
+        num_classes: int
+        norm: models.Norm
+        width: int = 8
+
+        @nn.compact
+        def __call__(self, x, train):
+            x = self.norm.dense(self.width, name="dense")(x.reshape(len(x), -1))
+            return nn.Dense(self.num_classes)(self.norm(x, train, groups=1, name="norm"))
+
+    experiment.register("model.name", "net", Net)
+    config = tiny.config({"rounds": 0, "model.name": "net", "model.width": 6})
+    folders = experiment.sweep(config, tmp_path, {"model.norm": ["batch", "none"]}, report=False)
+    batch, none = (experiment.load(folder).variables for folder in folders)
+    assert batch["batch_stats"]["norm"]["mean"].shape == (6,)
+    assert set(none["params"]) == {"dense", "Dense_0"}
+
+
+def test_a_plugins_field_that_no_run_uses_is_refused(tmp_path):
+    user_code.namespace(f"{EXAMPLES}/own_policy.py")
+    with pytest.raises(InputError, match=r"slow_momentum is set.*statistics.policy=slow"):
+        run(tmp_path, {"statistics.slow_momentum": 0.5})
+
+
+def test_fields_take_their_types_from_defaults_and_annotations():
+    def mine(count=3, shift: "float" = 0, name_of: str | None = None, on=True, act=nn.relu):
+        return policies.Policy()
+
+    experiment.register("statistics.policy", "mine", mine)
+    changes = {"statistics.shift": -0.5, "statistics.name_of": "a", "statistics.on": False}
+    assert resolve({}, **changes).statistics.shift == -0.5
+    assert "statistics.act" not in all_fields()
+    with pytest.raises(InputError, match=r"statistics.count=1.5 is not an integer\.$"):
+        resolve({}, **{"statistics.count": 1.5})
+
+
+@pytest.mark.parametrize(
+    ("field", "name", "factory", "message"),
+    [
+        ("policy", "mine", lambda: 0, "not one of: statistics.policy, model.norm"),
+        ("statistics.policy", "a,b", lambda: 0, "cannot name a method"),
+        ("statistics.policy", "average", lambda: 0, "is taken by normfed"),
+        ("statistics.policy", "mine", policies.Policy(), "not an instance of Policy"),
+        ("model.norm", "mine", nn.LayerNorm(), "not an instance of LayerNorm"),
+        ("statistics.policy", "mine", lambda rate: 0, "rate .* needs a default"),
+        ("client.correction", "mine", lambda momentum=0.5: 0, "client.momentum, which exists"),
+    ],
+)
+def test_a_mistake_in_registering_is_refused(field, name, factory, message):
+    with pytest.raises(InputError, match=message):
+        experiment.register(field, name, factory)
+
+
+@pytest.mark.parametrize("field", methods.REGISTRY)
+def test_a_factory_that_gives_the_wrong_thing_is_refused(field, tmp_path):
+    experiment.register(field, "mine", lambda: "text")
+    with pytest.raises(InputError, match=r"mine.* a str"):
+        run(tmp_path / "run", {"model.name": "mlp", field: "mine"})
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_released_way_of_adding_to_the_tables_still_works(tmp_path):
+    policies.POLICIES["mine"] = lambda hybrid_rate: policies.hybrid(hybrid_rate)
+    models.MODELS["mine"] = lambda classes, normalization: models.MLP(classes, normalization)
+    result = run(tmp_path, {"rounds": 0, "statistics.policy": "mine", "model.name": "mine"})
+    assert result.variables["batch_stats"]["norm1"]["mean"].shape == (200,)

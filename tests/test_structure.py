@@ -1,0 +1,88 @@
+"""The direction of imports, the convention for private names, and the released public names."""
+
+import ast
+import importlib
+import inspect
+import json
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+SOURCES = sorted((ROOT / "normfed").rglob("*.py"))
+
+# What each part of the package may import, besides itself and `errors`.
+MAY_IMPORT = {
+    "__init__": "",
+    "errors": "",
+    "fields": "",
+    "methods": "fields",
+    "ops": "",
+    "convolution": "",
+    "layer_support": "ops",
+    "linen": "ops layer_support",
+    "nnx": "ops layer_support",
+    "models": "ops linen convolution methods",
+    "data": "",
+    "diagnostics": "ops",
+    "federated": "ops linen convolution diagnostics methods",
+    "workdir": "fields",
+    "plotting": "workdir",
+    "report": "workdir plotting",
+    "studies": "ops linen convolution models data diagnostics federated workdir plotting",
+    "experiment": "fields methods models data federated workdir report",
+    "cli": "experiment report studies",
+}
+
+
+def imports(path):
+    """Yields (module, name) for every import of normfed's own code, also inside functions."""
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            found = [(node.module, alias.name) for alias in node.names]
+        else:
+            found = [(a.name, "") for a in node.names] if isinstance(node, ast.Import) else []
+        yield from (each for each in found if each[0].partition(".")[0] == "normfed")
+
+
+def test_imports_point_one_way():
+    parts = list(MAY_IMPORT)
+    for part, allowed in MAY_IMPORT.items():
+        assert all(parts.index(other) < parts.index(part) for other in allowed.split())
+    for path in SOURCES:
+        part = path.relative_to(ROOT / "normfed").parts[0].removesuffix(".py")
+        used = {f"{module}.{name}".split(".")[1] for module, name in imports(path)}
+        assert used <= {part, "errors", "", *MAY_IMPORT[part].split()}, path
+
+
+def test_an_underscore_marks_only_what_one_module_keeps_to_itself():
+    scripts = [path for name in ("results", "examples") for path in (ROOT / name).glob("*.py")]
+    for path in SOURCES + scripts:
+        assert path.name == "__init__.py" or not path.name.startswith("_")
+        assert not [name for _, name in imports(path) if name.startswith("_")], path
+
+
+def test_the_examples_use_public_names_only():
+    for path in (ROOT / "examples").glob("*.py"):
+        for module, name in imports(path):
+            assert module == "normfed" or name in importlib.import_module(module).__all__, path
+
+
+RELEASED = json.loads((ROOT / "tests/released_names.json").read_text())
+
+
+@pytest.mark.parametrize("module", RELEASED)
+def test_the_released_names_keep_their_arguments_in_order(module):
+    """`released_names.json` lists the public names of commit 3c50666, with their arguments."""
+    package = importlib.import_module(module)
+    for dotted, arguments in RELEASED[module].items():
+        name, _, method = dotted.partition(".")
+        assert name in package.__all__
+        if arguments is None:
+            continue
+        found = getattr(getattr(package, name), method) if method else getattr(package, name)
+        now = inspect.signature(found).parameters
+        assert list(now)[: len(arguments.split())] == arguments.split(), dotted
+        added = list(now.values())[len(arguments.split()) :]
+        assert all(p.default is not p.empty or p.kind == p.VAR_KEYWORD for p in added), dotted
