@@ -15,8 +15,7 @@ import numpy as np
 import optax
 
 from normfed import federated, models
-from normfed.federated import client, measurements
-from normfed.federated import round as round_program
+from normfed.federated import monitor, step_monitor
 
 RNG = np.random.default_rng(0)
 
@@ -92,10 +91,9 @@ def paper_cnn() -> None:
     module, protocol = models.CNN(10, models.Norm("batch")), {"batch_size": 64, "epochs": 10}
     federation, variables = build(module, (32, 32, 3), client_optimizer=momentum)
     default = Rounds(federation, variables, [200] * 10, **protocol)
-    nothing = measurements.ClientMeasurements({}, {}, {})
     with (
-        mock.patch.object(round_program, "measure_client", lambda *args: nothing),
-        mock.patch.object(client.Client, "_terms", lambda *args: {}),
+        mock.patch.object(monitor, "_weight_norms", lambda *args: {}),
+        mock.patch.object(step_monitor, "_terms", lambda *args: {}),
     ):
         built = build(module, (32, 32, 3), client_optimizer=momentum)
         bare = Rounds(*built, [200] * 10, probe_size=0, **protocol)

@@ -44,13 +44,14 @@ def compilation_cache(tmp_path_factory, worker_id):
 def quick_compilation(request):
     """Tests of logic compile without optimization, which is several times faster.
 
-    The tests of the ops, layers, data and examples, and all launched jobs, compile as a user does.
+    The tests of rounding in the ops and layers, and all launched jobs, compile as a user does.
     """
-    quick = request.path.parent.name in ("federated", "experiment", "diagnostics", "models")
+    folder = request.path.parent.name
+    quick = folder in ("federated", "experiment", "diagnostics", "models", "tests")
     jax.config.update("jax_disable_most_optimizations", quick)
     with pytest.MonkeyPatch.context() as patch:
         # This version of XLA still has its older code generator, which takes a third of the time.
-        if (quick or request.path.parent.name == "studies") and jax.__version_info__ < (0, 11):
+        if (quick or folder == "studies") and jax.__version_info__ < (0, 11):
             patch.setattr(compiler, "get_compile_options", with_older_code_generator)
         yield
 

@@ -23,6 +23,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def run(folder, changes):
+    """Unlike `tiny.run`, this builds the programs anew, as a plug-in may have been edited."""
     return experiment.run(tiny.config(changes), folder, report=False)
 
 
@@ -112,7 +113,7 @@ def test_a_correction_with_its_field_equals_the_built_in_weight_decay(tmp_path):
 
     experiment.register("client.correction", "decay", decay)
     ours = run(tmp_path / "a", {"client.correction": "decay", "client.decay_strength": 0.5})
-    built_in = run(tmp_path / "b", {"client.weight_decay": 0.5})
+    built_in = tiny.run(tmp_path / "b", {"client.weight_decay": 0.5})
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), ours.variables, built_in.variables
     )

@@ -42,11 +42,17 @@ def run(folder, changes=None, **options):
     """Runs of `Tiny` on the digits share their programs, as the seeds of a sweep do."""
     if "dataset" in options or "model" in options or "model.name" in (changes or {}):
         return experiment.run(config(changes), folder, report=False, **options)
-    with mock.patch.object(build, "build_programs", _build_once):
+    with mock.patch.multiple(build, build_programs=_build_once, _adapt=_adapt_once):
         return experiment.run(config(changes), folder, report=False, **options)
 
 
-_PROGRAMS = {}
+_PROGRAMS, _MODELS = {}, {}
+
+
+def _adapt_once(config, *arguments, adapt=build._adapt, **options):
+    if config.compute.dtype not in _MODELS:
+        _MODELS[config.compute.dtype] = adapt(config, *arguments, **options)
+    return _MODELS[config.compute.dtype]
 
 
 def _build_once(config, data, planned_rounds, module, build_programs=build.build_programs):

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -7,9 +9,14 @@ from normfed.federated import policies
 from tests.federated import toy
 
 
+@functools.partial(jax.jit, static_argnums=3)
+def flax_score(variables, x, y, train):
+    logits, _ = toy.Net().apply(variables, x, train, mutable=True)
+    return toy.cross_entropy(logits, y).mean(), (logits.argmax(-1) == y).mean()
+
+
 def expected(variables, rows, train=False):
-    logits, _ = toy.Net().apply(variables, toy.X[rows], train, mutable=True)
-    return toy.cross_entropy(logits, toy.Y[rows]).mean(), np.mean(logits.argmax(-1) == toy.Y[rows])
+    return flax_score(variables, toy.X[rows], toy.Y[rows], train)
 
 
 @pytest.mark.parametrize(("devices", "batch_size"), [(1, 5), (3, 2), (4, 64)])

@@ -116,7 +116,7 @@ def test_every_client_step_round_and_seed_has_its_own_dropout_mask():
 
 
 def test_dropout_draws_from_the_key_and_not_from_the_padding(start):
-    model = federated.adapt(Odd(0.5), start, IMAGES.shape[1:])
+    model = federated.adapt(Odd(0.5), start, IMAGES.shape[1:], check_padding=False)
 
     @jax.jit
     def logits(x, seed):
@@ -129,7 +129,7 @@ def test_dropout_draws_from_the_key_and_not_from_the_padding(start):
 
 def test_fixed_batch_norm_is_masked():
     module = models.MLP(3, models.Norm("batch_fixed"))
-    variables = module.init(jax.random.key(0), toy.X, False)
+    variables = jax.jit(module.init, static_argnums=2)(jax.random.key(0), toy.X, False)
     padded = federated.adapt(module, variables, (5,)).apply(
         flatten(variables), toy.X, np.arange(52) < 9
     )
@@ -141,7 +141,10 @@ def test_fixed_batch_norm_is_masked():
 @pytest.mark.parametrize("fast", [True, False])
 def test_a_stock_convolution_gets_the_fast_form(fast):
     model = make(
-        lambda m, x, t: nn.Conv(4, (3, 3))(x).mean((1, 2)), (6, 6, 2), fast_convolutions=fast
+        lambda m, x, t: nn.Conv(4, (3, 3))(x).mean((1, 2)),
+        (6, 6, 2),
+        fast_convolutions=fast,
+        check_padding=False,
     )
     program = jax.make_jaxpr(lambda v: model.apply(v, IMAGES, jnp.ones(52, bool)))(model.shapes)
     assert ("conv_general_dilated" in str(program)) != fast
@@ -221,8 +224,9 @@ def test_a_layer_is_scale_invariant_only_if_scaling_it_changes_nothing(function,
 
     variables = unflatten(sample_variables(model.shapes))
     doubled = toy.tree(lambda x: 2 * x, variables["params"]["dense"])
+    forward = jax.jit(lambda v: model.module.apply(v, toy.X, True, mutable=True)[0])
     outputs = [
-        model.module.apply(variables | {"params": params}, toy.X, True, mutable=True)[0]
+        forward(variables | {"params": params})
         for params in (variables["params"], variables["params"] | {"dense": doubled})
     ]
     assert np.allclose(*outputs, atol=1e-3) == invariant
@@ -305,7 +309,7 @@ def test_the_whole_round_lowers_for_accelerators(platform, monkeypatch):
     start = jax.eval_shape(lambda: module.init(jax.random.key(0), x, True))
     start = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), start)
     algorithm = federated.Algorithm(0.1, policy=policies.sync(), correction=federated.scaffold())
-    model = federated.adapt(module, start, x.shape[1:])
+    model = federated.adapt(module, start, x.shape[1:], check_padding=False)
     federation = federated.Federation(model, algorithm, clients_in_flight=2)
     population = federation.populate(x, toy.Y, toy.CLIENTS, batch_size=4)
     _, arguments = federation._arguments(federation.init(start), population, False)

@@ -1,7 +1,10 @@
+import functools
+
 import jax
 import numpy as np
 import optax
 import pytest
+from flax import traverse_util
 
 from normfed import data, federated, models
 from normfed.errors import InputError
@@ -13,6 +16,7 @@ def shapes(name, norm="none", image=(32, 32, 3), classes=10, **options):
     return module, *jax.eval_shape(lambda x: module.init_with_output(jax.random.key(0), x, True), x)
 
 
+@functools.cache
 def initial(name, norm="none", image=(32, 32, 3)):
     module, x = models.create(name, 10, models.Norm(norm)), np.zeros((2, *image), "f4")
     return jax.jit(module.init, static_argnums=2)(jax.random.key(0), x, True)["params"]
@@ -92,12 +96,24 @@ def test_the_large_models_start_as_published(name, layer, deviation):
     assert kernel(jax.random.key(0)).std() == pytest.approx(deviation, rel=0.02)
 
 
+def initial_cnn(module, x):
+    """Every norm has the same random values, and compiling the code that draws them is slow."""
+    drawn = traverse_util.flatten_dict({"params": initial("cnn", "none", x.shape[1:])})
+
+    @jax.jit
+    def variables(drawn):
+        own = traverse_util.flatten_dict(module.init(jax.random.key(0), x, True))
+        return traverse_util.unflatten_dict({key: drawn.get(key, own[key]) for key in own})
+
+    return variables(drawn)
+
+
 @pytest.mark.parametrize("norm", models.NORMS)
 def test_the_cnn_learns_with_every_norm(norm):
     train = data.load("digits").train
     x = train.x[:20].repeat(2, 1).repeat(2, 2) / np.float32(train.x.max())
     module, optimizer = models.create("cnn", 10, models.Norm(norm)), optax.sgd(0.02, 0.9)
-    variables = jax.jit(module.init, static_argnums=2)(jax.random.key(0), x, True)
+    variables = initial_cnn(module, x)
 
     def loss(params):
         logits, _ = module.apply({**variables, "params": params}, x, True, mutable=True)
