@@ -14,7 +14,7 @@ from normfed.experiment import processes
 from normfed.experiment.build import Setup
 from normfed.experiment.results import DivergedError
 
-# Guessing gives a cross-entropy of a few units, so a loss above this is finite only in name.
+# Guessing gives a cross-entropy of a few units, so a loss above this means divergence.
 _EXPLODED_LOSS = 1e3
 
 
@@ -93,7 +93,7 @@ def _check_finite(setup: Setup, round: int, report: federated.Report) -> None:
 
 def _warn_of_exploded_loss(round: int, loss: float) -> None:
     logging.warning(
-        "The training loss is %.3g in round %d, so training has blown up and will not recover. "
+        "The training loss is %.3g in round %d, which means that training has blown up. "
         "Lower client.learning_rate, set client.clip_norm, or check data.scaling.",
         *(loss, round),
     )
