@@ -31,10 +31,6 @@ class RunData(NamedTuple):
     class_names: tuple[str, ...]
     client_names: tuple[str, ...]
 
-    def class_counts(self) -> list[list[int]]:
-        classes = len(self.class_names)
-        return [np.bincount(self.train.y[own], minlength=classes).tolist() for own in self.clients]
-
     def client_id(self, position: int) -> int | str:
         """The id that the user knows a client by."""
         if not self.client_names:

@@ -16,7 +16,7 @@ from normfed.experiment.build import Setup
 from normfed.experiment.config import all_fields, values_of
 from normfed.experiment.unused import unused_fields
 from normfed.federated.variables import flatten
-from normfed.workdir import checkpoints, diagnostics, files, metrics, models, record
+from normfed.workdir import checkpoints, diagnostics, files, metrics, models, partition, record
 from normfed.workdir.fingerprints import changed_code
 
 _LIBRARIES = ("normfed", "jax", "jaxlib", "flax", "optax", "numpy")
@@ -125,8 +125,8 @@ def _check_finished_files(folder: epath.Path, status: Mapping[str, Any], setup: 
     federation = setup.programs.federation
     if federation.roles.private and models.CLIENTS not in contents:
         raise files.DamagedError(folder / models.CLIENTS, "it is missing")
-    if files.read_json(folder / "partition.json") is None:
-        raise files.DamagedError(folder / "partition.json", "it is missing")
+    if files.read_json(folder / partition.FILE_NAME) is None:
+        raise files.DamagedError(folder / partition.FILE_NAME, "it is missing")
     metrics.check_complete(folder, metrics.read_intact_metrics(folder), status["round"])
     # This catches some edits to the model of a run of format 1, which has no fingerprint of code.
     saved, expected = flatten(models.from_bytes(contents[models.MODEL])), federation.model.shapes

@@ -20,7 +20,7 @@ from normfed.experiment.recorder import Recorder
 from normfed.experiment.results import DivergedError, Result
 from normfed.experiment.saved_state import restore_state
 from normfed.federated.variables import unflatten
-from normfed.workdir import checkpoints, files, models, record
+from normfed.workdir import checkpoints, files, models, partition, record
 
 _GRACE_SECONDS = 10  # The other processes outlive SIGTERM by this long, while the leader saves.
 
@@ -115,10 +115,9 @@ def execute(builder: Builder, setup: Setup, folder: epath.Path) -> None:
 def _write_first_files(folder: epath.Path, setup: Setup, new_record: Mapping[str, Any]) -> None:
     record.write_status(folder, "unfinished")
     record.write_record(folder, new_record)
-    partition = {"class_names": setup.data.class_names, "class_counts": setup.data.class_counts()}
-    if setup.data.client_names:
-        partition["client_names"] = setup.data.client_names
-    files.write_json(folder / "partition.json", partition, indent=None)
+    run_data = setup.data
+    labels = [run_data.train.y[client] for client in run_data.clients]
+    partition.write(folder, labels, run_data.class_names, run_data.client_names)
 
 
 def _train_and_write(

@@ -18,6 +18,7 @@ from normfed.report.diagnostics import CohortMeans
 from normfed.report.grouping import SeedGroup, fingerprint, printable
 from normfed.report.scores import Table
 from normfed.report.topics import TOPICS, Panel, Topic
+from normfed.workdir import partition as partition_file
 from normfed.workdir.runs import Run
 
 _MOST_PARTITIONS, _MOST_CLIENTS = 6, 100
@@ -145,17 +146,16 @@ def _partitions(groups: Sequence[SeedGroup]) -> Iterator[Drawing]:
     sheet = Sheet(len(shown), 3, {}, (5.4, 3.4) if len(shown) == 1 else (3.5, 3.0))
     for group, partition in shown:
         run = group.runs[0]
-        counts, clients = np.array(partition["class_counts"]), "client"
-        ids = np.arange(len(counts))
-        if len(counts) > _MOST_CLIENTS:
-            ids = np.linspace(0, len(counts) - 1, _MOST_CLIENTS).round().astype(int)
-            clients = f"client ({len(ids)} of {len(counts):,})"
+        count, clients = partition_file.count_clients(partition), "client"
+        ids = np.arange(count)
+        if count > _MOST_CLIENTS:
+            ids = np.linspace(0, count - 1, _MOST_CLIENTS).round().astype(int)
+            clients = f"client ({len(ids)} of {count:,})"
+        counts = partition_file.class_counts(partition, ids)
         own = [f"{k}={v}" for k, v in group.fields.items() if k.startswith(("partition.", "data."))]
         title = [f"Examples held, seed {run.config['seed']}", shorten(printable(" ".join(own)), 36)]
         axes = sheet.panel("\n".join(filter(None, title)), clients, "class")
-        image = axes.imshow(
-            counts[ids].T, cmap="Greys", vmin=0, aspect="auto", interpolation="nearest"
-        )
+        image = axes.imshow(counts.T, cmap="Greys", vmin=0, aspect="auto", interpolation="nearest")
         axes.grid(False)
         name_ticks(axes.xaxis, list(map(str, ids)), most=10 if len(ids) <= 100 else 5, length=6)
         name_ticks(axes.yaxis, list(map(printable, partition["class_names"])), most=12, length=7)

@@ -12,7 +12,7 @@ from etils import epath
 
 from normfed.errors import InputError
 from normfed.fields import FIELDS
-from normfed.workdir import diagnostics, files, metrics
+from normfed.workdir import diagnostics, files, metrics, partition
 from normfed.workdir import record as records
 
 Workdirs = files.PathLike | Iterable[files.PathLike]
@@ -71,7 +71,7 @@ class Run:
 
     def partition(self) -> dict[str, Any] | None:
         """The content of `partition.json`, if the run has begun."""
-        return files.read_json(self.folder / "partition.json")
+        return files.read_json(self.folder / partition.FILE_NAME)
 
     def diagnostics(self) -> Iterator[pa.Table]:
         return diagnostics.read_tables(self.folder)

@@ -17,7 +17,8 @@ def class_counts(preset, examples):
     """By client and class, on ten classes of equal size."""
     config = resolve(runpy.run_path(CONFIGS / f"{preset}.py")["get_config"]())
     split = data.Split(np.zeros((examples, 1), np.uint8), np.arange(examples, dtype=np.int32) % 10)
-    return np.array(divide(config, data.Dataset(split, split, tuple("0123456789"))).class_counts())
+    clients = divide(config, data.Dataset(split, split, tuple("0123456789"))).clients
+    return np.array([np.bincount(split.y[client], minlength=10) for client in clients])
 
 
 @pytest.mark.parametrize(

@@ -72,3 +72,12 @@ def test_what_does_not_fit_is_refused_with_its_cause(arguments, message):
 def test_batch_norm_over_a_single_value_is_warned_of(norm, policy, batch_size, warns, caplog):
     toy.federation(norm, policy=policy).populate(X, Y, [range(24)], batch_size=batch_size)
     assert ("batch size of 1, the batch norm alpha" in caplog.text) == warns
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("skip", [0, 1, 2, 3])  # At most one of these starts on a 64-byte boundary.
+def test_cpu_devices_share_one_copy_of_the_examples(dtype, skip):
+    x = np.arange(50_100, dtype=dtype)[skip : skip + 50_000].reshape(-1, 5)
+    placed = toy.federation(devices=4).populate(x, np.zeros(len(x), int), [[0]]).examples.x
+    assert len({shard.data.unsafe_buffer_pointer() for shard in placed.addressable_shards}) == 1
+    np.testing.assert_array_equal(placed, [x] * 4)

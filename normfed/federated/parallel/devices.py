@@ -8,6 +8,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 DEVICE_AXIS = "clients"  # The name of pmap's axis.
+_ALIGNMENT = 64
 
 
 class Devices:
@@ -31,10 +32,10 @@ class Devices:
         return jax.device_put(jax.tree.map(lambda x: x[self._local], tree), self._sharding)
 
     def replicate(self, tree: Any) -> Any:
-        """Gives each device the same values."""
+        """Gives each device the same values. CPU devices share one copy of them."""
 
         def put(x: Any) -> jax.Array:
-            shard = np.asarray(x)[None]
+            shard = (_aligned(x) if self.all[0].platform == "cpu" else np.asarray(x))[None]
             shape = (self._local.sum(), *shard.shape[1:])
             return jax.make_array_from_callback(shape, self._sharding, lambda index: shard)
 
@@ -46,6 +47,23 @@ class Devices:
         if self._local.all():
             return tree
         return multihost_utils.process_allgather(tree, tiled=True)
+
+
+def _aligned(x: Any) -> np.ndarray:
+    """The values in a form that a CPU device uses in place, where it would copy any other.
+
+    That takes a contiguous array of a type that JAX has, which starts on a 64-byte boundary.
+    """
+    array = np.asarray(x)
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    if dtype == array.dtype and array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0:
+        return array
+    size = array.size * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    aligned = memory[start : start + size].view(dtype).reshape(array.shape)
+    aligned[...] = array
+    return aligned
 
 
 def one_copy(tree: Any) -> Any:

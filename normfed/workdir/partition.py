@@ -1,0 +1,52 @@
+"""`partition.json`: how many examples of each class each client holds.
+
+class_names     the name of each label
+client_names    for natural clients, the user's own id of each
+class_counts    for each client, its number of examples of every class
+held_classes    in place of `class_counts`, where that would be large and mostly zeros: for each
+                client, the classes that it holds and its number of examples of each
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from normfed.workdir import files
+
+FILE_NAME = "partition.json"
+
+_MOST_DENSE_COUNTS = 1_000_000
+
+
+def write(
+    folder: epath.Path,
+    labels: Sequence[np.ndarray],
+    class_names: Sequence[str],
+    client_names: Sequence[str],
+) -> None:
+    """`labels` has the labels of each client's examples."""
+    content: dict[str, Any] = {"class_names": class_names}
+    if client_names:
+        content["client_names"] = client_names
+    classes = len(class_names)
+    if len(labels) * classes <= _MOST_DENSE_COUNTS:
+        content["class_counts"] = [np.bincount(own, minlength=classes).tolist() for own in labels]
+    else:
+        held = (np.unique(own, return_counts=True) for own in labels)
+        content["held_classes"] = [[found.tolist(), counts.tolist()] for found, counts in held]
+    files.write_json(folder / FILE_NAME, content, indent=None)
+
+
+def count_clients(content: Mapping[str, Any]) -> int:
+    return len(content.get("class_counts") or content["held_classes"])
+
+
+def class_counts(content: Mapping[str, Any], clients: Iterable[int]) -> np.ndarray:
+    """The examples of these clients, as an array of shape (clients, classes)."""
+    if "class_counts" in content:
+        return np.array([content["class_counts"][client] for client in clients])
+    held = (content["held_classes"][client] for client in clients)
+    classes = len(content["class_names"])
+    return np.array([np.bincount(np.array(found, int), counts, classes) for found, counts in held])
