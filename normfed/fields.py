@@ -21,6 +21,8 @@ class Field:
       below: the bound that numbers stay under.
       may_change: whether a resumed run may change it. Training either does not depend on such a
         field, or only through content that is compared by its fingerprint.
+      traced: whether the compiled round takes the value as an argument, so that runs which differ
+        only in it share their compilation. Zero stays a constant, as it turns work off.
     """
 
     default: Any
@@ -29,6 +31,7 @@ class Field:
     least: float = 0
     below: float = math.inf
     may_change: bool = False
+    traced: bool = False
 
 
 # fmt: off
@@ -83,11 +86,13 @@ FIELDS = {
     "client.epochs": Field(1, "The passes over its examples that a client makes in a round; at "
                            "most 10,000.", least=1, below=10_001),
     "client.batch_size": Field(16, "The examples in a local step; 0 for all of the client's."),
-    "client.learning_rate": Field(0.05, "The learning rate of the clients' SGD."),
+    "client.learning_rate": Field(0.05, "The learning rate of the clients' SGD.", traced=True),
     "client.momentum": Field(0.0, "The momentum of the clients' SGD. It starts afresh every round.",
-                             below=1),
-    "client.weight_decay": Field(0.0, "Each parameter times this is added to its gradient."),
-    "client.clip_norm": Field(0.0, "The largest norm of a local gradient; 0 for no clipping."),
+                             below=1, traced=True),
+    "client.weight_decay": Field(0.0, "Each parameter times this is added to its gradient.",
+                                 traced=True),
+    "client.clip_norm": Field(0.0, "The largest norm of a local gradient; 0 for no clipping.",
+                              traced=True),
     "client.schedule": Field("constant", "How the learning rate falls over the rounds."),
     "client.decay_rounds": Field(0, "The rounds in which step and exponential fall by decay_rate, "
                                  "and cosine falls to zero; 0 for the rounds of the first launch."),
@@ -99,10 +104,12 @@ FIELDS = {
     "server.optimizer": Field("sgd", "The optimizer that steps along the aggregated update. sgd at "
                               "a learning rate of 1.0 is FedAvg."),
     "server.learning_rate": Field(1.0, "The learning rate of the server optimizer. The adaptive "
-                                  "ones need about 0.01."),
-    "server.momentum": Field(0.9, "The first-moment decay of momentum, adam and yogi.", below=1),
-    "server.beta2": Field(0.99, "The second-moment decay of adam and yogi.", below=1),
-    "server.epsilon": Field(1e-3, "Added to the denominator of adam, yogi and adagrad."),
+                                  "ones need about 0.01.", traced=True),
+    "server.momentum": Field(0.9, "The first-moment decay of momentum, adam and yogi.", below=1,
+                             traced=True),
+    "server.beta2": Field(0.99, "The second-moment decay of adam and yogi.", below=1, traced=True),
+    "server.epsilon": Field(1e-3, "Added to the denominator of adam, yogi and adagrad.",
+                            traced=True),
 
     "statistics.policy": Field("average", "How batch norm's statistics are handled."),
 
@@ -122,6 +129,9 @@ FIELDS = {
 
     "compute.dtype": Field("float32", "The type that layers compute in. Weights and statistics "
                            "stay float32."),
+    "compute.precision": Field("default", "The precision of the model's float32 products on an "
+                               "accelerator. default is TF32 on a recent GPU and bfloat16 on a "
+                               "TPU; highest is full float32, as on a CPU."),
     "compute.clients_in_flight": Field(0, "The clients that a device trains at once; 0 for one on "
                                        "CPU and as many as fit on an accelerator.",
                                        may_change=True),

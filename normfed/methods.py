@@ -34,10 +34,18 @@ _PLAIN_TYPES = (bool, int, float, str)
 
 
 class Range(NamedTuple):
-    """The valid values of a method's numeric field, as in `Annotated[float, Range(0, below=1)]`."""
+    """The valid values of a method's numeric field, as in `Annotated[float, Range(0, below=1)]`.
+
+    Attributes:
+      least: the smallest valid value.
+      below: the bound that values stay under.
+      traced: whether the factory also works when it gets the value as a traced JAX scalar. A sweep
+        over such a field then compiles only once. It applies to floats that the round uses.
+    """
 
     least: float = -float("inf")
     below: float = float("inf")
+    traced: bool = False
 
 
 def register(field: str, name: str, factory: Factory) -> Factory:
@@ -106,6 +114,12 @@ def method_fields(*, built_in_only: bool = False) -> dict[str, Field]:
     return {key: value for key, value in fields.items() if key not in FIELDS}
 
 
+def constant_fields(field: str, name: str) -> set[str]:
+    """The fields that a method's factory takes, and needs as Python values."""
+    own = _fields_of(field, name, REGISTRY[field][name])
+    return {key for key in arguments(field, name) if key not in own or not own[key].traced}
+
+
 def is_built_in(field: str, name: str) -> bool:
     """Whether the method is one of normfed's own, and not from a plug-in."""
     return getattr(REGISTRY[field].get(name), "__module__", "").startswith("normfed.")
@@ -168,7 +182,8 @@ def _fields_of(field: str, name: str, factory: Callable[..., Any]) -> dict[str, 
             continue  # A function or a dtype has no spelling as a flag, and keeps its default.
         meaning = _documented(factory, parameter.name) or f"An argument of {field}={name}."
         key = f"{field.partition('.')[0]}.{parameter.name}"
-        fields[key] = Field(default, meaning, kind, valid.least, valid.below)
+        traced = valid.traced and kind is float and not field.startswith("model.")
+        fields[key] = Field(default, meaning, kind, valid.least, valid.below, traced=traced)
     return fields
 
 

@@ -19,7 +19,8 @@ def covariate_shift(clients: Moments, weights: jax.Array) -> tuple[jax.Array, ja
     """
     deviations = jnp.sqrt(clients.var)
     mean, deviation, var = (
-        jnp.tensordot(weights, value, 1) for value in (clients.mean, deviations, clients.var)
+        jnp.tensordot(weights, value, 1, precision="highest")
+        for value in (clients.mean, deviations, clients.var)
     )
     distance = jax.vmap(_distance, (0, None, None))
     return distance(clients.mean, mean, var), distance(deviations, deviation, var)

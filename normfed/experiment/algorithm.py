@@ -1,7 +1,7 @@
 """From a config to the training algorithm."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,14 +10,34 @@ from ml_collections import ConfigDict
 
 from normfed import data, federated, methods
 from normfed.errors import InputError
-from normfed.experiment.config import values_of
+from normfed.experiment.config import all_fields, values_of
+from normfed.fields import FIELDS
+
+
+def traced_numbers(values: Mapping[str, Any]) -> dict[str, float]:
+    """By dotted name, the values of a config that the compiled round takes as arguments."""
+    chosen = [field for field in methods.REGISTRY if values[field] in methods.REGISTRY[field]]
+    constant = {key for field in chosen for key in methods.constant_fields(field, values[field])}
+    taken = {key for field in chosen for key in methods.arguments(field, values[field])}
+    used = {name: field for name, field in all_fields().items() if name in FIELDS or name in taken}
+    traced = [name for name, field in used.items() if field.traced]
+    return {name: values[name] for name in traced if values[name] and name not in constant}
 
 
 def make_algorithm(
-    config: ConfigDict, scaling: data.Scaling, planned_rounds: Callable[[], int]
+    config: ConfigDict,
+    scaling: data.Scaling,
+    planned_rounds: Callable[[], int],
+    numbers: Mapping[str, Any] | None = None,
 ) -> federated.Algorithm:
-    """`planned_rounds` gives the rounds of the first launch: extending a run moves no schedule."""
-    client, server, values = config.client, config.server, values_of(config)
+    """Makes the algorithm, with `numbers` in place of the config's values of the same names.
+
+    `planned_rounds` gives the rounds of the first launch, so extending a run moves no schedule.
+    """
+    values = values_of(config) | dict(numbers or {})
+
+    def section(name: str, *fields: str) -> dict[str, Any]:
+        return {field: values[f"{name}.{field}"] for field in fields}
 
     def make(field: str, expected: type) -> Any:
         method = methods.make(field, values, planned_rounds=planned_rounds)
@@ -29,15 +49,13 @@ def make_algorithm(
         return method
 
     return federated.Algorithm(
-        learning_rate=_schedule(client, planned_rounds),
+        learning_rate=_schedule(config.client, values["client.learning_rate"], planned_rounds),
         client_optimizer=functools.partial(
-            federated.client_sgd,
-            momentum=client.momentum,
-            weight_decay=client.weight_decay,
-            clip_norm=client.clip_norm,
+            federated.client_sgd, **section("client", "momentum", "weight_decay", "clip_norm")
         ),
         server_optimizer=federated.server_optimizer(
-            server.optimizer, server.learning_rate, server.momentum, server.beta2, server.epsilon
+            config.server.optimizer,
+            **section("server", "learning_rate", "momentum", "beta2", "epsilon"),
         ),
         policy=make("statistics.policy", federated.policies.Policy),
         correction=make("client.correction", federated.Correction),
@@ -53,10 +71,10 @@ def is_plain_sgd(config: ConfigDict, algorithm: federated.Algorithm) -> bool:
     return uncorrected and not config.client.momentum and not config.client.weight_decay
 
 
-def _schedule(client: ConfigDict, planned_rounds: Callable[[], int]) -> optax.Schedule:
+def _schedule(client: ConfigDict, rate: Any, planned_rounds: Callable[[], int]) -> optax.Schedule:
     if client.schedule == "constant":
-        return optax.constant_schedule(client.learning_rate)
-    rate, rounds = client.learning_rate, client.decay_rounds or max(planned_rounds(), 1)
+        return optax.constant_schedule(rate)
+    rounds = client.decay_rounds or max(planned_rounds(), 1)
     if client.schedule == "cosine":
         return optax.cosine_decay_schedule(rate, rounds)
     staircase = client.schedule == "step"

@@ -15,14 +15,15 @@ from normfed import data, federated, methods
 from normfed.errors import InputError
 from normfed.experiment import fingerprints
 from normfed.experiment import model as model_building
-from normfed.experiment.algorithm import make_algorithm
+from normfed.experiment.algorithm import make_algorithm, traced_numbers
 from normfed.experiment.config import values_of
 from normfed.experiment.data import RunData, divide, source
+from normfed.federated.algorithm import Tunable
 from normfed.workdir.record import Traits
 
 
 class Programs(NamedTuple):
-    """The functions that get compiled. The seed is an argument of each, so all seeds share them.
+    """The functions that get compiled. Runs that differ in `seed` or a traced field share them.
 
     Attributes:
       initialize: gives the model's initial variables for a seed.
@@ -108,10 +109,13 @@ class Builder:
         return dataclasses.replace(setup, planned_rounds=planned_rounds, programs=programs)
 
     def _programs(self, config: ConfigDict, run_data: RunData, planned_rounds: int) -> Programs:
-        key = values_of(config) | {"seed": None, "rounds": planned_rounds}
-        return self._reuse(
-            "programs", key, lambda: build_programs(config, run_data, planned_rounds, self._module)
+        programs = self._reuse(
+            "programs",
+            compiled_values(config) | {"rounds": planned_rounds},
+            lambda: build_programs(config, run_data, planned_rounds, self._module),
         )
+        federation = programs.federation.with_numbers(traced_numbers(values_of(config)))
+        return programs._replace(federation=federation)
 
     def _reuse(self, name: str, arguments: dict, make: Callable[[], Any]) -> Any:
         key = json.dumps(arguments, sort_keys=True)
@@ -122,6 +126,12 @@ class Builder:
     def _load(self, config: ConfigDict) -> tuple[data.Dataset, str]:
         dataset = self._dataset or data.load(**source(config))
         return dataset, data.fingerprint(dataset)
+
+
+def compiled_values(config: ConfigDict) -> dict[str, Any]:
+    """The config without what the programs take as arguments. Runs that agree in it share them."""
+    values = values_of(config)
+    return values | dict.fromkeys(["seed", *traced_numbers(values)], "an argument")
 
 
 def build_programs(
@@ -145,13 +155,16 @@ def build_programs(
     # The cache's statistics show whether any schedule or method has asked for the rounds.
     get_planned_rounds = functools.cache(lambda: planned_rounds)
     scaling = data.fit_scaling(train.x, config.data.scaling)
-    algorithm = make_algorithm(config, scaling, get_planned_rounds)
+    make = functools.partial(make_algorithm, config, scaling, get_planned_rounds)
+    federation = federated.Federation(
+        model,
+        Tunable(make, traced_numbers(values)),
+        clients_in_flight=config.compute.clients_in_flight,
+    )
     # Augmentation that does not fit the examples raises now, and not when the round is compiled.
     context = federated.Context(True, jnp.uint32(0), jnp.int32(0), jax.random.key(0))
-    jax.eval_shape(lambda x: algorithm.transform(x, context), train.x[:2])
+    jax.eval_shape(lambda x: federation.algorithm.transform(x, context), train.x[:2])
 
-    in_flight = config.compute.clients_in_flight
-    federation = federated.Federation(model, algorithm, clients_in_flight=in_flight)
     code = functools.partial(
         fingerprints.of_code,
         federation,
@@ -191,4 +204,7 @@ def _adapt(
             f"model(x, train=True) fails on examples of shape {shape}: {error}"
         ) from error
     dtype = None if config.compute.dtype == "float32" else jnp.dtype(config.compute.dtype)
-    return federated.adapt(module, variables, shape, dtype=dtype, check_padding=check_padding)
+    precision = None if config.compute.precision == "default" else config.compute.precision
+    return federated.adapt(
+        module, variables, shape, dtype=dtype, check_padding=check_padding, precision=precision
+    )

@@ -25,6 +25,7 @@ _CHOICES: dict[str, Collection[str]] = {
     "client.schedule": ("constant", "step", "exponential", "cosine"),
     "server.optimizer": SERVER_OPTIMIZERS,
     "compute.dtype": ("float32", "bfloat16"),
+    "compute.precision": ("default", "high", "highest"),
     **methods.REGISTRY,
 }
 _PLUGIN_HINT = " If a plug-in brings it, name that with --plugin, or import it first."

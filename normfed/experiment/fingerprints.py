@@ -85,8 +85,10 @@ def _model_program(federation: federated.Federation, initialize: Callable[[int],
 
 def _round_program(federation: federated.Federation, train: data.Split) -> str:
     """The round of one client on one device, so that neither the data nor the machine matters."""
+    # The config has the numbers, and a whole sweep over them shares this fingerprint.
+    tunable = federation.tunable._replace(numbers=dict.fromkeys(federation.tunable.numbers, 0.5))
     alone = federated.Federation(
-        federation.model, federation.algorithm, devices=jax.local_devices()[:1], clients_in_flight=1
+        federation.model, tunable, devices=jax.local_devices()[:1], clients_in_flight=1
     )
     variables = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), federation.model.shapes)
     population = alone.populate(train.x[:2], train.y[:2], [np.arange(2)], probe_size=0)

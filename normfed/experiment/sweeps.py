@@ -1,5 +1,6 @@
 """Runs every combination of some fields' values, each in its own folder."""
 
+import collections
 import hashlib
 import itertools
 import os
@@ -15,7 +16,7 @@ from ml_collections import ConfigDict
 from normfed import data
 from normfed.errors import InputError
 from normfed.experiment import processes, resume, runner, unused
-from normfed.experiment.build import Builder
+from normfed.experiment.build import Builder, compiled_values
 from normfed.experiment.config import resolve
 from normfed.experiment.results import DivergedError
 from normfed.workdir import files
@@ -48,7 +49,7 @@ def sweep(
       report: whether to write `report.html`.
     """
     root, builder = files.as_path(workdir), Builder(model, dataset)
-    # The seed varies fastest, because runs that differ only in it share their compilation.
+    # The seed varies fastest. Job arrays depend on this order, through `index`.
     names = sorted(values, key=lambda name: name == "seed")
     combinations = itertools.product(*(values[name] for name in names))
     grid = [dict(zip(names, each, strict=True)) for each in combinations]
@@ -62,13 +63,14 @@ def sweep(
         if not 0 <= index < len(runs):
             raise InputError(f"The sweep has runs 0 to {len(runs) - 1}, and no run {index}.")
         runs = dict([list(runs.items())[index]])
-    for name, each in runs.items():
+    in_order = _grouped_by_program(runs)
+    for name, each in in_order:
         try:
             _check_run(builder, each, root / name)
         except InputError as error:
             raise InputError(f"In the run {name}: {error}") from error
 
-    for number, (name, each) in enumerate(runs.items(), 1):
+    for number, (name, each) in enumerate(in_order, 1):
         logging.info("Run %d of %d: %s", number, len(runs), name)
         try:
             runner.execute(builder, builder.setup(each), root / name)
@@ -77,6 +79,14 @@ def sweep(
     if report and index is None:
         runner.update_report(root)
     return [root / name for name in runs]
+
+
+def _grouped_by_program(runs: Mapping[str, ConfigDict]) -> list[tuple[str, ConfigDict]]:
+    """Only the latest programs are kept, so the runs that share them must follow each other."""
+    groups = collections.defaultdict(list)
+    for name, config in runs.items():
+        groups[repr(compiled_values(config))].append((name, config))
+    return [run for group in groups.values() for run in group]
 
 
 def _check_run(builder: Builder, config: ConfigDict, folder: epath.Path) -> None:

@@ -1,7 +1,7 @@
 """The choices that define federated training."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -60,3 +60,15 @@ class Algorithm:
     transform: Callable[[jax.Array, Context], jax.Array] = lambda x, context: x
     upload_transform: Transform = identity()  # noqa: RUF009
     aggregator: Aggregator = mean()  # noqa: RUF009
+
+
+class Tunable(NamedTuple):
+    """An algorithm whose numbers are arguments of the compiled round, and not constants in it.
+
+    Attributes:
+      make: gives the algorithm for some numbers, which may be traced. They must not decide a shape.
+      numbers: their present values, by name.
+    """
+
+    make: Callable[[Mapping[str, Any]], Algorithm]
+    numbers: Mapping[str, float]

@@ -1,5 +1,6 @@
 """The host's side of federated training: it holds the state, and calls the compiled round."""
 
+import copy
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from normfed.errors import InputError
 from normfed.federated import population as checks
 from normfed.federated import server as server_side
 from normfed.federated.adapters.linen import Model
-from normfed.federated.algorithm import Algorithm
+from normfed.federated.algorithm import Algorithm, Tunable
 from normfed.federated.monitor import Measurements
 from normfed.federated.parallel import schedule
 from normfed.federated.parallel.devices import Devices, one_copy
@@ -79,11 +80,13 @@ class Federation:
     def __init__(
         self,
         model: Model,
-        algorithm: Algorithm,
+        algorithm: Algorithm | Tunable,
         *,
         devices: Sequence[Any] | None = None,
         clients_in_flight: int | None = None,
     ) -> None:
+        tunable = algorithm if isinstance(algorithm, Tunable) else _without_numbers(algorithm)
+        self.tunable, algorithm = tunable, tunable.make(tunable.numbers)
         _check_policy(model, algorithm)
         checks.check_whole_number("clients_in_flight", clients_in_flight or 0, 0)
         self.model, self.algorithm, self.devices = model, algorithm, Devices(devices)
@@ -92,8 +95,19 @@ class Federation:
         # One compilation, where running it eagerly would take one for each shape of zeros.
         self._initial_states = jax.jit(self._make_initial_states)
         self._run_round = self.devices.pmap(
-            functools.partial(run_round, model, algorithm, self.roles), static_broadcasted_argnums=0
+            functools.partial(run_round, model, tunable.make, self.roles),
+            static_broadcasted_argnums=0,
         )
+
+    def with_numbers(self, numbers: Mapping[str, float]) -> "Federation":
+        """A federation with other values for a `Tunable`'s numbers, and the same compiled round."""
+        if numbers == self.tunable.numbers:
+            return self
+        other = copy.copy(self)
+        other._initial_states = jax.jit(other._make_initial_states)
+        other.tunable = self.tunable._replace(numbers=numbers)
+        other.algorithm = self.tunable.make(numbers)
+        return other
 
     def init(self, variables: Mapping[str, Any]) -> State:
         """The state before the first round, from what the module's `init` gives."""
@@ -236,8 +250,11 @@ class Federation:
         stacked = jax.tree.map(
             lambda *x: np.reshape(x, (layout.devices, layout.slots, *x[0].shape)), *states
         )
-        stacked, plan = self.devices.scatter((stacked, plan))
-        return assignment, (layout, state.server, stacked, population.examples, plan)
+        numbers = {
+            k: np.full(layout.devices, v, np.float32) for k, v in self.tunable.numbers.items()
+        }
+        stacked, plan, numbers = self.devices.scatter((stacked, plan, numbers))
+        return assignment, (layout, state.server, stacked, population.examples, plan, numbers)
 
     def _warn_of_single_examples(self) -> None:
         layers = self.model.layers
@@ -250,6 +267,10 @@ class Federation:
                 "client.batch_size, or use a norm such as layer.",
                 layer_name(erased[0]),
             )
+
+
+def _without_numbers(algorithm: Algorithm) -> Tunable:
+    return Tunable(lambda numbers: algorithm, {})
 
 
 def _check_policy(model: Model, algorithm: Algorithm) -> None:

@@ -181,7 +181,8 @@ def _statistics_gaps(inputs: RoundInputs, cohort: CohortOutput, server: ServerSt
         return {}
     keys = [key for key in roles.private if key in server.variables and key not in roles.revealed]
     sums = jax.tree.map(
-        lambda x: jnp.tensordot(inputs.plan.slots.weight, x, 1), pick(cohort.states.variables, keys)
+        lambda x: jnp.tensordot(inputs.plan.slots.weight, x, 1, precision="highest"),
+        pick(cohort.states.variables, keys),
     )
     variables = server.variables | cast_like(lax.psum(sums, DEVICE_AXIS), server.variables)
 

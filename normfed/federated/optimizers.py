@@ -19,9 +19,9 @@ def client_sgd(
 ) -> optax.GradientTransformation:
     """SGD in PyTorch's order: clip the gradient's global norm, add decay, then momentum."""
     return optax.chain(
-        optax.clip_by_global_norm(clip_norm) if clip_norm else optax.identity(),
-        optax.add_decayed_weights(weight_decay) if weight_decay else optax.identity(),
-        optax.sgd(learning_rate, momentum or None),
+        optax.clip_by_global_norm(clip_norm) if _is_on(clip_norm) else optax.identity(),
+        optax.add_decayed_weights(weight_decay) if _is_on(weight_decay) else optax.identity(),
+        optax.sgd(learning_rate, momentum if _is_on(momentum) else None),
     )
 
 
@@ -46,6 +46,11 @@ def server_optimizer(
     )
     scale = look_up("server.optimizer", name, dict(zip(SERVER_OPTIMIZERS, transforms, strict=True)))
     return optax.chain(scale, optax.scale_by_learning_rate(learning_rate))
+
+
+def _is_on(setting: Any) -> bool:
+    """A traced setting cannot be compared with zero, and is taken to be on."""
+    return isinstance(setting, jax.core.Tracer) or bool(setting)
 
 
 def _as_published(adam_like: optax.GradientTransformation) -> optax.GradientTransformation:

@@ -1,5 +1,7 @@
 """One round of federated training, as the program that pmap runs on each device."""
 
+from collections.abc import Callable, Mapping
+
 import jax
 import jax.numpy as jnp
 
@@ -18,15 +20,17 @@ from normfed.federated.state import ClientState, ServerState
 
 def run_round(
     model: Model,
-    algorithm: Algorithm,
+    make_algorithm: Callable[[Mapping[str, jax.Array]], Algorithm],
     roles: Roles,
     layout: Layout,
     server: ServerState,
     states: ClientState,
     examples: Examples,
     plan: Plan,
+    numbers: Mapping[str, jax.Array],
 ) -> tuple[ServerState, ClientState, monitor.Measurements]:
     """Returns the server's new state, the new states of this device's clients, and measurements."""
+    algorithm = make_algorithm(numbers)
     batches = Batches(examples, plan, algorithm.transform)
     learning_rate = _learning_rate(algorithm, plan.round)
     inputs = RoundInputs(model, algorithm, roles, layout, plan, batches, server, learning_rate)

@@ -1,6 +1,7 @@
 import json
 
 import jax
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -64,3 +65,17 @@ def test_the_report_follows_a_seed_that_was_added_by_its_index(tmp_path):
     experiment.sweep(config, tmp_path, {"seed": [0, 1]})
     assert pd.read_csv(tmp_path / "table.csv").finished.tolist() == [2]
     assert "seed=1" in (tmp_path / "report.html").read_text()
+
+
+def test_runs_that_differ_in_plain_numbers_compile_once_and_train_with_their_own(tmp_path, caplog):
+    fixed = {"rounds": 1, "client.momentum": 0.5, "client.correction": "fedprox"}
+    values = {"client.proximal_mu": [0.1, 5.0], "server.learning_rate": [1.0, 0.25, 0.5]}
+    with jax.log_compiles():
+        folders = experiment.sweep(tiny.config(fixed), tmp_path, values, report=False)
+    compiled = [line for line in caplog.messages if line.startswith("Compiling")]
+    assert sum(",8,8,1]" in line and "uint8" in line for line in compiled) == 2  # round, evaluation
+
+    # The last layer's bias starts at zero, so it is the server's rate times the mean update.
+    biases = [experiment.load(folder).variables["params"]["Dense_1"]["bias"] for folder in folders]
+    np.testing.assert_allclose(biases[1:3], [0.25 * biases[0], 0.5 * biases[0]], rtol=1e-5)
+    assert np.linalg.norm(biases[3]) < 0.8 * np.linalg.norm(biases[0])  # FedProx holds it back.

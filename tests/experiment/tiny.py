@@ -8,7 +8,7 @@ import jax
 
 from normfed import experiment
 from normfed.experiment import build
-from normfed.experiment.config import all_fields, resolve, values_of
+from normfed.experiment.config import all_fields, resolve
 
 FIELDS = {
     "rounds": 4,
@@ -50,15 +50,16 @@ _PROGRAMS, _MODELS = {}, {}
 
 
 def _adapt_once(config, *arguments, adapt=build._adapt, **options):
-    if config.compute.dtype not in _MODELS:
-        _MODELS[config.compute.dtype] = adapt(config, *arguments, **options)
-    return _MODELS[config.compute.dtype]
+    key = config.compute.dtype, config.compute.precision
+    if key not in _MODELS:
+        _MODELS[key] = adapt(config, *arguments, **options)
+    return _MODELS[key]
 
 
 def _build_once(config, data, planned_rounds, module, build_programs=build.build_programs):
-    fields, values = all_fields(), values_of(config)
+    fields, values = all_fields(), build.compiled_values(config)
     fixed = [value for name, value in values.items() if not fields[name].may_change]
-    key = (*fixed[1:], len(jax.devices()))  # The first is the seed.
+    key = (*fixed, len(jax.devices()))
     programs = _PROGRAMS.get(key) or _PROGRAMS.get((key, planned_rounds))
     if not programs:
         programs = build_programs(config, data, planned_rounds, module)

@@ -318,3 +318,18 @@ def test_the_whole_round_lowers_for_accelerators(platform, monkeypatch):
     assert exported.platforms == (platform,)
     assert "stablehlo.convolution" in exported.mlir_module()
     assert "stablehlo.all_reduce" in exported.mlir_module()
+
+
+@pytest.mark.parametrize("precision", [None, "highest"])
+def test_precision_applies_to_the_model_and_statistics_are_always_averaged_in_full(precision):
+    model = federated.adapt(
+        toy.Net(), toy.initial(), (5,), check_padding=False, precision=precision
+    )
+    federation = federated.Federation(model, federated.Algorithm(0.1))
+    population = federation.populate(toy.X, toy.Y, toy.CLIENTS, probe_size=0)
+    with jax.default_matmul_precision(None):
+        text = federation.lower(federation.init(toy.initial()), population).as_text()
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    averages = [line for line in products if line.endswith("-> tensor<4xf32>")]
+    assert averages and all("HIGHEST" in line for line in averages)
+    assert {"HIGHEST" in line for line in set(products) - set(averages)} == {bool(precision)}

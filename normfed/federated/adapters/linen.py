@@ -66,6 +66,7 @@ class Model:
       dtype: the type that layers without one of their own compute in.
       fast_convolutions: whether `nn.Conv` runs as `normfed.convolution`.
       output_shape: the shape of one example's output.
+      precision: the precision of its products, or None for JAX's setting.
     """
 
     module: nn.Module
@@ -75,6 +76,7 @@ class Model:
     dtype: DTypeLike | None
     fast_convolutions: bool
     output_shape: tuple[int, ...] = ()
+    precision: str | None = None
 
     def apply(
         self,
@@ -95,7 +97,8 @@ class Model:
         span the mapped axes in `axis_name`. With `record`, the output holds the layers' moments.
         """
         interceptor = _Interceptor(self, mask, train, choose, axis_name)
-        with nn.intercept_methods(interceptor):
+        precision = self.precision or jax.config.values["jax_default_matmul_precision"]
+        with nn.intercept_methods(interceptor), jax.default_matmul_precision(precision):
             logits, changed = self.module.apply(
                 unflatten(variables),
                 x,
@@ -126,6 +129,7 @@ def adapt(
     dtype: DTypeLike | None = None,
     fast_convolutions: bool | None = None,
     check_padding: bool = True,
+    precision: str | None = None,
 ) -> Model:
     """Prepares a module that is called as `module(x, train=...)` for federated training.
 
@@ -139,6 +143,8 @@ def adapt(
       fast_convolutions: whether `nn.Conv` runs as `normfed.convolution`; by default on CPU.
       check_padding: whether to test that no layer mixes the examples of a batch unnoticed, which
         takes one small compilation.
+      precision: a value of `jax.default_matmul_precision`, such as "highest", for the products of
+        layers that have no precision of their own. By default JAX's setting applies.
 
     Raises:
       InputError: naming a layer that cannot be masked or aggregated exactly.
@@ -148,7 +154,9 @@ def adapt(
         fast_convolutions = jax.default_backend() == "cpu"
     shapes = jax.eval_shape(lambda variables: variables, flatten(variables))
     layers, output_shape = survey(module, shapes, example)
-    model = Model(module, layers, example, shapes, dtype, fast_convolutions, output_shape)
+    model = Model(
+        module, layers, example, shapes, dtype, fast_convolutions, output_shape, precision
+    )
     if check_padding:
         refuse_mixing(model.apply, flatten(variables), example)
     return model

@@ -18,7 +18,7 @@ def fedprox(mu: float) -> Correction:
     return Correction(correct)
 
 
-def _from_config(proximal_mu: Annotated[float, methods.Range(0)] = 0.01) -> Correction:
+def _from_config(proximal_mu: Annotated[float, methods.Range(0, traced=True)] = 0.01) -> Correction:
     """FedProx (Li et al. 2020).
 
     Args:

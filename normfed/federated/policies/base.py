@@ -4,6 +4,7 @@ The `count` of any `Moments` is the weight that they have when `ops.pool_moments
 others. Each attribute below says what that weight is measured in.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -81,8 +82,10 @@ def use_batch(step: Step, state: Any) -> tuple[Moments, Moments]:
 
 def weighted_means(cohort: Cohort, state: Any) -> tuple[Statistics, Any]:
     """FedAvg's `aggregate`: the weighted means of the clients' running means and variances."""
+    # By default an accelerator would round the factors to as few as eight bits.
+    weigh = functools.partial(jnp.tensordot, axes=1, precision="highest")
     return {
-        path: Moments(count.sum(), jnp.tensordot(count, mean, 1), jnp.tensordot(count, var, 1))
+        path: Moments(count.sum(), weigh(count, mean), weigh(count, var))
         for path, (count, mean, var) in cohort.clients.items()
     }, state
 
