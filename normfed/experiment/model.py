@@ -9,13 +9,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from etils import epath
 
 from normfed import federated, methods, models
 from normfed.errors import InputError
 from normfed.experiment import user_code
 from normfed.federated.variables import flatten, unflatten
 from normfed.models.catalogue import takes_norm
+from normfed.workdir import files
 from normfed.workdir import models as model_files
 
 
@@ -59,7 +59,7 @@ def initialize(module: nn.Module, shape: tuple[int, ...], seed: Any) -> dict[str
 
 def read_variables(path: str) -> dict[str, Any]:
     try:
-        return model_files.from_bytes(epath.Path(path).expanduser().read_bytes())
+        return model_files.from_bytes(files.as_path(path).read_bytes())
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"initial_variables={path!r} is no readable msgpack: {error}") from error
 

@@ -13,7 +13,7 @@ from absl import logging
 from etils import epath
 
 from normfed.errors import InputError
-from normfed.workdir import checkpoints_format_1, files
+from normfed.workdir import buckets, checkpoints_format_1, files
 
 _KEPT = 2
 _METRICS = "metrics"
@@ -55,13 +55,20 @@ def save(folder: epath.Path, checkpoint: Checkpoint) -> None:
 
 def restore(folder: epath.Path) -> Checkpoint | None:
     """A run's newest checkpoint that is whole, or None if it has no checkpoint."""
-    found = _list(folder)
-    for round, path in found:
+    damaged = False
+    for round, path in _list(folder):
         try:
             return _read(round, path)
+        except buckets.BucketError:
+            raise  # An outage says nothing about the file.
         except Exception as error:  # Damage can surface as any kind of error, in any library.
+            # In a bucket, Orbax wrote format 1 under its final name and added this file last.
+            if path.is_dir() and not (path / "commit_success.txt").exists():
+                logging.warning("%s is left from an interrupted save, and is ignored.", path)
+                continue
+            damaged = True
             logging.warning("%s Trying the checkpoint before it.", files.DamagedError(path, error))
-    if found:
+    if damaged:
         raise InputError(
             f"Every checkpoint in {folder / 'checkpoints'} is damaged. Remove that folder to train "
             "from the start."

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 
 from etils import epath
 
+from normfed.workdir import buckets
+
 
 class EventsLog:
     """Continues the events after `round`.
@@ -18,7 +20,9 @@ class EventsLog:
 
         (folder / "tensorboard").mkdir(exist_ok=True)
         prefix = str(folder / "tensorboard" / "events")
-        self._writer = event_file_writer.EventsWriter(prefix, f".{round:08d}")
+        self._folder = folder
+        with buckets.os_errors(folder):  # tensorboardX has its own client for a bucket.
+            self._writer = event_file_writer.EventsWriter(prefix, f".{round:08d}")
         self._event = event_pb2.Event
         # This event tells TensorBoard to forget the later steps of earlier files.
         start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
@@ -32,7 +36,9 @@ class EventsLog:
         self._writer.write_event(event)
 
     def flush(self) -> None:
-        self._writer.flush()
+        with buckets.os_errors(self._folder):
+            self._writer.flush()
 
     def close(self) -> None:
-        self._writer.close()
+        with buckets.os_errors(self._folder):
+            self._writer.close()

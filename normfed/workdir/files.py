@@ -5,12 +5,13 @@ import json
 import os
 import uuid
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-import filelock
 from etils import epath
 
 from normfed.errors import InputError
+from normfed.workdir import buckets, locks
 
 PathLike = str | os.PathLike
 
@@ -20,8 +21,10 @@ RELAUNCH = "Launch the run again to rebuild it from the checkpoint."
 def as_path(path: PathLike) -> epath.Path:
     """The one absolute name of a local path, or a remote path as it is."""
     name = os.fspath(path)
+    if _is_remote(name):
+        return buckets.as_path(name)
     # epath's own `resolve` does not follow links, so one folder could have many names.
-    return epath.Path(name if _is_remote(name) else os.path.realpath(os.path.expanduser(name)))
+    return epath.Path(os.path.realpath(os.path.expanduser(name)))
 
 
 @contextlib.contextmanager
@@ -72,20 +75,11 @@ class DamagedError(InputError):
 
 @contextlib.contextmanager
 def locked(folder: epath.Path) -> Iterator[None]:
-    """Creates the folder and holds its lock, which the system frees however the process ends."""
+    """Creates the folder and holds its lock, which does not outlast the process however it ends."""
     folder.mkdir(parents=True, exist_ok=True)
-    if _is_remote(folder):  # Object stores have no such lock.
+    # Object stores have no such lock.
+    with contextlib.nullcontext() if _is_remote(folder) else locks.held(Path(folder)):
         yield
-        return
-    lock = filelock.FileLock(folder / ".lock")
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"{folder} is in use by another run. Wait, or use another one.") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _is_remote(path: PathLike) -> bool:
