@@ -24,6 +24,8 @@ from normfed.data.sources import cache, files
 from normfed.errors import InputError
 
 _IF_DAMAGED = "If its files are truncated or damaged, delete them and TFDS will prepare it again."
+# TFDS prepares version 1.0.0 in `incomplete.AB12CD_1.0.0`, or formerly `1.0.0.incompleteAB12CD`.
+_TEMPORARY = re.compile(r"^incomplete\.|\.incomplete\w+$")
 
 
 def load(
@@ -64,7 +66,14 @@ def _look_up(values: tuple[str, ...], names: list[str]) -> tuple[str, ...]:
 
 def _prepared_files(name: str, directory: str) -> list[str]:
     folder = Path(directory, name.partition(":")[0])  # name/config:version
-    return list(files.walk(folder)) if os.path.isdir(folder) else []
+    return list(_finished_files(folder)) if os.path.isdir(folder) else []
+
+
+def _finished_files(folder: str | Path) -> Iterator[str]:
+    """Leaves out what another job is still preparing, since that can vanish at any moment."""
+    for entry in files.entries(folder):
+        if not _TEMPORARY.search(entry.name):
+            yield from _finished_files(entry.path) if entry.is_dir() else [entry.path]
 
 
 def _builder(name: str, directory: str) -> Any:
@@ -79,6 +88,8 @@ def _builder(name: str, directory: str) -> Any:
             raise InputError(
                 f"TFDS cannot open {name} in {directory}: {_one_line(error)}\n{_IF_DAMAGED}"
             ) from error
+        if base in known and "://" in directory:
+            raise _unreachable(name, directory, error) from error
         if base in known:
             configs = list(tfds.builder_cls(base).builder_configs)
             detail = f"Its configs are: {abridge(configs, 20)}." if configs else _one_line(error)
@@ -93,13 +104,14 @@ def _builder(name: str, directory: str) -> Any:
 
 
 def _prepared_builder(name: str, directory: str, client_feature: str) -> Any:
-    import filelock
-
     builder = _builder(name, directory)
     # Unusable features are refused here, before a download that would be wasted.
     keys = _feature_keys(builder, client_feature)
-    if builder.is_prepared():
-        return builder
+    try:
+        if builder.is_prepared():
+            return builder
+    except Exception as error:  # A bucket's client has error types of its own.
+        raise _unreachable(name, directory, error) from error
     try:
         import tensorflow as tf
     except ImportError:
@@ -113,11 +125,13 @@ def _prepared_builder(name: str, directory: str, client_feature: str) -> Any:
     if None in builder.info.features[keys["x"]].shape:
         logging.warning("%s can be used only if all its images turn out to be of one size.", name)
     try:
-        # The jobs of a sweep or of several hosts start together; one prepares and the rest wait.
-        lock = os.path.join(directory, f".{builder.name}.lock")
-        with contextlib.nullcontext() if "://" in directory else filelock.FileLock(lock):
+        with _in_turn(directory, builder.name):
             builder.download_and_prepare()
     except Exception as error:  # each data set runs its own code here, and may raise anything
+        # Without a lock several jobs prepare at once, and all but the first fail to rename.
+        with contextlib.suppress(Exception):
+            if (other := _builder(name, directory)).is_prepared():
+                return other
         raise InputError(
             f"TFDS could not download and prepare {name}: {_one_line(error)}\n"
             f"Check the network and {directory}, or prepare it on another machine and set "
@@ -125,6 +139,28 @@ def _prepared_builder(name: str, directory: str, client_feature: str) -> Any:
         ) from error
     # A new builder sees the files even if another job has prepared them.
     return _builder(name, directory)
+
+
+@contextlib.contextmanager
+def _in_turn(directory: str, name: str) -> Iterator[None]:
+    """Lets one of the jobs that start together prepare, while the others wait.
+
+    Where there is no `flock` nobody waits. A marker file in its place would outlive a killed job,
+    and block all later ones.
+    """
+    with contextlib.ExitStack() as stack:
+        if "://" not in directory:
+            os.makedirs(directory, exist_ok=True)
+            with contextlib.suppress(ImportError, OSError):
+                import fcntl
+
+                file = stack.enter_context(Path(directory, f".{name}.lock").open("a"))
+                fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def _unreachable(name: str, directory: str, error: Exception) -> InputError:
+    return InputError(f"TFDS cannot open {name} in {directory}: {_one_line(error)}")
 
 
 def _feature_keys(builder: Any, client_feature: str) -> dict[str, str]:
