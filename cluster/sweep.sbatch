@@ -9,7 +9,10 @@
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@120
 
-trap 'scontrol requeue "$SLURM_JOB_ID"; wait' USR1
+: "${SLURM_ARRAY_TASK_ID:?submit this script with --array=0-N, for a sweep of N + 1 runs}"
+
+# In one task SLURM_JOB_ID is the id of the whole array, so it would requeue every task.
+trap 'scontrol requeue "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"; wait' USR1
 
 srun .venv/bin/python launch.py --require_accelerator --sweep_index="$SLURM_ARRAY_TASK_ID" "$@" &
 wait $!

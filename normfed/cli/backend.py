@@ -1,15 +1,14 @@
 """Sets up devices and processes. Only the launcher does this, and before any array exists."""
 
-import importlib.util
+import collections
 import os
 import re
-import warnings
-from pathlib import Path
 from typing import Any
 
 import jax
 from absl import flags, logging
 
+from normfed.cli import clusters, compilation_cache
 from normfed.errors import InputError
 
 _CPU_DEVICES = flags.DEFINE_integer(
@@ -24,7 +23,9 @@ _COMPILATION_CACHE = flags.DEFINE_bool(
 _COORDINATOR = flags.DEFINE_string(
     "coordinator_address", None, "HOST:PORT of process 0. Not needed under Slurm or on Cloud TPU."
 )
-_NUM_PROCESSES = flags.DEFINE_integer("num_processes", None, "Processes in the job.", 1)
+_NUM_PROCESSES = flags.DEFINE_integer(
+    "num_processes", None, "Processes in the job. 1 runs alone, even under Slurm or on a TPU.", 1
+)
 _PROCESS_ID = flags.DEFINE_integer("process_id", None, "This process's number, from 0.", 0)
 _HEARTBEAT = flags.DEFINE_integer(
     "heartbeat_timeout", 100, "Seconds of silence after which a process counts as dead.", 1
@@ -38,74 +39,76 @@ _LONG_TIMEOUTS = " ".join(
 
 
 def start() -> None:
-    os.environ["XLA_FLAGS"] = f"{_LONG_TIMEOUTS} {os.environ.get('XLA_FLAGS', '')}"
+    # An unknown flag is fatal to XLA, and the TPU's runtime is built from another version of it.
+    if _may_train_on_cpu():
+        os.environ["XLA_FLAGS"] = f"{_LONG_TIMEOUTS} {os.environ.get('XLA_FLAGS', '')}"
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     jax.config.update("jax_num_cpu_devices", _CPU_DEVICES.value or min(cores or 1, 16))
-    if _COMPILATION_CACHE.value and not jax.config.values["jax_compilation_cache_dir"]:
-        cache = Path(os.environ.get("NORMFED_CACHE", "~/.cache/normfed")).expanduser()
-        jax.config.update("jax_compilation_cache_dir", str(cache / "xla"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-        _delete_damaged_entries(cache / "xla")
-    _join_processes()
+    several = _join_processes() and jax.process_count() > 1
+    compilation_cache.set_up(_COMPILATION_CACHE.value, several and jax.default_backend() == "gpu")
     if _REQUIRE_ACCELERATOR.value and jax.default_backend() == "cpu":
         raise InputError(
             "--require_accelerator is set, but JAX found only the CPU. In a clone, install "
             'the matching extra: pip install ".[cuda]" or ".[tpu]".'
         )
+    if several:
+        _check_equal_devices()
 
 
-def _delete_damaged_entries(cache: Path) -> None:
-    """JAX warns of an entry that it cannot read, but never replaces it. Once it is gone, JAX does.
+def _may_train_on_cpu() -> bool:
+    """XLA reads its flags before JAX can say which backend it has found."""
+    first_choice = (jax.config.values["jax_platforms"] or "cpu").split(",")[0]
+    return first_choice == "cpu" and not _REQUIRE_ACCELERATOR.value
 
-    The warning names the program and not its file, so all entries of that name are deleted.
-    """
-    show = warnings.showwarning
 
-    def delete_or_show(message: Warning | str, *args: Any, **kwargs: Any) -> None:
-        found = re.match(
-            r"Error reading persistent compilation cache entry for '(\w+)'", str(message)
+def _check_equal_devices() -> None:
+    counts = collections.Counter(device.process_index for device in jax.devices())
+    if len(set(counts.values())) > 1:
+        raise InputError(
+            f"The processes have from {min(counts.values())} to {max(counts.values())} devices. "
+            "Give each the same number of GPUs, or the same --cpu_devices."
         )
-        if not found:
-            return show(message, *args, **kwargs)
-        try:
-            for path in cache.glob(f"{found[1]}-*"):
-                path.unlink(missing_ok=True)
-            logging.warning("An entry in %s was damaged. It is compiled and stored again.", cache)
-        except OSError:
-            logging.warning("An entry in %s is damaged. Delete that folder to mend it.", cache)
-
-    warnings.showwarning = delete_or_show
 
 
-def _join_processes() -> None:
+def _join_processes() -> bool:
+    """Connects to the job's other processes. Returns False if there can be none."""
     # JAX would catch SIGTERM for its own preemption protocol. Here process 0 saves by itself.
     jax.config.update("jax_enable_preemption_service", False)
     address, count, index = given = _COORDINATOR.value, _NUM_PROCESSES.value, _PROCESS_ID.value
+    if count == 1 and not index:
+        return False
     if given != (None, None, None):
         if address is None or count is None or index is None or index >= count:
             raise InputError(
                 "Give --coordinator_address, --num_processes and --process_id together, with the "
                 "id below the number of processes."
             )
+        if not re.fullmatch(r".+:\d+", address):
+            raise InputError(f"--coordinator_address={address} is not of the form HOST:PORT.")
         loopback = address.startswith(("localhost:", "127.", "[::1]"))
-        jax.distributed.initialize(
-            address,
-            count,
-            index,
+        _connect(
+            coordinator_address=address,
+            num_processes=count,
+            process_id=index,
             cluster_detection_method="deactivate",
             coordinator_bind_address=address if loopback else None,  # None binds every interface.
-            heartbeat_timeout_seconds=_HEARTBEAT.value,
         )
-    elif _in_slurm_job_step() or _on_tpu_host():
-        jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT.value)
-
-
-def _in_slurm_job_step() -> bool:
-    """Whether `srun` started this as one of several tasks. A lone task keeps its node's GPUs."""
-    return int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1
-
-
-def _on_tpu_host() -> bool:
-    if os.environ.get("JAX_PLATFORMS") == "cpu" or importlib.util.find_spec("libtpu") is None:
+    elif clusters.in_slurm_job_step():
+        _connect(local_device_ids=clusters.gpus_of_slurm_task())
+    elif clusters.on_tpu_host() and not clusters.tpu_host_is_alone():
+        _connect()
+    else:
         return False
-    return any(Path("/dev").glob("accel[0-9]*")) or any(Path("/dev/vfio").glob("[0-9]*"))
+    return True
+
+
+def _connect(**options: Any) -> None:
+    # The advice comes first, because XLA may end the process itself when the wait runs out.
+    logging.info("Waiting for the job's other processes. --num_processes=1 runs this one alone.")
+    try:
+        jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT.value, **options)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise InputError(
+            f"Could not join the job's other processes: {' '.join(str(error).split())[:200]}\n"
+            "Check --coordinator_address, or pass --num_processes=1 to run alone."
+        ) from error
