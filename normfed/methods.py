@@ -68,7 +68,9 @@ def register(field: str, name: str, factory: Factory) -> Factory:
     Returns:
       The factory.
     """
-    factories = look_up("The field to register in", field, REGISTRY)
+    if field not in REGISTRY:
+        raise InputError(f"{field!r} takes no methods. It is not one of: {', '.join(REGISTRY)}.")
+    factories = REGISTRY[field]
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+-]*", name):
         raise InputError(f"{name!r} cannot name a method. Use letters, digits and underscores.")
     if not callable(factory) or not hasattr(getattr(factory, "func", factory), "__name__"):
@@ -120,6 +122,21 @@ def constant_fields(field: str, name: str) -> set[str]:
     return {key for key in arguments(field, name) if key not in own or not own[key].traced}
 
 
+def inherited_attributes(factory: Callable[..., Any]) -> set[str]:
+    """The attributes that a layer's class has from a Flax layer, and leaves as they are there.
+
+    They do not become config fields, as a subclass of `nn.BatchNorm` would bring ten.
+    """
+    cls, inherited = getattr(factory, "func", factory), set()
+    for base in reversed(getattr(cls, "__mro__", ())):
+        declared = vars(base).get("__annotations__", {}).keys() | vars(base).keys()
+        if base.__module__.startswith(("flax.", "normfed.linen")):
+            inherited |= declared
+        else:
+            inherited -= declared
+    return inherited - getattr(factory, "keywords", {}).keys()
+
+
 def is_built_in(field: str, name: str) -> bool:
     """Whether the method is one of normfed's own, and not from a plug-in."""
     return getattr(REGISTRY[field].get(name), "__module__", "").startswith("normfed.")
@@ -139,7 +156,7 @@ def _parameters(factory: Callable[..., Any]) -> list[inspect.Parameter]:
     return [
         parameter
         for parameter in inspect.signature(factory).parameters.values()
-        if parameter.name not in _SUPPLIED | _SET_BY_FLAX
+        if parameter.name not in _SUPPLIED | _SET_BY_FLAX | inherited_attributes(factory)
         and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     ]
 

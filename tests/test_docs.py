@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 
-from normfed import experiment, federated, models
+from normfed import experiment, federated, models, ops
 from tests.experiment import tiny
 
 ROOT = Path(__file__).parents[1]
@@ -31,14 +31,14 @@ def test_links(page):
 
 def test_the_methods_of_the_page_train_together(registry, tmp_path):
     names = {"nn": nn, "jax": jax, "jnp": jnp, "optax": optax, "__name__": __name__}
-    names |= {"federated": federated, "models": models}
+    names |= {"federated": federated, "models": models, "ops": ops, "policies": federated.policies}
     for code in re.findall(
         r"(?s)```python\n(.*?)```", (ROOT / "docs/methods.md").read_text("utf-8")
     ):
         exec(code, names)
     changes = {
         "model.name": "net",
-        "statistics.policy": "slow",
+        "statistics.policy": "lagged",
         "client.correction": "pull",
         "compression.kind": "signs",
         "compression.sign_step": 0.02,
@@ -48,3 +48,7 @@ def test_the_methods_of_the_page_train_together(registry, tmp_path):
     assert result.metrics[-1]["test/accuracy"] > 0.4  # Chance is 0.1.
     # After four rounds of steps of at most 0.02, no bias can be further from zero than 0.08.
     assert 0.02 < abs(result.variables["params"]["classifier"]["bias"]).max() <= 0.0801
+
+    module = models.MLP(3, models.Norm("mean_only"))
+    shapes = jax.eval_shape(lambda: module.init(jax.random.key(0), jnp.ones((2, 5)), True))
+    assert federated.adapt(module, shapes, (5,)).layers.batch_only == (("norm1",), ("norm2",))

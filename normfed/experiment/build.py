@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 from normfed import data, federated, methods
 from normfed.errors import InputError
-from normfed.experiment import fingerprints
+from normfed.experiment import fingerprints, user_code
 from normfed.experiment import model as model_building
 from normfed.experiment.algorithm import make_algorithm, traced_numbers
 from normfed.experiment.config import values_of
@@ -195,14 +195,8 @@ def _adapt(
     shape: tuple[int, ...],
     check_padding: bool,
 ) -> federated.Model:
-    try:
+    with user_code.explaining_errors(f"model(x, train=True) fails on examples of shape {shape}"):
         variables = jax.eval_shape(initialize, 0)
-    except InputError:
-        raise
-    except (ValueError, TypeError) as error:
-        raise InputError(
-            f"model(x, train=True) fails on examples of shape {shape}: {error}"
-        ) from error
     dtype = None if config.compute.dtype == "float32" else jnp.dtype(config.compute.dtype)
     precision = None if config.compute.precision == "default" else config.compute.precision
     return federated.adapt(

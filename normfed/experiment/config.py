@@ -98,10 +98,15 @@ def _field(fields: Mapping[str, Field], name: str) -> Field:
     section = name.partition(".")[0] + "."
     valid = [known for known in fields if known.startswith(section)]
     valid = valid or list(dict.fromkeys(known.partition(".")[0] for known in fields))
-    close = difflib.get_close_matches(name, fields, 1)
+    close = [c for c in difflib.get_close_matches(name, fields, 1) if _is_similar(name, c)]
     guess = f" Did you mean {close[0]}?" if close else ""
     hint = _PLUGIN_HINT if any(field.startswith(section) for field in methods.REGISTRY) else ""
     raise InputError(f"There is no config field {name!r}.{guess} Valid: {', '.join(valid)}.{hint}")
+
+
+def _is_similar(name: str, other: str) -> bool:
+    """A long section in common does not make two fields' names alike."""
+    return difflib.SequenceMatcher(None, name.split(".")[-1], other.split(".")[-1]).ratio() >= 0.6
 
 
 def _checked(fields: Mapping[str, Field], name: str, value: Any) -> Any:

@@ -15,6 +15,7 @@ import optax
 
 import normfed
 from normfed import data, federated, models
+from normfed.experiment import user_code
 from normfed.federated.adapters.samples import sample_inputs, sample_variables
 from normfed.federated.variables import pick, unflatten
 from normfed.workdir import models as model_files
@@ -54,7 +55,7 @@ def of_code(
         return None
     model = federation.model
     # The default precision is part of a traced program, and differs between a user's programs.
-    with jax.default_matmul_precision("highest"):
+    with jax.default_matmul_precision("highest"), user_code.explaining_errors("Training fails"):
         return {
             "software": _software(),
             "model": _model_program(federation, initialize) if own_model else None,

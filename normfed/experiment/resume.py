@@ -50,6 +50,7 @@ def next_record(folder: epath.Path, setup: Setup) -> dict[str, Any]:
     if old := record.read_record(folder):
         _check_same_config(folder, old, setup)
         _check_same_content(folder, old, new["fingerprints"])
+        _check_same_code(folder, old["fingerprints"], new["fingerprints"], values)
     return new
 
 
@@ -94,9 +95,10 @@ def starting_point(folder: epath.Path, setup: Setup) -> dict[str, Any]:
 def _check_same_config(folder: epath.Path, old: Mapping[str, Any], setup: Setup) -> None:
     before, now = values_of(old["config"]), values_of(setup.config)
     own_model = setup.programs.own_model is not None
+    of_other_methods = unused_fields(now).keys() & methods.method_fields().keys()
     for name, field in all_fields().items():
         ignored = field.may_change or (own_model and name.startswith("model."))
-        if not ignored and before[name] != now[name]:
+        if not ignored and name not in of_other_methods and before[name] != now[name]:
             raise _refusal(folder, f"{name}={before[name]!r}, not {now[name]!r}")
 
 
@@ -108,8 +110,17 @@ def _check_same_content(folder: epath.Path, old: Mapping[str, Any], now: Mapping
     for part, name in _CONTENT.items():
         if before[part] != now[part]:
             raise _refusal(folder, f"different content in {name}")
+
+
+def _check_same_code(
+    folder: epath.Path, before: Mapping[str, Any], now: Mapping[str, Any], values: Mapping[str, Any]
+) -> None:
+    if checkpoints.newest_round(folder) is None and _is_unfinished(folder):
+        return  # Nothing that the old code trained is kept, so it may be mended in this workdir.
     if changed := changed_code(before, now):
-        what = "the model" if changed == "model" else "a plug-in's method"
+        fields = [f for f in methods.REGISTRY if f.startswith("model.") == (changed == "model")]
+        own = [f"{f}={values[f]}" for f in fields if not methods.is_built_in(f, values[f])]
+        what = " or ".join(own) or "your model"
         raise _refusal(folder, f"different content in {changed}: {what} has been edited")
     code = before.get("code")
     if code and code["methods"] and code["software"] != (now["code"] or code)["software"]:
@@ -118,6 +129,13 @@ def _check_same_content(folder: epath.Path, old: Mapping[str, Any], now: Mapping
             "method since then would go unnoticed.",
             folder,
         )
+
+
+def _is_unfinished(folder: epath.Path) -> bool:
+    try:
+        return record.read_status(folder)["state"] == "unfinished"
+    except files.DamagedError:
+        return True
 
 
 def _check_finished_files(folder: epath.Path, status: Mapping[str, Any], setup: Setup) -> None:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from normfed.federated import step_monitor
+from normfed.federated import contracts, step_monitor
 from normfed.federated.batches import derive_key
 from normfed.federated.corrections import Drift, controls
 from normfed.federated.inputs import Client, Gradient, RoundInputs, received_variables
@@ -82,8 +82,9 @@ def transform(inputs: RoundInputs, client: Client, trained: Progress) -> tuple[U
     upload = _with_weight(upload, slot.weight)
 
     key = derive_key(plan.seed, plan.round, slot.client, _AFTER_ALL_STEPS)
-    transformed, transform_state = inputs.algorithm.upload_transform.apply(
-        upload, client.state.transform, Sender(plan.round, slot.client, key)
+    sender = Sender(plan.round, slot.client, key)
+    transformed, transform_state = contracts.transform(
+        inputs.algorithm.upload_transform, upload, client.state.transform, sender
     )
     # A slot without a client has an update of zeros, which a transform might turn into NaN.
     upload = optax.tree.where(slot.weight > 0, _with_weight(transformed, slot.weight), upload)
@@ -133,7 +134,7 @@ def compute_gradient(
             moments = moments._replace(count=examples)
             running = running._replace(count=progress.examples)
             step = policy_step(inputs, client, variables, path, moments, running)
-            return algorithm.policy.normalize(step, inputs.server.policy)
+            return contracts.normalize(algorithm.policy, step, inputs.server.policy)
 
         output = model.apply(
             variables, batch.x, mask, train=True, key=key, choose=choose, axis_name=axis_name

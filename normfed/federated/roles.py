@@ -51,11 +51,11 @@ def assign_roles(shapes: Variables, layers: Layers, policy: Policy) -> Roles:
     """Works out the roles from the shapes of a model's variables."""
     private = tuple(jax.eval_shape(lambda variables: policy.private(variables, layers), shapes))
     for key in private:
-        is_new = isinstance(key, tuple) and key[0] == LEARNED and ("params", *key[1:]) not in shapes
-        if key not in shapes and not is_new:
+        if key not in shapes and not _is_learned(key, shapes, layers):
             raise InputError(
                 f"The policy keeps {key!r} private. That must be the key of one of the model's "
-                "variables, or (LEARNED, *path, name) with a name that the layer does not have."
+                "variables, or (LEARNED, *path, name) with the path of a batch norm and a name "
+                "that this layer does not have."
             )
     parameters = [key for key in shapes if key[0] == "params" and _is_floating(shapes[key])]
     running = [key for key in shapes if key[0] == "batch_stats" and key[1:-1] in layers.momentum]
@@ -68,6 +68,11 @@ def assign_roles(shapes: Variables, layers: Layers, policy: Policy) -> Roles:
         trainable=(*parameters, *(key for key in private if key[0] == LEARNED)),
         revealed=tuple(key for key in changing if key in private and policy.has_own_aggregate),
     )
+
+
+def _is_learned(key: Path, shapes: Variables, layers: Layers) -> bool:
+    is_free = isinstance(key, tuple) and ("params", *key[1:]) not in shapes
+    return is_free and key[0] == LEARNED and key[1:-1] in layers.momentum
 
 
 def _is_moment(key: Path) -> bool:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from normfed.errors import InputError
-from normfed.federated import moments
+from normfed.federated import contracts, moments
 from normfed.federated.adapters.linen import Model
 from normfed.federated.aggregators import Received
 from normfed.federated.algorithm import Algorithm
@@ -40,7 +40,9 @@ def aggregate(inputs: RoundInputs, cohort: CohortOutput) -> tuple[Upload, Any]:
     plan = inputs.plan
     key = derive_key(plan.seed, plan.round, _SERVER)
     received = Received(cohort.uploads, cohort.weights, plan.round, key)
-    return inputs.algorithm.aggregator.apply(received, inputs.server.aggregator)
+    return contracts.aggregate_uploads(
+        inputs.algorithm.aggregator, received, inputs.server.aggregator
+    )
 
 
 def update(inputs: RoundInputs, upload: Upload, aggregator_state: Any) -> ServerState:
@@ -131,5 +133,7 @@ def _set_statistics(
     # A layer for which the policy returns nothing gets the weighted means, as under FedAvg.
     variables = write_statistics(variables, weighted_means(cohort, ())[0])
     cohort = cohort._replace(new_variables=variables)
-    statistics, state = inputs.algorithm.policy.aggregate(cohort, server.policy)
+    statistics, state = contracts.aggregate_statistics(
+        inputs.algorithm.policy, cohort, server.policy
+    )
     return write_statistics(variables, statistics), state

@@ -82,3 +82,10 @@ def test_a_comment_and_other_code_in_the_file_change_nothing(folder):
 
 def test_the_same_model_goes_on_under_a_newer_jax(folder, newer_jax):
     assert len(launch(folder, SOURCE, rounds=1).metrics) == 1
+
+
+def test_a_model_may_be_mended_in_a_workdir_that_has_saved_nothing(folder):
+    (folder / "run/status.json").write_text('{"state": "unfinished"}')
+    assert (
+        "Dense_3" in launch(folder, SOURCE.replace('"depth": 1', '"depth": 3')).variables["params"]
+    )

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,6 +17,7 @@ from normfed.experiment import user_code
 from normfed.experiment.config import all_fields, resolve
 from normfed.federated import policies
 from tests.experiment import tiny
+from tests.federated import toy
 
 pytestmark = pytest.mark.usefixtures("registry")
 
@@ -45,11 +47,13 @@ def test_the_example_policy_in_a_sweep_a_checkpoint_and_a_report(tmp_path):
         run(folders[1], changes | {"statistics.slow_momentum": 0.5})
     (tmp_path / "mine.py").write_text(source.replace("], slow_momentum)", "], slow_momentum**2)"))
     user_code.namespace(f"{tmp_path}/mine.py")
-    with pytest.raises(InputError, match="a plug-in's method has been edited"):
+    with pytest.raises(InputError, match=r"statistics\.policy=slow has been edited"):
         run(folders[1], changes)
     (tmp_path / "mine.py").write_text(f"# A new comment.\n{source}")
     user_code.namespace(f"{tmp_path}/mine.py")
     assert len(run(folders[1], changes).metrics) == 2
+
+    assert len(run(folders[0], {"rounds": 1}).metrics) == 1  # It does not use the plug-in's field.
 
     del policies.POLICIES["slow"]  # Reading the runs does not need the plug-in.
     assert experiment.load(folders[1]).config.statistics.slow_momentum == 0.75
@@ -188,3 +192,91 @@ def test_the_released_way_of_adding_to_the_tables_still_works(tmp_path):
     models.MODELS["mine"] = lambda classes, normalization: models.MLP(classes, normalization)
     result = run(tmp_path, {"rounds": 0, "statistics.policy": "mine", "model.name": "mine"})
     assert result.variables["batch_stats"]["norm1"]["mean"].shape == (200,)
+
+
+def test_a_subclass_of_a_flax_norm_gets_the_settings_of_the_built_in_norms():
+    class Mine(nn.BatchNorm):
+        epsilon: float = 5.0
+
+    before = all_fields()
+    experiment.register("model.norm", "mine", Mine)
+    assert all_fields().keys() - before.keys() == {"model.epsilon"}
+    module, x = Placed(models.Norm("mine", momentum=0.5)), np.float32([[1], [5]])
+    y, new = module.apply(module.init(jax.random.key(0), x, True), x, True, mutable=True)
+    np.testing.assert_allclose(new["batch_stats"]["norm"]["mean"], [1.5])  # Half-way to 3.
+    np.testing.assert_allclose(y, [[-2 / 3], [2 / 3]], 1e-5)  # The root of 4 + 5 is 3.
+
+
+@pytest.mark.parametrize("train", [True, False])
+def test_a_norm_gets_the_mode_under_any_usual_name(train):
+    class Mine(nn.Module):
+        def __call__(self, x, training=None, deterministic=None):
+            return x + 10 * training + deterministic
+
+    experiment.register("model.norm", "mine", Mine)
+    assert Placed(models.Norm("mine")).apply({}, np.zeros((1, 1)), train) == (10 if train else 1)
+
+
+def norm(call, **attributes):
+    call.__name__ = "__call__"  # Flax tells methods apart by their names.
+    return type("Mine", (nn.Module,), {"__call__": call, **attributes})
+
+
+def policy(**parts):
+    return lambda: policies.Policy(**parts)
+
+
+POLICY, NORM = "statistics.policy", "model.norm"
+MISTAKES = [
+    (
+        POLICY,
+        policy(aggregate=lambda c, s: (c.clients, s)),
+        r"aggregate gives moments of shape \(1, 12\)",
+    ),
+    (POLICY, policy(aggregate=lambda c, s: c.previous), r"the pair \(statistics, state\)"),
+    (POLICY, policy(aggregate=lambda c, s: (c.previous, c.round)), "Set `init`"),
+    (POLICY, policy(normalize=lambda step, s: step.batch), r"the pair \(moments, running\)"),
+    (
+        POLICY,
+        policy(normalize=lambda step, s: step.round > 1 and s),
+        r"test_plugins.py, line \d+: .*policies.where",
+    ),
+    (POLICY, policy(private=lambda v, _: {(policies.LEARNED, "a"): 0.0}), "path of a batch norm"),
+    (NORM, norm(lambda self, x: x[:, :1]), r"input's shape \(2, 200\).* returns shape \(2, 1\)"),
+    (
+        NORM,
+        norm(lambda self, x: x if x.sum() > 0 else -x),
+        r"test_plugins.py, line \d+: .*jnp.where",
+    ),
+    (NORM, norm(lambda self, x: x, mixes_examples=True), "must take `mask=None`"),
+    (
+        NORM,
+        norm(lambda self, x, mask=None: x - x[-1:], mixes_examples=True),
+        "whose `mask` is false",
+    ),
+    ("compression.kind", lambda: federated.Transform(lambda u, s, _: (u.update, s)), "an Upload"),
+    (
+        "server.aggregator",
+        lambda: federated.Aggregator(lambda r, s: (r.uploads, s), needs_every_upload=True),
+        "the shapes of one client's",
+    ),
+]
+
+
+@pytest.mark.parametrize(("field", "factory", "message"), MISTAKES)
+def test_a_mistake_in_a_method_gets_one_line_before_any_training(field, factory, message, tmp_path):
+    experiment.register(field, "mine", factory)
+    with pytest.raises(InputError, match=message) as caught:
+        run(tmp_path, {field: "mine"} | ({"model.name": "mlp"} if field == NORM else {}))
+    assert "\n" not in str(caught.value)
+    assert not (tmp_path / "config.json").exists()
+
+
+def test_one_value_for_all_channels_is_warned_of(caplog):
+    def aggregate(cohort, state):
+        return jax.tree.map(jnp.mean, cohort.clients), state
+
+    federation = toy.federation(policy=policies.Policy(aggregate=aggregate))
+    population = federation.populate(toy.X, toy.Y, toy.CLIENTS, probe_size=0)
+    federation.lower(federation.init(toy.initial()), population)
+    assert "shape () for alpha" in caplog.text

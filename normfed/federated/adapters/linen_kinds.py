@@ -45,6 +45,11 @@ def mixes_examples(module: nn.Module) -> bool:
     return getattr(module, "mixes_examples", False)
 
 
+def takes_mask(module: nn.Module) -> bool:
+    parameters = inspect.signature(module.__call__).parameters.values()
+    return any(each.name == "mask" or each.kind == each.VAR_KEYWORD for each in parameters)
+
+
 def is_batch_norm(context: InterceptorContext) -> bool:
     return _method(context) in _BATCH_NORM_CALLS
 

@@ -33,39 +33,42 @@ def refuse_mixing(apply: Callable, variables: Variables, example: jax.ShapeDtype
     # The program runs twice and never again, so optimizing it would take longer than it saves.
     compiled = jax.jit(run, compiler_options={"xla_backend_optimization_level": 0})
     if not _same(*(compiled(variables, batch) for batch in batches)):
+        layer = _find_culprit(run, variables, batches)
+        name = "The model" if layer is None else type(layer).__name__
+        if layer is not None and layer.path:
+            name = f"The layer {layer_name(layer.path)} ({name})"
+        cure = "Move that into a layer with `mixes_examples = True` and a `mask` argument."
+        if layer is not None and kinds.mixes_examples(layer):
+            cure = "It must leave out the examples whose `mask` is false."
         raise InputError(
-            f"{_find_culprit(run, variables, batches)} mixes the examples of a batch outside a "
-            "BatchNorm, so padding would change its results. Move that into a layer with "
-            "`mixes_examples = True` and a `mask` argument."
+            f"{name} mixes the examples of a batch outside a BatchNorm, so padding would change "
+            f"its results. {cure}"
         )
 
 
-def _find_culprit(run: Callable, variables: Variables, batches: tuple[np.ndarray, ...]) -> str:
-    """Names the innermost module that turns equal real examples into unequal ones."""
+def _find_culprit(run: Callable, variables: Variables, batches: tuple[np.ndarray, ...]) -> Any:
+    """Returns the innermost module that turns equal real examples into unequal ones."""
 
-    def calls(x: np.ndarray) -> list[tuple[str, Any, Any]]:
+    def calls(x: np.ndarray) -> list[tuple[nn.Module, Any, Any]]:
         found = []
 
         def note(call: Callable, args: tuple, kwargs: dict, context: InterceptorContext) -> Any:
             y = call(*args, **kwargs)
-            layer = context.module
             # This interceptor wraps the adapter's, so batch norms are masked here as in training.
             if kinds.is_layer_call(context):
-                name = type(layer).__name__
-                name = f"The layer {layer_name(layer.path)} ({name})" if layer.path else name
-                found.append((name, _real_rows((args, kwargs)), _real_rows(y)))
+                found.append((context.module, _real_rows((args, kwargs)), _real_rows(y)))
             return y
 
         with nn.intercept_methods(note):
             run(variables, jnp.asarray(x))
         return found
 
-    for (name, inputs, outputs), (_, other_inputs, other_outputs) in zip(
+    for (layer, inputs, outputs), (_, other_inputs, other_outputs) in zip(
         *map(calls, batches), strict=True
     ):
         if _same(inputs, other_inputs) and not _same(outputs, other_outputs):
-            return name
-    return "The model"
+            return layer
+    return None
 
 
 def _real_rows(tree: Any) -> list[jax.Array]:

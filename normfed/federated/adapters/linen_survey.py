@@ -93,8 +93,11 @@ class _Watcher:
         if kinds.is_batch_norm(context):
             x, frozen, _ = kinds.batch_norm_arguments(layer, *args, **kwargs)
             self._note_batch_norm(layer, x, frozen)
-        elif kinds.mixes_examples(layer) and args and args[0].ndim == 2:
-            self.one_value_per_example.append(path)
+        elif kinds.mixes_examples(layer):
+            if not kinds.takes_mask(layer):
+                raise _refuse(path, "has mixes_examples = True, so it must take `mask=None` too")
+            if args and args[0].ndim == 2:
+                self.one_value_per_example.append(path)
         if kinds.is_scale_invariant(context) and args and not self.frozen.get(path):
             args = self.marks.norm_input(path, args[0]), *args[1:]
         y = call(*args, **kwargs)

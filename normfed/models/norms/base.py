@@ -81,7 +81,15 @@ class Norm:
         factory, options = methods.REGISTRY["model.norm"][self.kind], dict(self.options)
         layer_class = getattr(factory, "func", factory)  # It may be in a `functools.partial`.
         if isinstance(layer_class, type) and issubclass(layer_class, nn.Module):
-            return NormMethod(lambda site: factory(name=site.name, **options), settings=())
+            # A subclass of a Flax norm gets the same settings as the built-in norms.
+            inherited = methods.inherited_attributes(factory)
+            settings = tuple(name for name in NormMethod().settings if name in inherited)
+
+            def make_layer(site: Site) -> nn.Module:
+                from_site = {name: getattr(site, name) for name in settings}
+                return factory(name=site.name, **from_site | options)
+
+            return NormMethod(make_layer, settings=settings)
         made = factory(**options)
         if isinstance(made, nn.Module):
             return NormMethod(lambda site: factory(**options), settings=())
@@ -115,12 +123,23 @@ class Norm:
             return x
         # Whatever its class, the federated adapter must count it among the norms.
         vars(layer)["is_norm"] = True
-        takes = inspect.signature(layer.__call__).parameters
-        if "train" in takes:
-            return layer(x, train=train)
-        if "use_running_average" in takes and layer.use_running_average is None:
-            return layer(x, use_running_average=not train)
-        return layer(x)
+        y = layer(x, **_mode_arguments(layer, train))
+        if getattr(y, "shape", None) != x.shape:
+            found = f"shape {y.shape}" if hasattr(y, "shape") else f"a {type(y).__name__}"
+            raise InputError(
+                f"model.norm={self.kind} must return an array of its input's shape {x.shape}, but "
+                f"at {name} it returns {found}."
+            )
+        return y
+
+
+def _mode_arguments(layer: Any, train: bool) -> dict[str, bool]:
+    """The model's mode, under whichever of the usual names the layer's call takes."""
+    modes = dict.fromkeys(["train", "training", "is_training"], train)
+    modes |= dict.fromkeys(["use_running_average", "deterministic"], not train)
+    takes = inspect.signature(layer.__call__).parameters
+    # Flax refuses an argument that is also set as an attribute.
+    return {k: v for k, v in modes.items() if k in takes and getattr(layer, k, None) is None}
 
 
 class _Descriptions(Mapping[str, str]):
