@@ -132,6 +132,9 @@ FIELDS = {
     "compute.precision": Field("default", "The precision of the model's float32 products on an "
                                "accelerator. default is TF32 on a recent GPU and bfloat16 on a "
                                "TPU; highest is full float32, as on a CPU."),
+    "compute.stream": Field(None, "Whether the data stays on the host, from where each round takes "
+                            "its cohort's examples; by default if it is large.", bool,
+                            may_change=True),
     "compute.clients_in_flight": Field(0, "The clients that a device trains at once; 0 for one on "
                                        "CPU and as many as fit on an accelerator.",
                                        may_change=True),

@@ -1,8 +1,10 @@
 """Checks arrays and brings them to the form of a `Dataset`, for the user and for the readers."""
 
+import mmap
+
 import numpy as np
 from absl import logging
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from normfed.data import labels
 from normfed.data.dataset import Dataset, Split, hold_out
@@ -131,16 +133,25 @@ def _stored_type(xs: _Arrays) -> _Arrays:
             f"x_train is {xs['x_train'].dtype} but x_test is {xs['x_test'].dtype}, so they may be "
             "on different scales. Save both with one type."
         )
-    check_size(sum(x.size for x in xs.values()), "The data")
+    check_size(sum(x.size for x in xs.values() if not _stays_mapped(x, x.dtype)), "The data")
     if all(x.dtype == bool for x in xs.values()):
         xs = {key: x * np.uint8(255) for key, x in xs.items()}
     if all(map(_fits_uint8, xs.values())):
         xs = {key: np.ascontiguousarray(x, np.uint8) for key, x in xs.items()}
     else:
-        check_size(sum(4 * x.size for x in xs.values()), "The data")
+        check_size(sum(4 * x.size for x in xs.values() if not _stays_mapped(x, "f4")), "The data")
         xs = {key: _finite_float32(key, x) for key, x in xs.items()}
     _warn_of_odd_range(xs["x_train"])
     return xs
+
+
+def _stays_mapped(x: np.ndarray, dtype: DTypeLike) -> bool:
+    """Whether `x` is a view of a file, and can be stored as `dtype` without a copy."""
+    owner: object = x
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    as_it_is = x.flags.c_contiguous and x.dtype == dtype and x.dtype in (np.uint8, np.float32)
+    return as_it_is and isinstance(owner, mmap.mmap)
 
 
 def _fits_uint8(x: np.ndarray) -> bool:
@@ -150,7 +161,9 @@ def _fits_uint8(x: np.ndarray) -> bool:
 def _finite_float32(key: str, x: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore"):
         x = np.ascontiguousarray(x, np.float32)
-    finite = np.isfinite(x).reshape(len(x), -1).all(axis=1)
+    # In parts, as the data may be larger than the memory.
+    parts = np.array_split(x.reshape(len(x), -1), 1 + x.size // 2**24)
+    finite = np.concatenate([np.isfinite(part).all(axis=1) for part in parts])
     if not finite.all():
         raise InputError(
             f"{key} has non-finite values (NaN or infinity in float32) in {np.sum(~finite)} of "

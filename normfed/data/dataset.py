@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from normfed.data.limits import check_size
 from normfed.errors import InputError
 
 
@@ -108,6 +109,7 @@ def hold_out(split: Split, fraction: float, seed: int) -> tuple[Split, Split]:
     count = min(max(round(fraction * len(group)), 1), spare) if fraction else 0
     held = np.zeros(len(group), bool)
     held[order[np.argsort(position, kind="stable")[:count]]] = True
+    check_size(split.x.nbytes, "Holding out examples copies the data, which")
     return _select(split, ~held), _select(split, held)
 
 

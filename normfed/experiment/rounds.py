@@ -29,6 +29,7 @@ def populate(setup: Setup) -> federated.Population:
         cohort_size=min(config.server.clients_per_round, len(data.clients)),
         seed=config.seed,
         probe_size=config.diagnostics.probe_size if config.diagnostics.every else 0,
+        stream=config.compute.stream,
     )
 
 
@@ -47,7 +48,10 @@ def train(
         setup.programs.evaluator,
     )
     _warn_of_rounds_at_rate_zero(setup)
-    held_out = {name: evaluator.place(each.x, each.y) for name, each in setup.data.held_out.items()}
+    held_out = {
+        name: evaluator.place(each.x, each.y, stream=config.compute.stream)
+        for name, each in setup.data.held_out.items()
+    }
     shown: dict[str, str] = {}
     exploded = False
     with tqdm.tqdm(

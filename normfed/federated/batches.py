@@ -2,23 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from normfed.federated.algorithm import Context
+from normfed.federated.parallel.feed import Examples
 from normfed.federated.parallel.plan import Plan
 
 InputTransform = Callable[[jax.Array, Context], jax.Array]
-
-
-class Examples(NamedTuple):
-    """Inputs and labels in their stored type."""
-
-    x: Any
-    y: Any
 
 
 class Batch(NamedTuple):

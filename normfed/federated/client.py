@@ -59,12 +59,12 @@ def train(inputs: RoundInputs, client: Client) -> Progress:
         gradient = compute_gradient(inputs, client, progress, row, width)
         return _apply_gradient(inputs, client, progress, gradient)
 
-    progress, start = begin(inputs, client), client.slot.start
+    progress, steps_taken = begin(inputs, client), 0
     if client.first_gradient is not None:
-        progress = _apply_gradient(inputs, client, progress, client.first_gradient)
-        start += 1
-    rows = start, client.slot.stop
-    return for_each_batch(step, progress, inputs.plan.table, rows, inputs.layout.widths)
+        progress, steps_taken = _apply_gradient(inputs, client, progress, client.first_gradient), 1
+    return for_each_batch(
+        step, progress, inputs.layout, inputs.plan.table, client.slot, steps_taken
+    )
 
 
 def transform(inputs: RoundInputs, client: Client, trained: Progress) -> tuple[Upload, ClientState]:

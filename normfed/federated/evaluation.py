@@ -11,8 +11,10 @@ from jax import lax
 
 from normfed.federated.adapters.linen import Model
 from normfed.federated.algorithm import Algorithm, Context
-from normfed.federated.batches import Examples, derive_key, take_batch
+from normfed.federated.batches import derive_key, take_batch
 from normfed.federated.federation import Federation
+from normfed.federated.parallel import feed
+from normfed.federated.parallel.feed import Examples
 from normfed.federated.parallel.schedule import as_rows
 from normfed.federated.policies import where
 from normfed.federated.population import as_examples, as_indices, check_whole_number
@@ -60,15 +62,15 @@ class Evaluator:
         score = functools.partial(_score_rows, federation.model, federation.algorithm)
         self._score_rows = self._devices.pmap(score)
 
-    def place(self, x: np.ndarray, y: np.ndarray) -> Examples:
-        """Puts test examples on the devices."""
-        return self._devices.replicate(as_examples(x, y))
+    def place(self, x: np.ndarray, y: np.ndarray, *, stream: bool | None = None) -> Examples:
+        """Makes test examples available to the devices. `stream` is as in `Federation.populate`."""
+        return feed.place(self._devices, as_examples(x, y), stream)
 
     def score(
         self, variables: Mapping[str, Any], examples: Examples, *, batch_statistics: bool = False
     ) -> Score:
         """Scores every example once, in inference mode or with each batch's own statistics."""
-        everything = {-1: np.arange(examples.y.shape[1])}
+        everything = {-1: np.arange(feed.count(examples))}
         score = self._score(flatten(variables), examples, everything, {}, 0, batch_statistics)
         return Score(*(float(value[0]) for value in score))
 
@@ -84,7 +86,7 @@ class Evaluator:
 
         A client that has trained uses its private variables; any other uses `variables`.
         """
-        count = examples.y.shape[1]
+        count = feed.count(examples)
         test_sets = {i: as_indices(f"test_sets[{i}]", own, count) for i, own in test_sets.items()}
         private = {i: state.clients[i].variables for i in test_sets if i in state.clients}
         return self._score(flatten(variables), examples, test_sets, private, seed, False)
@@ -100,7 +102,7 @@ class Evaluator:
     ) -> Score:
         keys = variables.keys() & next(iter(private.values()), {}).keys()
         # A batch wider than all the data would hold nothing but more padding.
-        width = min(self._batch_size, max([examples.y.shape[1], *map(len, test_sets.values())]))
+        width = min(self._batch_size, max([feed.count(examples), *map(len, test_sets.values())]))
         rows, owners = [], []
         for owner, (client, indices) in enumerate(test_sets.items()):
             own = {key: private.get(client, variables)[key] for key in keys}
@@ -126,7 +128,12 @@ class Evaluator:
             stacked = jax.tree.map(
                 lambda *x: np.reshape(x, (_ROWS, devices, *np.shape(x[0]))).swapaxes(0, 1), *chunk
             )
-            pending.append(self._score_rows(variables, examples, self._devices.scatter(stacked)))
+            table = stacked.indices
+            on_devices, table = feed.for_table(self._devices, examples, table, table[0].size)
+            stacked = self._devices.scatter(stacked._replace(indices=table))
+            pending.append(self._score_rows(variables, on_devices, stacked))
+            # Waiting for the call before this one keeps streamed examples from piling up.
+            jax.block_until_ready(pending[-2:-1])
         sums = [part.swapaxes(0, 1).reshape(-1, 3) for part in self._devices.gather(pending)]
         return np.concatenate([*sums, np.zeros((0, 3))])[: len(rows)]
 

@@ -2,7 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,10 +17,10 @@ from normfed.federated import server as server_side
 from normfed.federated.adapters.linen import Model
 from normfed.federated.algorithm import Algorithm, Tunable
 from normfed.federated.monitor import Measurements
-from normfed.federated.parallel import schedule
+from normfed.federated.parallel import feed, schedule
 from normfed.federated.parallel.devices import Devices, one_copy
 from normfed.federated.parallel.memory import clients_that_fit
-from normfed.federated.parallel.plan import Assignment, lay_out, plan_round
+from normfed.federated.parallel.plan import Assignment, Plan, lay_out, plan_round
 from normfed.federated.population import Population
 from normfed.federated.roles import assign_roles
 from normfed.federated.round import run_round
@@ -92,6 +93,7 @@ class Federation:
         self.model, self.algorithm, self.devices = model, algorithm, Devices(devices)
         self.roles = assign_roles(model.shapes, model.layers, algorithm.policy)
         self._clients_in_flight = clients_in_flight
+        self._next_plans: MutableMapping[Population, Any] = weakref.WeakKeyDictionary()
         # One compilation, where running it eagerly would take one for each shape of zeros.
         self._initial_states = jax.jit(self._make_initial_states)
         self._run_round = self.devices.pmap(
@@ -125,8 +127,9 @@ class Federation:
         cohort_size: int | None = None,
         seed: int = 0,
         probe_size: int = 128,
+        stream: bool | None = None,
     ) -> Population:
-        """Puts the training examples on the devices.
+        """Makes the training examples available to the devices.
 
         Args:
           x: the inputs, in the type that `Algorithm.transform` takes.
@@ -138,6 +141,8 @@ class Federation:
           seed: decides cohorts, batches and every random key.
           probe_size: the examples in the common batch that covariate shift is measured on. With 0,
             neither that nor the statistics gap is measured, and the round compiles faster.
+          stream: whether the examples stay on the host, from where each round takes its cohort's.
+            By default they do if they would fill more than a quarter of a device's memory.
 
         Raises:
           InputError: if an argument does not fit the others or the model.
@@ -160,6 +165,13 @@ class Federation:
         if batch_size == 1:
             self._warn_of_single_examples()
         probe = schedule.as_rows(schedule.sample_probe(seed, indices, probe_size), batch_size)
+        placed = feed.place(self.devices, examples, stream)
+        largest_first = np.sort(sizes)[::-1]
+        held = len(examples.x)
+        if isinstance(placed, feed.HostExamples):  # A device holds this round's and the next's.
+            held = 2 * int(largest_first[: -(-cohort_size // len(self.devices))].sum())
+        data_bytes = feed.size(examples) * held // len(examples.x)
+        in_flight = self._clients_in_flight or clients_that_fit(self.model, batch_size, data_bytes)
         layout = lay_out(
             sizes,
             cohort_size=cohort_size,
@@ -167,17 +179,26 @@ class Federation:
             epochs=epochs,
             probe_rows=len(probe),
             devices=len(self.devices),
-            most_in_flight=self._clients_in_flight or clients_that_fit(self.model, batch_size),
+            most_in_flight=in_flight,
+            accelerator=_on_accelerator(),
         )
-        on_devices = self.devices.replicate(examples)
-        return Population(on_devices, indices, sizes, probe, cohort_size, epochs, seed, layout)
+        capacity = max(probe.size + int(largest_first[: layout.slots].sum()), 1)
+        return Population(
+            placed, indices, sizes, probe, cohort_size, epochs, seed, layout, capacity
+        )
 
     def round(
         self, state: State, population: Population, *, diagnose: bool = False
     ) -> tuple[State, Report]:
         """Runs the next round. `diagnose` adds the costly diagnostics, and changes no result."""
-        assignment, arguments = self._arguments(state, population, diagnose)
-        server, client_states, measurements = self._run_round(*arguments)
+        assignment, (layout, *arguments) = self._arguments(state, population, diagnose)
+        server, client_states, measurements = self._run_round(layout, *arguments)
+        if diagnose and not layout.can_diagnose:
+            # A second program repeats the round. Its rounding differs, so only what it measured is
+            # kept, and diagnosing still changes no result.
+            *_, measurements = self._run_round(population.layout, *arguments)
+        # The calls above return at once, so the host plans the next round while the devices work.
+        self._next_plans[population] = state.round + 2, self._plan(population, state.round + 2)
         jax.block_until_ready(server)
         sizes = population.sizes[assignment.clients]
         clients = state.clients
@@ -228,22 +249,33 @@ class Federation:
         private = algorithm.policy.private(variables, layers)
         return server, ClientState(private, control, algorithm.upload_transform.init(upload))
 
-    def _arguments(
-        self, state: State, population: Population, diagnose: bool
-    ) -> tuple[Assignment, tuple]:
-        """Plans the next round, and returns where its clients are and the program's arguments."""
-        layout = population.layout
+    def _plan(self, population: Population, round: int) -> tuple[Plan, Any, Assignment]:
+        """A round's plan and examples, on the devices. They do not depend on earlier rounds."""
         plan, assignment = plan_round(
-            layout,
+            population.layout,
             population.clients,
             population.sizes,
             population.probe,
             seed=population.seed,
-            round=state.round + 1,
+            round=round,
             cohort_size=population.cohort_size,
             epochs=population.epochs,
-            diagnose=diagnose,
         )
+        examples, table = feed.for_table(
+            self.devices, population.examples, plan.table, population.capacity
+        )
+        return self.devices.scatter(plan._replace(table=table)), examples, assignment
+
+    def _arguments(
+        self, state: State, population: Population, diagnose: bool
+    ) -> tuple[Assignment, tuple]:
+        """Returns where the next round's clients are, and the program's arguments."""
+        # An accelerator stalls at every conditional, so its ordinary program has no diagnostics.
+        layout = population.layout._replace(can_diagnose=not _on_accelerator())
+        planned_round, planned = self._next_plans.pop(population, (None, None))
+        if planned_round != state.round + 1:
+            planned = self._plan(population, state.round + 1)
+        plan, examples, assignment = planned
         states = [state.newcomer] * (layout.devices * layout.slots)
         for client, slot in zip(*assignment, strict=True):
             states[slot] = state.clients.get(client, state.newcomer)
@@ -253,8 +285,10 @@ class Federation:
         numbers = {
             k: np.full(layout.devices, v, np.float32) for k, v in self.tunable.numbers.items()
         }
-        stacked, plan, numbers = self.devices.scatter((stacked, plan, numbers))
-        return assignment, (layout, state.server, stacked, population.examples, plan, numbers)
+        flags = np.full(layout.devices, diagnose)
+        stacked, numbers, flags = self.devices.scatter((stacked, numbers, flags))
+        plan = plan._replace(diagnose=flags)
+        return assignment, (layout, state.server, stacked, examples, plan, numbers)
 
     def _warn_of_single_examples(self) -> None:
         layers = self.model.layers
@@ -267,6 +301,10 @@ class Federation:
                 "client.batch_size, or use a norm such as layer.",
                 layer_name(erased[0]),
             )
+
+
+def _on_accelerator() -> bool:
+    return jax.default_backend() != "cpu"
 
 
 def _without_numbers(algorithm: Algorithm) -> Tunable:

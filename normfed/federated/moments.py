@@ -23,15 +23,17 @@ def true_statistics(
     paths = inputs.model.layers.momentum
     if not paths:
         return {}
+    batches = inputs.layout.fixed_steps[1] if inputs.layout.fixed_steps else None
 
     def one_pass(_: jax.Array, variables: Variables) -> Variables:
         def of_client(slot: Slot) -> Statistics:
-            return over_rows(inputs, "inputs", variables, slot.client, slot.start, slot.epoch_stop)
+            rows = slot.client, slot.start, slot.epoch_stop
+            return over_rows(inputs, "inputs", variables, *rows, most_rows=batches)
 
         by_client = gather_slots(lax.map(of_client, inputs.plan.slots))
         return write_statistics(variables, _pool(by_client))
 
-    passes = jnp.where(wanted, len(paths), 0)
+    passes = len(paths) if wanted is True else jnp.where(wanted, len(paths), 0)
     return read_statistics(lax.fori_loop(0, passes, one_pass, variables), paths)
 
 
@@ -42,22 +44,25 @@ def over_rows(
     client: jax.Array,
     start: jax.Array,
     stop: jax.Array,
+    most_rows: int | None = None,
 ) -> Statistics:
     """The moments that the model records in inference mode, pooled over rows of the plan's table.
 
     `side` is "inputs" for those of each batch norm's input, or "outputs" for each layer's output.
+    With `most_rows`, the loop has that known length, and masks the rows from `stop` on.
     """
 
     @jax.jit  # So the model is traced once, although both its shapes and its values are needed.
     def of_row(row: jax.Array) -> Statistics:
         batch, _ = inputs.batches.read(client, start, row, None, train=False)
-        return getattr(inputs.model.apply(variables, batch.x, batch.mask, record=True), side)
+        mask = batch.mask & (row < stop)
+        return getattr(inputs.model.apply(variables, batch.x, mask, record=True), side)
 
-    def add(row: jax.Array, total: Statistics) -> Statistics:
-        return _pool(jax.tree.map(lambda a, b: jnp.stack([a, b]), total, of_row(row)))
+    def add(i: jax.Array, total: Statistics) -> Statistics:
+        return _pool(jax.tree.map(lambda a, b: jnp.stack([a, b]), total, of_row(start + i)))
 
     empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_row, start))
-    return lax.fori_loop(start, stop, add, empty)
+    return lax.fori_loop(0, most_rows or stop - start, add, empty)
 
 
 def _pool(stacked: Statistics) -> Statistics:

@@ -88,13 +88,13 @@ def observe_client(inputs: RoundInputs, client: Client, trained: Progress) -> Ob
         finite=finite | (client.slot.weight == 0),
         weights=_weight_norms(inputs, client, trained),
         steps=_by_metric(step_monitor.results(trained.step_sums)),
-        outputs=_output_moments(inputs, client, trained) if inputs.layout.probe_rows else {},
+        outputs=_output_moments(inputs, client, trained) if _can_probe(inputs) else {},
     )
 
 
 def observe_cohort(inputs: RoundInputs, cohort: CohortOutput, server: ServerState) -> Measurements:
     clients: Observation = cohort.observations
-    gaps = _statistics_gaps(inputs, cohort, server) if inputs.layout.probe_rows else {}
+    gaps = _statistics_gaps(inputs, cohort, server) if _can_probe(inputs) else {}
     return Measurements(
         losses=clients.loss,
         finite=clients.finite,
@@ -102,6 +102,10 @@ def observe_cohort(inputs: RoundInputs, cohort: CohortOutput, server: ServerStat
         every_round=clients.weights | _shares(clients.weights, cohort.weights),
         costly=clients.steps | _covariate_shifts(clients.outputs, cohort.weights) | gaps,
     )
+
+
+def _can_probe(inputs: RoundInputs) -> bool:
+    return inputs.layout.can_diagnose and inputs.layout.probe_rows > 0
 
 
 def _weight_norms(inputs: RoundInputs, client: Client, trained: Progress) -> Diagnostics:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from normfed.errors import InputError
-from normfed.federated.batches import Examples
+from normfed.federated.parallel.feed import Examples
 from normfed.federated.parallel.plan import Layout
 
 MOST_EPOCHS = 10_000
@@ -19,7 +19,7 @@ class Population:
     """The clients' data on the devices, and how it is sampled. See `Federation.populate`.
 
     Attributes:
-      examples: all training examples, on every device.
+      examples: all training examples: on every device, or on the host if they are streamed.
       clients: for each client, the indices of its examples.
       sizes: each client's number of examples.
       probe: the indices of the probe batch, cut into rows of one batch each.
@@ -27,6 +27,7 @@ class Population:
       epochs: the passes over its examples that a client makes in a round.
       seed: decides cohorts, batches and every random key.
       layout: the static shapes of a round.
+      capacity: the most different examples that one device reads in a round.
     """
 
     examples: Examples
@@ -37,6 +38,7 @@ class Population:
     epochs: int
     seed: int
     layout: Layout
+    capacity: int = 0
 
 
 def as_examples(x: Any, y: Any) -> Examples:

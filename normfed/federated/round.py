@@ -10,9 +10,10 @@ from normfed.federated import joint_step, monitor
 from normfed.federated import server as server_side
 from normfed.federated.adapters.linen import Model
 from normfed.federated.algorithm import Algorithm
-from normfed.federated.batches import Batches, Examples
+from normfed.federated.batches import Batches
 from normfed.federated.inputs import Client, RoundInputs
 from normfed.federated.parallel.cohort import ClientOutput, for_each_client
+from normfed.federated.parallel.feed import Examples
 from normfed.federated.parallel.plan import Layout, Plan
 from normfed.federated.roles import Roles
 from normfed.federated.state import ClientState, ServerState

@@ -41,6 +41,8 @@ def watch(
     Only a round that takes the costly diagnostics adds anything, and the others must not pay for
     it. So the measuring branch computes the update again, rather than have it kept in memory.
     """
+    if not inputs.layout.can_diagnose:
+        return sums, optimizer_step(inputs.learning_rate)
 
     def measure() -> StepSums:
         updates, _ = optimizer_step(inputs.learning_rate)

@@ -117,17 +117,35 @@ def test_a_large_client_pads_nobody():
     assert (slots.stop - slots.start).tolist() == [[100, 1], [1, 1]]
 
 
-def test_an_accelerator_takes_as_many_clients_as_half_its_memory_holds(monkeypatch):
+def test_an_accelerator_takes_as_many_clients_as_fit_beside_the_data(monkeypatch):
     model = toy.federation().model
-    small, large = memory.client_bytes(model, 8), memory.client_bytes(model, 800)
-    assert large > small + 792 * 4 * (5 + 4 + 4)  # at least the three layers' inputs
+    small, large = memory.estimate(model, 8), memory.estimate(model, 800)
+    assert large.client > small.client + 792 * 4 * (5 + 4 + 4)  # At least the three layers' inputs.
 
     class Accelerator:
         platform = "gpu"
 
         def memory_stats(self):
-            return {"bytes_limit": 14 * large + 1}
+            return {"bytes_limit": int(large.total(7) / 0.6) + 10}
 
     assert memory.clients_that_fit(model, 800) == 1
     monkeypatch.setattr(jax, "local_devices", lambda: [Accelerator()])
     assert memory.clients_that_fit(model, 800) == 7
+    assert memory.clients_that_fit(model, 800, data_bytes=5 * large.client) == 4
+
+
+def test_streamed_examples_give_the_same_round_and_the_same_scores(monkeypatch):
+    federation = toy.federation("layer")
+    options = {"cohort_size": 2, "batch_size": 4}
+    expected, _, _, expected_report = toy.train(federation, 3, **options)
+    evaluator = federated.Evaluator(federation, 2)
+    expected_score = evaluator.score(expected, evaluator.place(toy.X, toy.Y))
+
+    monkeypatch.setattr(memory, "device_memory", lambda: 3 * (toy.X.nbytes + toy.Y.nbytes))
+    variables, state, population, report = toy.train(federation, 3, **options)
+    jax.tree.map(np.testing.assert_array_equal, (variables, report), (expected, expected_report))
+    # Each of the two devices gets room for the largest client, and not for all 52 examples.
+    assert "tensor<2x13x5xf32>" in federation.lower(state, population).as_text()
+    on_the_host = evaluator.place(toy.X, toy.Y)
+    assert isinstance(on_the_host.x, np.ndarray)
+    assert evaluator.score(variables, on_the_host) == expected_score

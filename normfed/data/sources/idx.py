@@ -12,7 +12,7 @@ import numpy as np
 from absl import logging
 
 from normfed.data.labels import abridge
-from normfed.data.limits import check_size
+from normfed.data.limits import check_size, memory_limit
 from normfed.data.sources import files
 from normfed.errors import InputError
 
@@ -89,6 +89,10 @@ def _parse(file: BufferedIOBase, path: Path) -> np.ndarray:
     shape = struct.unpack(f">{rank}I", file.read(4 * rank))
     dtype = np.dtype(_TYPES[code])
     size = math.prod(shape) * dtype.itemsize
+    # Only an uncompressed file of bytes that has the right length can be used as it lies on disk.
+    as_on_disk = dtype == np.uint8 and not isinstance(file, gzip.GzipFile)
+    if size > memory_limit() // 2 and as_on_disk and path.stat().st_size == file.tell() + size:
+        return np.memmap(path, dtype, "r", file.tell(), shape)
     check_size(size, path)
     # Asking for one byte more reaches the end of the file, where gzip verifies its checksum.
     content = file.read(size + 1)

@@ -1,5 +1,7 @@
 """Reads an `.npz` archive without unpickling anything."""
 
+import math
+import struct
 import zipfile
 from pathlib import Path, PurePosixPath
 
@@ -7,7 +9,7 @@ import numpy as np
 from absl import logging
 
 from normfed.data.labels import abridge
-from normfed.data.limits import check_size
+from normfed.data.limits import check_size, memory_limit
 from normfed.data.sources import files
 from normfed.errors import InputError
 
@@ -24,8 +26,16 @@ def read(path: Path) -> dict[str, np.ndarray]:
     with open_archive(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist() if _is_array(name)]
         members = {name: f"{key}.npy" for name, key in _match_keys(path, keys).items()}
-        check_size(sum(archive.getinfo(member).file_size for member in members.values()), path)
-        return {name: read_array(archive, member) for name, member in members.items()}
+        sizes = {name: archive.getinfo(member).file_size for name, member in members.items()}
+        mapped = set()
+        if sum(sizes.values()) > memory_limit():
+            stored = (n for n, m in members.items() if not archive.getinfo(m).compress_type)
+            mapped = {name for name in stored if name.startswith("x_")}
+        check_size(sum(size for name, size in sizes.items() if name not in mapped), path)
+        return {
+            name: (_map_array if name in mapped else read_array)(archive, member)
+            for name, member in members.items()
+        }
 
 
 def open_archive(path: Path) -> zipfile.ZipFile:
@@ -57,6 +67,27 @@ def read_array(archive: zipfile.ZipFile, member: str) -> np.ndarray:
                 "numpy.asarray(labels, dtype=str), and examples as numbers, all of one size."
             ) from None
         raise InputError(f"{where} is truncated or damaged ({error}).") from error
+
+
+def _map_array(archive: zipfile.ZipFile, member: str) -> np.ndarray:
+    """Returns an uncompressed member as a view of the file, after verifying its checksum."""
+    info, path = archive.getinfo(member), str(archive.filename)
+    try:
+        with archive.open(member) as file:
+            version = np.lib.format.read_magic(file)
+            read_header = getattr(np.lib.format, f"read_array_header_{version[0]}_0")
+            shape, fortran_order, dtype = read_header(file)
+            header_size = file.tell()
+            if dtype.hasobject or header_size + math.prod(shape) * dtype.itemsize != info.file_size:
+                raise ValueError("its header does not describe its content")
+            while file.read(2**24):  # `zipfile` compares the checksum at the member's end.
+                pass
+        with open(path, "rb") as raw:  # The member follows a zip header with two fields' lengths.
+            raw.seek(info.header_offset + 26)
+            start = info.header_offset + 30 + sum(struct.unpack("<HH", raw.read(4)))
+    except Exception as error:
+        raise InputError(f"{member} in {path} is truncated or damaged ({error}).") from error
+    return np.memmap(path, dtype, "r", start + header_size, shape, "F" if fortran_order else "C")
 
 
 def _is_array(member: str) -> bool:

@@ -17,8 +17,9 @@ class Devices:
     def __init__(self, devices: Sequence[Any] | None = None) -> None:
         # Device ids are not consecutive across processes, so only positions are ever used.
         self.all = sorted(devices or jax.devices(), key=lambda device: device.process_index)
-        self._local = np.array([d.process_index == jax.process_index() for d in self.all])
-        mesh = jax.sharding.Mesh(np.array(self.all)[self._local], (DEVICE_AXIS,))
+        # The positions of this process's own devices.
+        self.local = np.flatnonzero([d.process_index == jax.process_index() for d in self.all])
+        mesh = jax.sharding.Mesh(np.array(self.all)[self.local], (DEVICE_AXIS,))
         self._sharding = jax.NamedSharding(mesh, jax.P(DEVICE_AXIS))
 
     def __len__(self) -> int:
@@ -29,14 +30,18 @@ class Devices:
 
     def scatter(self, tree: Any) -> Any:
         """Splits arrays along their first axis, which has one entry for each device."""
-        return jax.device_put(jax.tree.map(lambda x: x[self._local], tree), self._sharding)
+        return self.scatter_local(jax.tree.map(lambda x: x[self.local], tree))
+
+    def scatter_local(self, tree: Any) -> Any:
+        """Likewise, for arrays that have entries only for this process's devices."""
+        return jax.device_put(tree, self._sharding)
 
     def replicate(self, tree: Any) -> Any:
         """Gives each device the same values. CPU devices share one copy of them."""
 
         def put(x: Any) -> jax.Array:
             shard = (_aligned(x) if self.all[0].platform == "cpu" else np.asarray(x))[None]
-            shape = (self._local.sum(), *shard.shape[1:])
+            shape = (len(self.local), *shard.shape[1:])
             return jax.make_array_from_callback(shape, self._sharding, lambda index: shard)
 
         return jax.tree.map(put, tree)
@@ -44,7 +49,7 @@ class Devices:
     def gather(self, tree: Any) -> Any:
         """Brings every device's entry to the host, in every process."""
         tree = jax.device_get(tree)
-        if self._local.all():
+        if len(self.local) == len(self.all):
             return tree
         return multihost_utils.process_allgather(tree, tiled=True)
 

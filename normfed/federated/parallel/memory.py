@@ -1,4 +1,6 @@
-"""How many clients a device can train at once."""
+"""How much fits on a device."""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,22 +10,47 @@ from jax.experimental import multihost_utils
 from normfed.federated.adapters.linen import Model
 from normfed.federated.variables import Variables, select
 
-# A client holds its parameters, gradient, momentum and update, and two control variates.
-_COPIES_OF_THE_MODEL = 6
+# These factors are fitted to what XLA allocates for the presets; see `benchmarks/accelerator.py`.
+_COPIES_ON_THE_SERVER = 5  # The model and its initial weights, before and after, and the updates.
+_COPIES_ON_A_CLIENT = 2  # Its weights and its momentum. A gradient is used up layer by layer.
+_SHARE_OF_ACTIVATIONS = 0.85  # By fusing, XLA keeps fewer than JAX saves for the backward pass.
+# The rest is left for the evaluation, the diagnostics and any error of the estimate.
+_SHARE_OF_MEMORY = 0.6
 
 
-def clients_that_fit(model: Model, batch_size: int) -> int:
-    """One on CPU, where clients train faster in turn. Elsewhere, as many as fill half of memory."""
+class Estimate(NamedTuple):
+    """The bytes that a round needs on a device, apart from the examples."""
+
+    server: int
+    client: int
+
+    def total(self, clients_in_flight: int) -> int:
+        return self.server + clients_in_flight * self.client
+
+
+def device_memory() -> int | None:
+    """The bytes that JAX may use on an accelerator, or None on a CPU.
+
+    Free memory varies, so this is the limit: a resumed run must choose the same shapes.
+    """
     device = jax.local_devices()[0]
-    if device.platform == "cpu":
+    return None if device.platform == "cpu" else (device.memory_stats() or {}).get("bytes_limit", 0)
+
+
+def clients_that_fit(model: Model, batch_size: int, data_bytes: int = 0) -> int:
+    """How many clients a device trains at once, beside `data_bytes` of examples.
+
+    On a CPU it is one, because clients train faster in turn there.
+    """
+    limit = device_memory()
+    if limit is None:
         return 1
-    # Free memory varies, so this goes by the limit: a resumed run must choose the same shapes.
-    limit = (device.memory_stats() or {}).get("bytes_limit", 0)
-    fit = max(limit // 2 // client_bytes(model, batch_size), 1)
+    needs = estimate(model, batch_size)
+    fit = max(int(_SHARE_OF_MEMORY * (limit - data_bytes) - needs.server) // needs.client, 1)
     return int(multihost_utils.broadcast_one_to_all(np.int32(min(fit, 2**30))))
 
 
-def client_bytes(model: Model, batch_size: int) -> int:
+def estimate(model: Model, batch_size: int) -> Estimate:
     """An estimate from the model's size and the activations that its gradient needs."""
 
     def residuals(variables: Variables, x: jax.Array) -> object:
@@ -35,6 +62,12 @@ def client_bytes(model: Model, batch_size: int) -> int:
     def size(tree: object) -> int:
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
-    x = jax.ShapeDtypeStruct((batch_size, *model.example.shape), model.example.dtype)
-    activations = size(jax.eval_shape(residuals, model.shapes, x))
-    return _COPIES_OF_THE_MODEL * size(model.shapes) + 2 * activations
+    def saved(examples: int) -> int:
+        x = jax.ShapeDtypeStruct((examples, *model.example.shape), model.example.dtype)
+        return size(jax.eval_shape(residuals, model.shapes, x))
+
+    # The weights are among the residuals too, but only the activations grow with the batch.
+    activations = saved(2 * batch_size) - saved(batch_size)
+    weights = size(model.shapes)
+    client = _COPIES_ON_A_CLIENT * weights + int(_SHARE_OF_ACTIVATIONS * activations)
+    return Estimate(_COPIES_ON_THE_SERVER * weights, client)

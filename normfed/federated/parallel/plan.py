@@ -27,6 +27,10 @@ class Layout(NamedTuple):
       widths: the batch size, followed by a smaller one if the clients' last batches are all short.
       probe_rows: the rows at the head of the table that hold the probe batch. Without any, the
         diagnostics that need passes over data are not compiled.
+      fixed_steps: if every client takes the same steps, the epochs and the batches in an epoch.
+        The loops then have known lengths. Otherwise an accelerator has to wait for the host in
+        every step, to learn whether the loop goes on.
+      can_diagnose: whether the program holds the costly diagnostics, behind conditionals.
     """
 
     devices: int
@@ -35,6 +39,8 @@ class Layout(NamedTuple):
     rows: int
     widths: tuple[int, ...]
     probe_rows: int
+    fixed_steps: tuple[int, int] | None = None
+    can_diagnose: bool = True
 
     @property
     def slots(self) -> int:
@@ -69,7 +75,7 @@ class Plan(NamedTuple):
       seed: the run's seed.
       round: the round, from 1.
       participation: the cohort's share of all the clients' examples.
-      diagnose: whether to take the costly diagnostics.
+      diagnose: whether to take the costly diagnostics. It is set when the round starts.
     """
 
     table: Any
@@ -96,8 +102,12 @@ def lay_out(
     probe_rows: int,
     devices: int,
     most_in_flight: int,
+    accelerator: bool = False,
 ) -> Layout:
-    """Returns shapes that fit any cohort drawn from clients of these sizes."""
+    """Returns shapes that fit any cohort drawn from clients of these sizes.
+
+    On a CPU a loop of unknown length costs nothing, and one program then serves all client sizes.
+    """
     slots = -(-cohort_size // devices)
     waves = -(-slots // most_in_flight)
     in_flight = -(-slots // waves)
@@ -108,8 +118,13 @@ def lay_out(
     short = int(remainders.max())
     saved = np.count_nonzero(remainders) * (batch_size - short) / max(batches.sum() * batch_size, 1)
     widths = (batch_size, short) if saved >= _LEAST_SAVING else (batch_size,)
+    same_steps = batches.min() == batches.max() > 0
+    fixed_steps = (epochs, int(batches[0])) if accelerator and same_steps else None
+    if fixed_steps and not remainders.all():  # Some client's last batch is a full one.
+        widths = (batch_size,)
     # Rounding up to a power of two lets the partitions of different seeds share a compilation.
-    return Layout(devices, waves, in_flight, 1 << int(rows).bit_length(), widths, probe_rows)
+    rows = 1 << int(rows).bit_length()
+    return Layout(devices, waves, in_flight, rows, widths, probe_rows, fixed_steps)
 
 
 def plan_round(
@@ -122,7 +137,6 @@ def plan_round(
     round: int,
     cohort_size: int,
     epochs: int,
-    diagnose: bool,
 ) -> tuple[Plan, Assignment]:
     """Samples a round's cohort and batches. The plan has a first axis over the devices."""
     cohort = schedule.sample_cohort(seed, round, len(clients), cohort_size)
@@ -138,7 +152,7 @@ def plan_round(
         seed=on_every_device(seed, np.uint32),
         round=on_every_device(round, np.int32),
         participation=on_every_device(sizes[cohort].sum() / max(sizes.sum(), 1), np.float32),
-        diagnose=on_every_device(diagnose),
+        diagnose=None,
     )
     return plan, Assignment(cohort, positions)
 

@@ -1,30 +1,101 @@
-"""The loop over one client's batches."""
+"""The loops over one client's batches."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
+
+from normfed.federated.parallel.plan import Layout, Slot
 
 Carry = TypeVar("Carry")
 _Position = tuple[jax.Array, Any]  # The next row, and the carry.
+_SMALL = 4096  # The most values of an array that is packed with others.
 
 
 def for_each_batch(
     step: Callable[[Carry, jax.Array, int], Carry],
     carry: Carry,
+    layout: Layout,
     table: jax.Array,
-    rows: tuple[jax.Array, jax.Array],
-    widths: tuple[int, ...],
+    slot: Slot,
+    skip: int = 0,
 ) -> Carry:
-    """Calls `step(carry, row, width)` for the rows of `table` from `rows[0]` up to `rows[1]`.
+    """Calls `step(carry, row, width)` for each of a slot's rows of `table` but the first `skip`.
 
-    `widths` are the batch sizes that `step` is compiled for, largest first, and a row runs at the
-    smallest that holds its examples. Each width has a loop of its own: a conditional would run all
-    of its branches when clients are vectorized.
+    A row runs at the smallest of the layout's widths that holds its examples.
     """
-    start, stop = rows
+    if layout.fixed_steps is None:
+        return _while_rows_remain(step, carry, table, slot.start + skip, slot.stop, layout.widths)
+    pack, unpack = _packing(carry)
+
+    def packed_step(packed: Any, row: jax.Array, width: int) -> Any:
+        return pack(step(unpack(packed), row, width))
+
+    steps = slot.start, skip, layout.fixed_steps, layout.widths
+    trained = unpack(_fixed_steps(packed_step, pack(carry), *steps))
+    # A slot without a client has taken the steps too, on nothing but padding.
+    return optax.tree.where(slot.stop > slot.start, trained, carry)
+
+
+def _packing(like: Any) -> tuple[Callable, Callable]:
+    """Returns functions that join a tree's small arrays into one, and split them again.
+
+    A GPU launches a kernel for each array that a step updates. Most of them are biases, scales and
+    their momenta, for which the launch takes longer than the arithmetic.
+    """
+    leaves, structure = jax.tree.flatten(like)
+    small = [i for i, x in enumerate(leaves) if x.dtype == jnp.float32 and x.size <= _SMALL]
+
+    def pack(tree: Any) -> Any:
+        arrays = dict(enumerate(jax.tree.leaves(tree)))
+        return jnp.concatenate(
+            [jnp.zeros(0, jnp.float32), *(arrays.pop(i).ravel() for i in small)]
+        ), arrays
+
+    def unpack(packed: Any) -> Any:
+        joined, arrays = packed
+        parts = lax.split(joined, [leaves[i].size for i in small]) if small else []
+        arrays = arrays | {i: x.reshape(leaves[i].shape) for i, x in zip(small, parts, strict=True)}
+        return jax.tree.unflatten(structure, [arrays[i] for i in range(len(leaves))])
+
+    return pack, unpack
+
+
+def _fixed_steps(
+    step: Callable,
+    carry: Any,
+    start: jax.Array,
+    skip: int,
+    steps: tuple[int, int],
+    widths: tuple[int, ...],
+) -> Any:
+    epochs, batches = steps
+
+    def full_batches(carry: Any, first: jax.Array, count: int) -> Any:
+        return lax.fori_loop(0, count, lambda i, carry: step(carry, first + i, widths[0]), carry)
+
+    if len(widths) == 1 or skip:
+        return full_batches(carry, start + skip, epochs * batches - skip)
+
+    def epoch(number: jax.Array, carry: Any) -> Any:
+        first = start + number * batches
+        return step(full_batches(carry, first, batches - 1), first + batches - 1, widths[1])
+
+    return lax.fori_loop(0, epochs, epoch, carry)
+
+
+def _while_rows_remain(
+    step: Callable,
+    carry: Any,
+    table: jax.Array,
+    start: jax.Array,
+    stop: jax.Array,
+    widths: tuple[int, ...],
+) -> Any:
+    """Each width has a loop of its own, as a vectorized conditional would run all its branches."""
 
     def unfinished(position: _Position) -> jax.Array:
         return position[0] < stop

@@ -1,0 +1,181 @@
+"""Compiles presets for an H100 on a machine without one, and reports what XLA makes of them.
+
+    pip install -e ".[cuda-compiler]"
+    python benchmarks/accelerator.py --preset=paper_cnn --preset=paper_vgg11 --devices=1,8
+
+It shows the program of an ordinary round, and no times. A loop of unknown length or a conditional
+makes a GPU wait for the host each time. With `--check`, finding one is an error, and so is an
+estimate of the memory that is off by more than a factor of 1.5.
+"""
+
+import collections
+import functools
+import os
+import re
+import sys
+from collections.abc import Iterator
+from unittest import mock
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+import jax
+import numpy as np
+from absl import app, flags
+from jax.experimental import topologies
+
+from normfed import data
+from normfed.cli import arguments
+from normfed.experiment import build, rounds
+from normfed.experiment import config as configs
+from normfed.federated.parallel import devices, memory
+from normfed.federated.round import run_round
+
+PRESETS = flags.DEFINE_multi_string("preset", ["paper_cnn"], "A preset's name or a config file.")
+CHANGES = flags.DEFINE_multi_string("set", [], "FIELD=VALUE, for every preset.")
+DEVICES = flags.DEFINE_list("devices", ["1", "8"], "The numbers of H100s to compile for.")
+CHECK = flags.DEFINE_bool("check", False, "Fail on a stall, or on a poor estimate of the memory.")
+DUMP = flags.DEFINE_string("dump", None, "A file for the text of the last program.")
+
+# NVIDIA's figures for the H100 SXM, under the names that XLA's description of a GPU gives them.
+MEMORY = 80 * 2**30
+H100 = {
+    "cuda_compute_capability": "{ major: 9 }",
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "clock_rate_ghz": 1.98,
+    "device_memory_size": MEMORY,
+    "memory_bandwidth": 3_350 * 10**9,
+    "l2_cache_size": 50 * 2**20,
+    "threads_per_warp": 32,
+    "threads_per_block_limit": 1024,
+    "threads_per_core_limit": 2048,
+    "registers_per_block_limit": 2**16,
+    "registers_per_core_limit": 2**16,
+    "shared_memory_per_block": 48 * 2**10,
+    "shared_memory_per_block_optin": 227 * 2**10,
+    "shared_memory_per_core": 228 * 2**10,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 2**16 - 1,
+    "block_dim_limit_z": 2**16 - 1,
+}
+TARGET = (
+    f"gpu_device_info {{ {' '.join(f'{name}: {value}' for name, value in H100.items())} }} "
+    'platform_name: "CUDA" dnn_version_info { major: 9 minor: 7 } '
+    "runtime_version { major: 12 minor: 9 }"
+)
+# The examples and their shape. Other data sets are loaded.
+STAND_INS = {"cifar10": (50_000, (32, 32, 3)), "mnist": (60_000, (28, 28, 1))}
+NO_KERNEL = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "while", "call"}
+
+
+def stand_in(name: str) -> data.Dataset | None:
+    """The program depends only on the data's shapes, so zeros do in place of a download."""
+    if name not in STAND_INS:
+        return None
+    count, shape = STAND_INS[name]
+    split = data.Split(np.zeros((count, *shape), np.uint8), np.arange(count, dtype=np.int32) % 10)
+    return data.Dataset(split, split, tuple("0123456789"))
+
+
+def compile_round(preset: str, count: int) -> tuple[jax.stages.Compiled, int, int, int]:
+    """Returns the program, the clients in flight, a device's steps and the estimated bytes."""
+    changes = {k: configs.parse(k, v) for k, v in (each.split("=", 1) for each in CHANGES.value)}
+    config = configs.resolve(arguments.read_config(preset), **changes)
+    with (
+        mock.patch.object(jax, "default_backend", lambda: "gpu"),
+        mock.patch.object(jax, "devices", functools.partial(list, jax.devices()[:count])),
+        mock.patch.object(memory, "device_memory", lambda: MEMORY * 3 // 4),  # JAX takes as much.
+    ):
+        setup = build.Builder(dataset=stand_in(config.data.name)).setup(config)
+        federation, population = setup.programs.federation, rounds.populate(setup)
+        shapes = jax.eval_shape(setup.programs.initialize, 0)
+        state = federation.init(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))
+        _, (layout, *inputs) = federation._arguments(state, population, False)
+
+        # pmap takes only real devices. This is what it does with them.
+        def on_device(*inputs: object) -> object:
+            static = federation.model, federation.tunable.make, federation.roles, layout
+            outputs = run_round(*static, *jax.tree.map(lambda x: x[0], inputs))
+            return jax.tree.map(lambda x: x[None], outputs)
+
+        gpus = topologies.get_topology_desc(
+            "h100", "cuda", target_config=TARGET, topology=f"1x1x{count}"
+        ).devices
+        mesh, split = jax.sharding.Mesh(gpus, devices.DEVICE_AXIS), jax.P(devices.DEVICE_AXIS)
+        sharding = jax.NamedSharding(mesh, split)
+        program = jax.shard_map(
+            on_device, mesh=mesh, in_specs=split, out_specs=split, check_vma=False
+        )
+        lowered = jax.jit(program).lower(
+            *jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), inputs
+            )
+        )
+        estimate = memory.estimate(federation.model, layout.widths[0])
+    data_bytes = sum(array.nbytes // count for array in population.examples)
+    steps = layout.waves * population.epochs * -(-int(population.sizes.max()) // layout.widths[0])
+    compiled = lowered.compile({"xla_gpu_autotune_level": "0"})
+    return compiled, layout.in_flight, steps, data_bytes + estimate.total(layout.in_flight)
+
+
+def executed(text: str) -> Iterator[tuple[str, int]]:
+    """Yields each instruction that launches a kernel or stalls, and how often a round runs it.
+
+    The body of a loop of unknown length counts once.
+    """
+    bodies = dict(re.findall(r"(?ms)^(?:ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", text))
+
+    def walk(name: str, times: int) -> Iterator[tuple[str, int]]:
+        for line in bodies[name].splitlines():
+            kind = re.search(r"[\]})] ([a-z][\w-]*)\(", line)[1]
+            if kind == "while":
+                known = re.search(r'"known_trip_count":\{"n":"(\d+)"', line)
+                yield from [] if known else [("unknown loop", 1)]
+                body = re.search(r"body=%([\w.-]+)", line)[1]
+                yield from walk(body, times * int(known[1] if known else 1))
+            elif kind == "call":
+                yield from walk(re.search(r"to_apply=%([\w.-]+)", line)[1], times)
+            elif kind == "conditional":
+                yield kind, 1
+            elif kind not in NO_KERNEL:
+                is_copy = kind == "copy" or re.match(r"\s*(ROOT )?%(wrapped_)?copy", line)
+                yield "copy" if is_copy else "kernel", times
+
+    return walk(re.search(r"ENTRY %(\S+)", text)[1], 1)
+
+
+def main(_: list[str]) -> None:
+    counts = list(map(int, DEVICES.value))
+    jax.config.update("jax_num_cpu_devices", max(counts))
+    print(
+        "| Preset | H100s | Clients in flight | Kernels a step | Copies a round | Loops of unknown "
+        "length | Conditionals | Memory, MB | Estimate, MB |\n|---|" + "--:|" * 8
+    )
+    faults = []
+    for preset in PRESETS.value:
+        for count in counts:
+            compiled, in_flight, steps, estimate = compile_round(preset, count)
+            found: collections.Counter = collections.Counter()
+            for kind, times in executed(compiled.as_text()):
+                found[kind] += times
+            usage = compiled.memory_analysis()
+            needed = usage.argument_size_in_bytes + usage.output_size_in_bytes
+            needed += usage.temp_size_in_bytes
+            print(
+                f"| `{preset}` | {count} | {in_flight} | "
+                f"{(found['kernel'] + found['copy']) / steps:.0f} | {found['copy']} | "
+                f"{found['unknown loop']} | {found['conditional']} | {needed / 1e6:,.0f} | "
+                f"{estimate / 1e6:,.0f} |",
+                flush=True,
+            )
+            if found["unknown loop"] or found["conditional"] or not 2 / 3 < estimate / needed < 1.5:
+                faults.append(f"{preset} on {count}")
+            if DUMP.value:
+                with open(DUMP.value, "w") as file:
+                    file.write(compiled.as_text())
+    if CHECK.value and faults:
+        sys.exit(f"The round stalls, or its memory is misjudged, for: {', '.join(faults)}.")
+
+
+if __name__ == "__main__":
+    app.run(main)
