@@ -64,9 +64,10 @@ def interpreter(environment: str | None) -> str:
     return str(folder / "bin/python")
 
 
-def write_work(folder: Path, model: str, norm: str) -> float:
+def write_work(folder: Path, model: str, norm: str, changes: dict | None = None) -> float:
     """Writes what `serve.read_work` reads, and returns the round's floating-point operations."""
     work, shape = (MCMAHAN, (28, 28, 1)) if model == "mlp" else (DU, (32, 32, 3))
+    work = work | (changes or {})
     if model in DEEP:
         # The arithmetic is the same at any rate, but at 0.01 these models amplify rounding so
         # much within a round that two libraries' updates could not be compared.
@@ -84,7 +85,10 @@ def write_work(folder: Path, model: str, norm: str) -> float:
     np.savez(folder / "data.npz", x=x, y=y, clients=clients, batches=batches)
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"
     (folder / "work.json").write_text(
-        json.dumps(work | {"model": model, "norm": norm, "device": device})
+        json.dumps(
+            work
+            | {"model": model, "norm": norm, "device": device, "dtype": "float32", "form": None}
+        )
     )
 
     products = []

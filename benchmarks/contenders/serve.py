@@ -1,6 +1,6 @@
 """Runs one contender: a round for each line on stdin, answered by a line of JSON.
 
-    python serve.py MODULE CLASS WORK_FOLDER
+    python serve.py MODULE CLASS WORK_FOLDER [SETTINGS_AS_JSON]
 
 Only NumPy is imported here, so that it runs in any contender's environment.
 """
@@ -28,10 +28,12 @@ def read_work(folder: Path) -> SimpleNamespace:
 
 
 def main() -> None:
-    module, name, folder = sys.argv[1:]
+    module, name, folder, *settings = sys.argv[1:]
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints must not pass for an answer
-    contender = getattr(importlib.import_module(module), name)(read_work(Path(folder)))
+    work = read_work(Path(folder))
+    vars(work).update(*map(json.loads, settings))
+    contender = getattr(importlib.import_module(module), name)(work)
     for line in sys.stdin:
         start = time.perf_counter()
         contender.round()

@@ -33,7 +33,11 @@ class Threads:
             )
             for rows in self.batches[client]:
                 optimizer.zero_grad()
-                self.net.loss(self.x[rows], self.y[rows]).backward()
+                with torch.autocast(
+                    self.work.device, torch.bfloat16, self.work.dtype == "bfloat16"
+                ):
+                    loss = self.net.loss(self.x[rows], self.y[rows])
+                loss.backward()
                 optimizer.step()
             for name, value in self.own.items():
                 total[name].add_(value, alpha=1 / len(self.batches))

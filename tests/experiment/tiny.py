@@ -58,11 +58,16 @@ def _adapt_once(config, *arguments, adapt=build._adapt, **options):
 
 def _build_once(config, data, planned_rounds, module, build_programs=build.build_programs):
     fields, values = all_fields(), build.compiled_values(config)
-    fixed = [value for name, value in values.items() if not fields[name].may_change]
-    key = (*fixed, len(jax.devices()))
+    fixed = {name: value for name, value in values.items() if not fields[name].may_change}
+    key = (*fixed.values(), len(jax.devices()))
     programs = _PROGRAMS.get(key) or _PROGRAMS.get((key, planned_rounds))
     if not programs:
         programs = build_programs(config, data, planned_rounds, module)
+        # The evaluator and the model's fingerprint do not depend on how the model is trained.
+        training = ("client.", "server.", "statistics.")
+        rest = (*(v for name, v in fixed.items() if not name.startswith(training)), key[-1])
+        first = _PROGRAMS.setdefault(rest, programs)
+        programs = programs._replace(evaluator=first.evaluator, code=first.code)
         by_rounds = programs.traits.depends_on_planned_rounds
         _PROGRAMS[(key, planned_rounds) if by_rounds else key] = programs
     return programs

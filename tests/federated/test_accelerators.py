@@ -20,6 +20,7 @@ def with_decay(rate):
     return federated.client_sgd(rate, momentum=0.5, weight_decay=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("policy", "batch_size", "widths"),
     [(policies.recompute(), 7, (7, 3)), (policies.sync(), 5, (5,))],

@@ -21,6 +21,7 @@ def was_wrong(key):
     return policy in ("freeze", "shared") and "_shift" in key and layer != "before_alpha"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", released.CASES)
 def test_models_losses_and_diagnostics(policy, recorded):
     results = released.results(policy)

@@ -48,6 +48,7 @@ def model(norm="batch"):
     return federated.adapt(Net(norm), initial(norm), X.shape[1:])
 
 
+@functools.cache
 def federation(norm="batch", devices=2, in_flight=None, **algorithm):
     return federated.Federation(
         model(norm),

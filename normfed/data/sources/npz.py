@@ -29,8 +29,8 @@ def read(path: Path) -> dict[str, np.ndarray]:
         sizes = {name: archive.getinfo(member).file_size for name, member in members.items()}
         mapped = set()
         if sum(sizes.values()) > memory_limit():
-            stored = (n for n, m in members.items() if not archive.getinfo(m).compress_type)
-            mapped = {name for name in stored if name.startswith("x_")}
+            examples = (name for name in members if name.startswith("x_"))
+            mapped = {name for name in examples if _is_stored_as_it_is(archive, members[name])}
         check_size(sum(size for name, size in sizes.items() if name not in mapped), path)
         return {
             name: (_map_array if name in mapped else read_array)(archive, member)
@@ -67,6 +67,12 @@ def read_array(archive: zipfile.ZipFile, member: str) -> np.ndarray:
                 "numpy.asarray(labels, dtype=str), and examples as numbers, all of one size."
             ) from None
         raise InputError(f"{where} is truncated or damaged ({error}).") from error
+
+
+def _is_stored_as_it_is(archive: zipfile.ZipFile, member: str) -> bool:
+    info = archive.getinfo(member)
+    fits = info.file_size < Path(str(archive.filename)).stat().st_size
+    return fits and info.compress_type == zipfile.ZIP_STORED
 
 
 def _map_array(archive: zipfile.ZipFile, member: str) -> np.ndarray:
