@@ -108,6 +108,7 @@ def test_two_processes_match_one_and_resume_after_one_is_killed(start, uninterru
             probe.bind(("127.0.0.1", 0))
             address = f"--coordinator_address=127.0.0.1:{probe.getsockname()[1]}"
         common = address, "--num_processes=2", "--cpu_devices=1", "--heartbeat_timeout=10"
+        common += ("--config.compute.stream",)  # Each process then feeds only its own device.
         return [start(tmp_path / str(i), *common, f"--process_id={i}") for i in (0, 1)]
 
     leader, worker = start_both()
