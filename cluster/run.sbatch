@@ -15,7 +15,7 @@ job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
 
 # Slurm requeues a preempted job by itself, but not one that runs out of time. A requeue sends
 # SIGTERM, on which normfed saves.
-trap 'scontrol requeue "${job:-$SLURM_JOB_ID}"; wait' USR1
+trap 'scontrol requeue "${job:-$SLURM_JOB_ID}"; wait $!; exit' USR1
 
 # The tasks of a node share its GPUs equally, so any divisor of their number will do.
 srun --kill-on-bad-exit .venv/bin/python launch.py --require_accelerator "$@" &

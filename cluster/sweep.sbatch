@@ -12,7 +12,7 @@
 : "${SLURM_ARRAY_TASK_ID:?submit this script with --array=0-N, for a sweep of N + 1 runs}"
 
 # In one task SLURM_JOB_ID is the id of the whole array, so it would requeue every task.
-trap 'scontrol requeue "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"; wait' USR1
+trap 'scontrol requeue "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"; wait $!; exit' USR1
 
 srun .venv/bin/python launch.py --require_accelerator --sweep_index="$SLURM_ARRAY_TASK_ID" "$@" &
 wait $!

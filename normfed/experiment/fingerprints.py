@@ -92,7 +92,8 @@ def _round_program(federation: federated.Federation, train: data.Split) -> str:
         federation.model, tunable, devices=jax.local_devices()[:1], clients_in_flight=1
     )
     variables = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), federation.model.shapes)
-    population = alone.populate(train.x[:2], train.y[:2], [np.arange(2)], probe_size=0)
+    # Only the leader comes here, so no choice may be left to a collective of all processes.
+    population = alone.populate(train.x, train.y, [np.arange(2)], probe_size=0, stream=False)
     state = alone.init(unflatten(variables))
     # A method's first state is an argument of the round, and so is not in its program.
     first_states = jax.tree.leaves((state.server, state.newcomer))

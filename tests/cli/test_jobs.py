@@ -23,7 +23,7 @@ FIELDS = tiny.FIELDS | {
     "eval_every": 20,
     "checkpoint_every": 4,
     "statistics.policy": "fedbn",
-    "client.correction": "scaffold",
+    "client.correction": "own_scaffold",
     "client.learning_rate": 0.01,
     "server.optimizer": "momentum",
     "server.momentum": 0.5,
@@ -45,7 +45,7 @@ def start(cache):
     def start(folder, *words):
         command = [sys.executable, "launch.py", f"--workdir={folder}", "--cpu_devices=2"]
         command += [f"--config.{name}={value}" for name, value in FIELDS.items()]
-        command += [f"--sweep={RUN}", "--sweep_index=0", *words]
+        command += [f"--sweep={RUN}", "--sweep_index=0", "--plugin=tests/cli/plugin.py", *words]
         options = {"cwd": ROOT, "env": environment, "stderr": subprocess.PIPE, "text": True}
         jobs.append(subprocess.Popen(command, **options))
         return jobs[-1]
