@@ -51,7 +51,13 @@ FIELDS = {
     "data.directory": Field("", "TFDS's data directory; by default its own.", may_change=True),
     "data.train_split": Field("", "The TFDS split to train on; by default train.", may_change=True),
     "data.test_split": Field("", "The TFDS split to test on; by default test.", may_change=True),
-    "data.client_feature": Field("", "The TFDS feature that holds the client id.", may_change=True),
+    "data.target": Field("", "A table's column to predict; for next_token, the one with the text.",
+                         may_change=True),
+    "data.client_feature": Field("", "The TFDS feature, or a table's comma-separated columns, that "
+                                 "name the client.", may_change=True),
+    "data.sequence_length": Field(80, "The tokens in a row of text.", least=2, below=2**16 + 1),
+    "data.resize": Field(0, "The side that images are resized to; 0 leaves them as they are.",
+                         below=2049),
     "data.channel_axis": Field(None, "The arrays' channel axis; by default judged from the shape.",
                                int, least=-4, below=4, may_change=True),
     "data.scaling": Field("symmetric", "How inputs are scaled."),
@@ -60,6 +66,8 @@ FIELDS = {
     "data.flip": Field(False, "Augment with random left-right flips."),
     "data.validation_fraction": Field(0.0, "The share of the training split that is held out to "
                                       "choose settings on.", below=1),
+
+    "task.kind": Field("classification", "What the model predicts, and how that is scored."),
 
     "partition.kind": Field("classes", "How the examples are divided among the clients."),
     "partition.num_clients": Field(10, "The number of clients. The partition natural takes it from "
@@ -76,6 +84,10 @@ FIELDS = {
 
     "model.name": Field("small_cnn", "A built-in model, or your own as package.module:name or "
                         "file.py:name."),
+    "model.replace_norms": Field(False, "Whether every norm layer of your own model becomes "
+                                 "model.norm."),
+    "model.pretrained": Field("", "timm's weights for resnet18 or vit: a Hugging Face name, a "
+                              "folder or a .safetensors file.", may_change=True),
     "model.norm": Field("batch", "The normalization."),
     "model.norm_momentum": Field(None, "The share of the running statistics that a step keeps; by "
                                  "default 0.9.", float, below=1),

@@ -25,12 +25,13 @@ MAY_IMPORT = {
     "models": "ops linen convolution methods",
     "data": "",
     "diagnostics": "ops",
-    "federated": "ops linen convolution diagnostics methods",
+    "tasks": "methods",
+    "federated": "ops linen nnx convolution diagnostics methods tasks",
     "workdir": "fields",
     "plotting": "workdir",
     "report": "workdir plotting",
     "studies": "ops linen convolution models data diagnostics federated workdir plotting",
-    "experiment": "fields methods models data federated workdir report",
+    "experiment": "fields methods ops linen nnx models data tasks federated workdir report",
     "cli": "experiment report studies",
 }
 

@@ -4,11 +4,10 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import optax
 from ml_collections import ConfigDict
 
-from normfed import data, federated, methods
+from normfed import federated, methods
 from normfed.errors import InputError
 from normfed.experiment.config import all_fields, values_of
 from normfed.fields import FIELDS
@@ -26,7 +25,7 @@ def traced_numbers(values: Mapping[str, Any]) -> dict[str, float]:
 
 def make_algorithm(
     config: ConfigDict,
-    scaling: data.Scaling,
+    transform: Callable,
     planned_rounds: Callable[[], int],
     numbers: Mapping[str, Any] | None = None,
 ) -> federated.Algorithm:
@@ -59,7 +58,7 @@ def make_algorithm(
         ),
         policy=make("statistics.policy", federated.policies.Policy),
         correction=make("client.correction", federated.Correction),
-        transform=_input_transform(config, scaling),
+        transform=transform,
         upload_transform=make("compression.kind", federated.Transform),
         aggregator=make("server.aggregator", federated.Aggregator),
     )
@@ -79,25 +78,3 @@ def _schedule(client: ConfigDict, rate: Any, planned_rounds: Callable[[], int]) 
         return optax.cosine_decay_schedule(rate, rounds)
     staircase = client.schedule == "step"
     return optax.exponential_decay(rate, rounds, client.decay_rate, staircase=staircase)
-
-
-def _input_transform(config: ConfigDict, scaling: data.Scaling) -> Callable:
-    shift = functools.partial(
-        data.feature_shift,
-        kind=config.partition.feature_shift,
-        strength=config.partition.shift_strength,
-    )
-    augment = functools.partial(
-        data.crop_and_flip, padding=config.data.crop_padding, flip=config.data.flip
-    )
-    shifted = config.partition.feature_shift != "none"
-
-    def transform(x: jax.Array, context: federated.Context) -> jax.Array:
-        crop_key, shift_key = jax.random.split(context.key)
-        x = data.scale(augment(x, crop_key) if context.train else x, scaling)
-        if shifted:  # Data that belongs to no client, such as the global test set, is not shifted.
-            own = shift(x, context.client, shift_key, seed=context.seed)
-            x = jax.lax.select(context.client >= 0, own, x)
-        return x
-
-    return transform

@@ -6,14 +6,11 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import flax.linen as nn
-import jax
-import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from normfed import data, federated, methods
 from normfed.errors import InputError
-from normfed.experiment import fingerprints, user_code
+from normfed.experiment import fingerprints, initial_variables, inputs
 from normfed.experiment import model as model_building
 from normfed.experiment.algorithm import make_algorithm, traced_numbers
 from normfed.experiment.config import values_of
@@ -62,6 +59,11 @@ class Setup:
     variables: dict[str, Any] | None
     data_fingerprint: str
 
+    def first_variables(self) -> dict[str, Any]:
+        """The model before the first round."""
+        initialize, seed = self.programs.initialize, self.config.seed
+        return initial_variables.complete(self.variables, initialize, seed)
+
     def fingerprints(self) -> dict[str, Any]:
         """What a resumed run must match besides its config."""
         return {
@@ -77,12 +79,12 @@ class Builder:
 
     def __init__(
         self,
-        module: nn.Module | None = None,
+        module: Any = None,
         dataset: data.Dataset | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> None:
-        if module is not None and not isinstance(module, nn.Module):
-            raise InputError(f"model must be an instance of a Linen module, not {module!r}.")
+        if module is not None:
+            model_building.check_given(module)
         if dataset is not None and not isinstance(dataset, data.Dataset):
             raise InputError("dataset must be a normfed.data.Dataset: see data.from_arrays.")
         self._module, self._dataset, self._variables = module, dataset, variables
@@ -93,12 +95,8 @@ class Builder:
         dataset, data_fingerprint = self._reuse("data", source(config), lambda: self._load(config))
         run_data = divide(config, dataset)
         programs = self._programs(config, run_data, config.rounds)
-
-        variables = self._variables
-        if variables is None and config.initial_variables:
-            variables = model_building.read_variables(config.initial_variables)
-        if variables is not None:
-            variables = model_building.check_variables(variables, programs.federation.model)
+        model = programs.federation.model
+        variables = initial_variables.load(values_of(config), self._variables, model)
         return Setup(config, config.rounds, run_data, programs, variables, data_fingerprint)
 
     def with_planned_rounds(self, setup: Setup, planned_rounds: int) -> Setup:
@@ -135,18 +133,12 @@ def compiled_values(config: ConfigDict) -> dict[str, Any]:
 
 
 def build_programs(
-    config: ConfigDict, run_data: RunData, planned_rounds: int, module: nn.Module | None
+    config: ConfigDict, run_data: RunData, planned_rounds: int, module: Any
 ) -> Programs:
     values, train, classes = values_of(config), run_data.train, len(run_data.class_names)
-    chosen = model_building.chosen_methods(values, given_model=module is not None)
-    plugins = {field for field in chosen if not methods.is_built_in(field, values[field])}
-    ignores_norm = "model.norm" not in chosen
-    model_is_users = ignores_norm or bool(plugins & {"model.name", "model.norm"})
-
-    if module is None:
-        module = model_building.make_module(values, classes)
-    initialize = jax.jit(functools.partial(model_building.initialize, module, train.x.shape[1:]))
-    model = _adapt(config, module, initialize, train.x.shape[1:], check_padding=model_is_users)
+    transform = inputs.make_transform(config, data.fit_scaling(train.x, config.data.scaling))
+    built = model_building.build(values, module, inputs.example(transform, train), classes)
+    model, initialize = built.model, built.initialize
     if len(model.output_shape) != 1 or model.output_shape[0] < classes:
         raise InputError(
             f"The model gives logits of shape {model.output_shape} for {classes} classes."
@@ -154,24 +146,24 @@ def build_programs(
 
     # The cache's statistics show whether any schedule or method has asked for the rounds.
     get_planned_rounds = functools.cache(lambda: planned_rounds)
-    scaling = data.fit_scaling(train.x, config.data.scaling)
-    make = functools.partial(make_algorithm, config, scaling, get_planned_rounds)
+    make = functools.partial(make_algorithm, config, transform, get_planned_rounds)
     federation = federated.Federation(
         model,
         Tunable(make, traced_numbers(values)),
         clients_in_flight=config.compute.clients_in_flight,
     )
-    # Augmentation that does not fit the examples raises now, and not when the round is compiled.
-    context = federated.Context(True, jnp.uint32(0), jnp.int32(0), jax.random.key(0))
-    jax.eval_shape(lambda x: federation.algorithm.transform(x, context), train.x[:2])
 
     code = functools.partial(
         fingerprints.of_code,
         federation,
         initialize,
         data.Split(train.x[:2], train.y[:2]),
-        own_model=model_is_users,
-        own_methods=bool(plugins - {"model.name", "model.norm"}),
+        own_model=built.is_users,
+        own_methods=not all(
+            methods.is_built_in(field, values[field])
+            for field in methods.REGISTRY
+            if not field.startswith("model.")
+        ),
     )
     traits = Traits(
         has_global_model=not any(key in model.shapes for key in federation.roles.private),
@@ -183,22 +175,6 @@ def build_programs(
         federation=federation,
         evaluator=federated.Evaluator(federation, config.evaluation.batch_size),
         traits=traits,
-        own_model=fingerprints.of_fields(module) if ignores_norm else None,
+        own_model=built.description,
         code=functools.cache(code),
-    )
-
-
-def _adapt(
-    config: ConfigDict,
-    module: nn.Module,
-    initialize: Callable[[int], Any],
-    shape: tuple[int, ...],
-    check_padding: bool,
-) -> federated.Model:
-    with user_code.explaining_errors(f"model(x, train=True) fails on examples of shape {shape}"):
-        variables = jax.eval_shape(initialize, 0)
-    dtype = None if config.compute.dtype == "float32" else jnp.dtype(config.compute.dtype)
-    precision = None if config.compute.precision == "default" else config.compute.precision
-    return federated.adapt(
-        module, variables, shape, dtype=dtype, check_padding=check_padding, precision=precision
     )

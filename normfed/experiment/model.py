@@ -1,22 +1,69 @@
-"""From a config to a model, built in or the user's, and to its initial variables."""
+"""From a config to a model, built in or the user's."""
 
 import functools
 import inspect
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from normfed import federated, methods, models
 from normfed.errors import InputError
-from normfed.experiment import user_code
+from normfed.experiment import fingerprints, user_code
 from normfed.federated.variables import flatten, unflatten
 from normfed.models.catalogue import takes_norm
-from normfed.workdir import files
-from normfed.workdir import models as model_files
+
+
+class BuiltModel(NamedTuple):
+    """A model that is ready to train.
+
+    Attributes:
+      model: the adapted model.
+      initialize: gives its initial variables for a seed.
+      is_users: whether any of its code is the user's.
+      description: the class and fields of a model that ignores `model.norm`, or else None.
+    """
+
+    model: federated.Model
+    initialize: Callable[[int], dict[str, Any]]
+    is_users: bool
+    description: str | None
+
+
+def check_given(module: Any) -> None:
+    if not isinstance(module, nn.Module):
+        raise InputError(f"model must be an instance of a Linen module, not {module!r}.")
+
+
+def build(
+    values: Mapping[str, Any], module: Any, example: jax.ShapeDtypeStruct, num_classes: int
+) -> BuiltModel:
+    """Adapts the given module, or else the one that the config names, to inputs like `example`."""
+    chosen = chosen_methods(values, given_model=module is not None)
+    ignores_norm = "model.norm" not in chosen
+    is_users = ignores_norm or not all(
+        methods.is_built_in(field, values[field]) for field in ("model.name", "model.norm")
+    )
+    if module is None:
+        module = make_module(values, num_classes)
+    init = jax.jit(functools.partial(initialize, module, example))
+    failure = f"model(x, train=True) fails on examples of shape {example.shape}"
+    with user_code.explaining_errors(failure):
+        variables = jax.eval_shape(init, 0)
+    dtype, precision = values["compute.dtype"], values["compute.precision"]
+    model = federated.adapt(
+        module,
+        variables,
+        example.shape,
+        input_dtype=example.dtype,
+        dtype=None if dtype == "float32" else jnp.dtype(dtype),
+        check_padding=is_users,
+        precision=None if precision == "default" else precision,
+    )
+    description = fingerprints.of_fields(module) if ignores_norm else None
+    return BuiltModel(model, init, is_users, description)
 
 
 def chosen_methods(values: Mapping[str, Any], given_model: bool) -> list[str]:
@@ -51,32 +98,10 @@ def make_module(values: Mapping[str, Any], num_classes: int) -> nn.Module:
     return module
 
 
-def initialize(module: nn.Module, shape: tuple[int, ...], seed: Any) -> dict[str, Any]:
-    """Random variables for inputs of this shape."""
-    x = jnp.zeros((2, *shape), jnp.float32)
+def initialize(module: nn.Module, example: jax.ShapeDtypeStruct, seed: Any) -> dict[str, Any]:
+    """Random variables for inputs like `example`."""
+    x = jnp.zeros((2, *example.shape), example.dtype)
     return unflatten(flatten(module.init(jax.random.key(seed), x, train=True)))
-
-
-def read_variables(path: str) -> dict[str, Any]:
-    try:
-        return model_files.from_bytes(files.as_path(path).read_bytes())
-    except (OSError, ValueError, TypeError) as error:
-        raise InputError(f"initial_variables={path!r} is no readable msgpack: {error}") from error
-
-
-def check_variables(given: Mapping[str, Any], model: federated.Model) -> dict[str, Any]:
-    """Pretrained variables in the model's dtypes, or an error that names one that does not fit."""
-    flat = flatten(given)
-    for key in sorted(flat.keys() | model.shapes.keys()):
-        has, needs = (
-            jax.tree.map(np.shape, each[key]) if key in each else "nothing"
-            for each in (flat, model.shapes)
-        )
-        if has != needs:
-            name = "/".join(key)
-            raise InputError(f"The initial variables have {has} at {name}; the model has {needs}.")
-    cast = jax.tree.map(lambda like, value: np.asarray(value, like.dtype), model.shapes, flat)
-    return unflatten(cast)
 
 
 def _import_module(name: str, num_classes: int) -> Any:

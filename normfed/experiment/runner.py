@@ -93,7 +93,7 @@ def execute(builder: Builder, setup: Setup, folder: epath.Path) -> None:
             return
 
         federation = setup.programs.federation
-        state = federation.init(setup.variables or setup.programs.initialize(setup.config.seed))
+        state = federation.init(setup.first_variables())
         if start["round"]:
             state = restore_state(start["round"], start.pop("arrays"), state, federation)
         population = rounds.populate(setup)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
@@ -43,10 +44,14 @@ class Algorithm:
       server_optimizer: gets minus the aggregated update as its gradient.
       policy: handles batch norm's statistics, which pass through neither optimizer.
       correction: changes each local gradient.
-      loss: gives one value for each example, from the model's output and the labels.
+      loss: gives one value for each example, from the model's output and the labels. If examples
+        count unequally, as rows with different numbers of tokens do, it gives two such arrays:
+        each example's summed loss, and its weight.
       transform: turns a batch of stored examples into the model's input, on the device.
       upload_transform: changes what a client uploads, before it leaves the client.
       aggregator: combines the clients' uploads on the server.
+      valid: for padded sequences, gives from the labels a mask of shape (batch, time) that is true
+        for the real positions. The others stay out of the norms' statistics and the diagnostics.
     """
 
     learning_rate: float | Callable[[jax.Array], ArrayLike]
@@ -54,12 +59,26 @@ class Algorithm:
     server_optimizer: optax.GradientTransformation = optax.sgd(1.0)  # noqa: RUF009
     policy: Policy = average()  # noqa: RUF009
     correction: Correction = Correction()  # noqa: RUF009
-    loss: Callable[[jax.Array, jax.Array], jax.Array] = (
-        optax.softmax_cross_entropy_with_integer_labels
-    )
-    transform: Callable[[jax.Array, Context], jax.Array] = lambda x, context: x
+    loss: Callable[[jax.Array, jax.Array], Any] = optax.softmax_cross_entropy_with_integer_labels
+    transform: Callable[[Any, Context], Any] = lambda x, context: x
     upload_transform: Transform = identity()  # noqa: RUF009
     aggregator: Aggregator = mean()  # noqa: RUF009
+    valid: Callable[[jax.Array], jax.Array] | None = None
+
+    def real_positions(self, mask: jax.Array, y: jax.Array) -> jax.Array:
+        """The mask for the model, from the mask of a batch's real examples and its labels."""
+        return mask if self.valid is None else mask[:, None] & self.valid(y)
+
+    def total_loss(
+        self, output: jax.Array, y: jax.Array, mask: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The summed loss and the summed weight of the examples under `mask`."""
+        given = self.loss(output, y)
+        losses, weights = given if isinstance(given, tuple) else (given, jnp.ones(mask.shape))
+        for each in (losses, weights):
+            if each.shape != mask.shape:
+                raise ValueError(f"loss must give one value an example, not shape {each.shape}.")
+        return jnp.where(mask, losses, 0).sum(), jnp.where(mask, weights, 0).sum()
 
 
 class Tunable(NamedTuple):

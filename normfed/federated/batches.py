@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,13 @@ from normfed.federated.algorithm import Context
 from normfed.federated.parallel.feed import Examples
 from normfed.federated.parallel.plan import Plan
 
-InputTransform = Callable[[jax.Array, Context], jax.Array]
+InputTransform = Callable[[Any, Context], Any]
 
 
 class Batch(NamedTuple):
     """The model's inputs, their labels, and a mask that is false for padding."""
 
-    x: jax.Array
+    x: Any
     y: jax.Array
     mask: jax.Array
 
@@ -29,7 +29,7 @@ def take_batch(
     """The batch at these indices. Padding, marked by -1, repeats the batch's first example."""
     mask = indices >= 0
     indices = jnp.where(mask, indices, jnp.maximum(indices[0], 0))
-    x, y = (array.at[indices].get(mode="promise_in_bounds") for array in examples)
+    x, y = jax.tree.map(lambda array: array.at[indices].get(mode="promise_in_bounds"), examples)
     return Batch(transform(x, context), y, mask)
 
 

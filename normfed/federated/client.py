@@ -126,6 +126,7 @@ def compute_gradient(
     batch, key = inputs.batches.read(slot.client, slot.start, row, width, train=True)
     mask = batch.mask & (row < slot.stop)  # A slot without a client has no row of its own.
     examples = mask.sum(dtype=jnp.float32)
+    positions = algorithm.real_positions(mask, batch.y)
 
     def objective(params: Variables) -> tuple[jax.Array, Any]:
         variables = progress.variables | cast_like(params, received_variables(inputs, client))
@@ -137,12 +138,10 @@ def compute_gradient(
             return contracts.normalize(algorithm.policy, step, inputs.server.policy)
 
         output = model.apply(
-            variables, batch.x, mask, train=True, key=key, choose=choose, axis_name=axis_name
+            variables, batch.x, positions, train=True, key=key, choose=choose, axis_name=axis_name
         )
-        losses = algorithm.loss(output.logits, batch.y)
-        if losses.shape != mask.shape:
-            raise ValueError(f"loss must give one value an example, not shape {losses.shape}.")
-        loss = jnp.where(mask, losses, 0).sum() / jnp.maximum(examples, 1)
+        total, weight = algorithm.total_loss(output.logits, batch.y, mask)
+        loss = total / jnp.where(weight > 0, weight, 1)
         return loss_scale * loss, (output.batch_stats, loss)
 
     params = pick(progress.variables, inputs.roles.trainable)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from normfed.federated.adapters.linen import Model
+from normfed.federated.adapters.base import Model
 from normfed.federated.algorithm import Algorithm, Context
 from normfed.federated.batches import derive_key, take_batch
 from normfed.federated.federation import Federation

@@ -14,7 +14,7 @@ from absl import logging
 from normfed.errors import InputError
 from normfed.federated import population as checks
 from normfed.federated import server as server_side
-from normfed.federated.adapters.linen import Model
+from normfed.federated.adapters.base import Model
 from normfed.federated.algorithm import Algorithm, Tunable
 from normfed.federated.monitor import Measurements
 from normfed.federated.parallel import feed, schedule
@@ -148,7 +148,7 @@ class Federation:
           InputError: if an argument does not fit the others or the model.
         """
         examples = checks.as_examples(x, y)
-        indices = checks.as_clients(clients, len(examples.x))
+        indices = checks.as_clients(clients, len(examples.y))
         cohort_size = cohort_size or len(indices)
         checks.check_whole_number("cohort_size", cohort_size, 1, len(indices))
         checks.check_whole_number("epochs", epochs, 1, checks.MOST_EPOCHS)
@@ -167,10 +167,10 @@ class Federation:
         probe = schedule.as_rows(schedule.sample_probe(seed, indices, probe_size), batch_size)
         placed = feed.place(self.devices, examples, stream)
         largest_first = np.sort(sizes)[::-1]
-        held = len(examples.x)
+        held = len(examples.y)
         if isinstance(placed, feed.HostExamples):  # A device holds this round's and the next's.
             held = 2 * int(largest_first[: -(-cohort_size // len(self.devices))].sum())
-        data_bytes = feed.size(examples) * held // len(examples.x)
+        data_bytes = feed.size(examples) * held // len(examples.y)
         in_flight = self._clients_in_flight or clients_that_fit(self.model, batch_size, data_bytes)
         layout = lay_out(
             sizes,

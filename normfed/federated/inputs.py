@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 
-from normfed.federated.adapters.linen import Model
+from normfed.federated.adapters.base import Model
 from normfed.federated.algorithm import Algorithm
 from normfed.federated.batches import Batches
 from normfed.federated.parallel.plan import Layout, Plan, Slot

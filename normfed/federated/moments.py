@@ -55,7 +55,7 @@ def over_rows(
     @jax.jit  # So the model is traced once, although both its shapes and its values are needed.
     def of_row(row: jax.Array) -> Statistics:
         batch, _ = inputs.batches.read(client, start, row, None, train=False)
-        mask = batch.mask & (row < stop)
+        mask = inputs.algorithm.real_positions(batch.mask & (row < stop), batch.y)
         return getattr(inputs.model.apply(variables, batch.x, mask, record=True), side)
 
     def add(i: jax.Array, total: Statistics) -> Statistics:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from normfed.federated import client as client_side
 from normfed.federated import joint_step, monitor
 from normfed.federated import server as server_side
-from normfed.federated.adapters.linen import Model
+from normfed.federated.adapters.base import Model
 from normfed.federated.algorithm import Algorithm
 from normfed.federated.batches import Batches
 from normfed.federated.inputs import Client, RoundInputs

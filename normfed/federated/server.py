@@ -9,7 +9,7 @@ import optax
 
 from normfed.errors import InputError
 from normfed.federated import contracts, moments
-from normfed.federated.adapters.linen import Model
+from normfed.federated.adapters.base import Model
 from normfed.federated.aggregators import Received
 from normfed.federated.algorithm import Algorithm
 from normfed.federated.batches import derive_key

@@ -12,6 +12,7 @@ from normfed import data, experiment, report
 from normfed.errors import InputError
 from normfed.experiment.algorithm import make_algorithm
 from normfed.experiment.build import Builder
+from normfed.experiment.inputs import make_transform
 from normfed.federated import Context
 from tests.experiment import tiny
 
@@ -157,7 +158,7 @@ def test_learning_rates_in_rounds_1_3_and_5_of_8(schedule, rounds, factors):
 def test_only_training_is_augmented_and_only_a_clients_data_is_shifted():
     x = np.random.default_rng(0).normal(size=(16, 4, 4, 1)).astype("f4")
     config = tiny.config({"data.flip": True, "partition.feature_shift": "brightness"})
-    transform = make_algorithm(config, data.fit_scaling(x), lambda: 1).transform
+    transform = make_transform(config, data.fit_scaling(x))
 
     def change(train, client):
         return transform(x, Context(train, 0, jax.numpy.array(client), jax.random.key(0))) - x

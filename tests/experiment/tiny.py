@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 
 from normfed import experiment
-from normfed.experiment import build
+from normfed.experiment import build, model
 from normfed.experiment.config import all_fields, resolve
 
 FIELDS = {
@@ -42,17 +42,20 @@ def run(folder, changes=None, **options):
     """Runs of `Tiny` on the digits share their programs, as the seeds of a sweep do."""
     if "dataset" in options or "model" in options or "model.name" in (changes or {}):
         return experiment.run(config(changes), folder, report=False, **options)
-    with mock.patch.multiple(build, build_programs=_build_once, _adapt=_adapt_once):
+    with (
+        mock.patch.object(build, "build_programs", _build_once),
+        mock.patch.object(model, "build", _adapt_once),
+    ):
         return experiment.run(config(changes), folder, report=False, **options)
 
 
 _PROGRAMS, _MODELS = {}, {}
 
 
-def _adapt_once(config, *arguments, adapt=build._adapt, **options):
-    key = config.compute.dtype, config.compute.precision
+def _adapt_once(values, *arguments, adapt=model.build, **options):
+    key = values["compute.dtype"], values["compute.precision"]
     if key not in _MODELS:
-        _MODELS[key] = adapt(config, *arguments, **options)
+        _MODELS[key] = adapt(values, *arguments, **options)
     return _MODELS[key]
 
 

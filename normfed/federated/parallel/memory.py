@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from normfed.federated.adapters.linen import Model
+from normfed.federated.adapters.base import Model
 from normfed.federated.variables import Variables, select
 
 # These factors are fitted to what XLA allocates for the presets; see `benchmarks/accelerator.py`.

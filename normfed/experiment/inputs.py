@@ -1,0 +1,43 @@
+"""From a config to what happens to a batch between the data set and the model."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from ml_collections import ConfigDict
+
+from normfed import data, federated
+
+
+def make_transform(config: ConfigDict, scaling: data.Scaling) -> Callable:
+    """The `transform` of a run's algorithm."""
+    shift = functools.partial(
+        data.feature_shift,
+        kind=config.partition.feature_shift,
+        strength=config.partition.shift_strength,
+    )
+    augment = functools.partial(
+        data.crop_and_flip, padding=config.data.crop_padding, flip=config.data.flip
+    )
+    shifted = config.partition.feature_shift != "none"
+
+    def transform(x: jax.Array, context: federated.Context) -> jax.Array:
+        crop_key, shift_key = jax.random.split(context.key)
+        x = data.scale(augment(x, crop_key) if context.train else x, scaling)
+        if shifted:  # Data that belongs to no client, such as the global test set, is not shifted.
+            own = shift(x, context.client, shift_key, seed=context.seed)
+            x = jax.lax.select(context.client >= 0, own, x)
+        return x
+
+    return transform
+
+
+def example(transform: Callable, train: data.Split) -> jax.ShapeDtypeStruct:
+    """The shape and type of one input of the model. Augmentation that does not fit raises here."""
+
+    def one_input(x: jax.Array) -> jax.Array:
+        context = federated.Context(True, jnp.uint32(0), jnp.int32(0), jax.random.key(0))
+        return transform(x, context)[0]
+
+    return jax.eval_shape(one_input, train.x[:2])
