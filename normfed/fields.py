@@ -89,6 +89,10 @@ FIELDS = {
     "model.pretrained": Field("", "timm's weights for resnet18 or vit: a Hugging Face name, a "
                               "folder or a .safetensors file.", may_change=True),
     "model.norm": Field("batch", "The normalization."),
+    "model.trainable": Field("", "The parameters that train, comma-separated: norms, head, or "
+                             "patterns of paths such as conv8_*. By default all."),
+    "model.private": Field("", "Likewise, the layers that each client keeps to itself, besides "
+                           "what the statistics policy has it keep."),
     "model.norm_momentum": Field(None, "The share of the running statistics that a step keeps; by "
                                  "default 0.9.", float, below=1),
     "model.norm_epsilon": Field(None, "Added to the variance; by default 1e-5.", float),
@@ -98,11 +102,16 @@ FIELDS = {
     "client.epochs": Field(1, "The passes over its examples that a client makes in a round; at "
                            "most 10,000.", least=1, below=10_001),
     "client.batch_size": Field(16, "The examples in a local step; 0 for all of the client's."),
-    "client.learning_rate": Field(0.05, "The learning rate of the clients' SGD.", traced=True),
-    "client.momentum": Field(0.0, "The momentum of the clients' SGD. It starts afresh every round.",
-                             below=1, traced=True),
-    "client.weight_decay": Field(0.0, "Each parameter times this is added to its gradient.",
-                                 traced=True),
+    "client.max_steps": Field(0, "The most local steps in a round; 0 for no limit.", below=2**31),
+    "client.failure_rate": Field(0.0, "The chance that a sampled client sends nothing.", below=1),
+    "client.optimizer": Field("sgd", "The clients' optimizer. It starts afresh every round."),
+    "client.learning_rate": Field(0.05, "The clients' learning rate. adam and adamw need about "
+                                  "0.001.", traced=True),
+    "client.momentum": Field(0.0, "The momentum of the clients' SGD.", below=1, traced=True),
+    "client.weight_decay": Field(0.0, "Each parameter times this is added to its gradient, or "
+                                 "under adamw to its step.", traced=True),
+    "client.decay_norms": Field(True, "Whether weight decay also shrinks the norms' parameters and "
+                                "the biases."),
     "client.clip_norm": Field(0.0, "The largest norm of a local gradient; 0 for no clipping.",
                               traced=True),
     "client.schedule": Field("constant", "How the learning rate falls over the rounds."),

@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 from normfed import federated, methods
 from normfed.errors import InputError
 from normfed.experiment.config import all_fields, values_of
+from normfed.federated.optimizers import all_but_norms_and_biases
 from normfed.fields import FIELDS
 
 
@@ -28,10 +29,12 @@ def make_algorithm(
     transform: Callable,
     planned_rounds: Callable[[], int],
     numbers: Mapping[str, Any] | None = None,
+    layers: federated.Layers | None = None,
 ) -> federated.Algorithm:
     """Makes the algorithm, with `numbers` in place of the config's values of the same names.
 
     `planned_rounds` gives the rounds of the first launch, so extending a run moves no schedule.
+    The model's `layers` are needed only to spare its norms from weight decay.
     """
     values = values_of(config) | dict(numbers or {})
 
@@ -47,10 +50,14 @@ def make_algorithm(
             )
         return method
 
+    spares_norms = not config.client.decay_norms
     return federated.Algorithm(
         learning_rate=_schedule(config.client, values["client.learning_rate"], planned_rounds),
         client_optimizer=functools.partial(
-            federated.client_sgd, **section("client", "momentum", "weight_decay", "clip_norm")
+            federated.client_optimizer,
+            name=config.client.optimizer,
+            decay_mask=all_but_norms_and_biases(layers) if layers and spares_norms else None,
+            **section("client", "momentum", "weight_decay", "clip_norm"),
         ),
         server_optimizer=federated.server_optimizer(
             config.server.optimizer,
@@ -61,13 +68,19 @@ def make_algorithm(
         transform=transform,
         upload_transform=make("compression.kind", federated.Transform),
         aggregator=make("server.aggregator", federated.Aggregator),
+        trainable=config.model.trainable,
+        private=config.model.private,
+        failure_rate=config.client.failure_rate,
     )
 
 
 def is_plain_sgd(config: ConfigDict, algorithm: federated.Algorithm) -> bool:
     """Whether each local update is a multiple of the gradient. Clipping leaves it one."""
     uncorrected = algorithm.correction == federated.Correction()
-    return uncorrected and not config.client.momentum and not config.client.weight_decay
+    client = config.client
+    return (
+        uncorrected and client.optimizer == "sgd" and not (client.momentum or client.weight_decay)
+    )
 
 
 def _schedule(client: ConfigDict, rate: Any, planned_rounds: Callable[[], int]) -> optax.Schedule:

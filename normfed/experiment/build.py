@@ -146,7 +146,9 @@ def build_programs(
 
     # The cache's statistics show whether any schedule or method has asked for the rounds.
     get_planned_rounds = functools.cache(lambda: planned_rounds)
-    make = functools.partial(make_algorithm, config, transform, get_planned_rounds)
+    make = functools.partial(
+        make_algorithm, config, transform, get_planned_rounds, layers=model.layers
+    )
     federation = federated.Federation(
         model,
         Tunable(make, traced_numbers(values)),

@@ -13,7 +13,7 @@ from ml_collections import ConfigDict, config_dict
 
 from normfed import data, methods, models  # noqa: F401 (Importing the models registers them.)
 from normfed.errors import InputError
-from normfed.federated.optimizers import SERVER_OPTIMIZERS
+from normfed.federated.optimizers import CLIENT_OPTIMIZERS, SERVER_OPTIMIZERS
 from normfed.fields import FIELDS, Field
 from normfed.workdir.record import by_dotted_name
 
@@ -22,6 +22,7 @@ _CHOICES: dict[str, Collection[str]] = {
     "data.scaling": data.SCALINGS,
     "partition.kind": data.PARTITIONS,
     "partition.feature_shift": data.FEATURE_SHIFTS,
+    "client.optimizer": CLIENT_OPTIMIZERS,
     "client.schedule": ("constant", "step", "exponential", "cosine"),
     "server.optimizer": SERVER_OPTIMIZERS,
     "compute.dtype": ("float32", "bfloat16"),

@@ -92,7 +92,10 @@ def _lemma_flags(setup: Setup) -> dict[str, tuple[bool, bool]]:
     foreign = layers.momentum if algorithm.policy.changes_training else layers.renormalized
     invariant = {path for path, norm in layers.normalized_by.items() if norm not in foreign}
     plain = is_plain_sgd(setup.config, algorithm)
-    return {layer_name(p): (p in invariant, p in invariant and plain) for p in layers.weights}
+    # The gradient is orthogonal to a layer's kernel and bias together, not to one of them alone.
+    partly_frozen = {key[1:-1] for key in federation.roles.frozen if key[0] == "params"}
+    applies = invariant - partly_frozen if plain else set()
+    return {layer_name(p): (p in invariant, p in applies) for p in layers.weights}
 
 
 def _diagnostics_table(

@@ -30,6 +30,7 @@ def populate(setup: Setup) -> federated.Population:
         seed=config.seed,
         probe_size=config.diagnostics.probe_size if config.diagnostics.every else 0,
         stream=config.compute.stream,
+        max_steps=config.client.max_steps,
     )
 
 
@@ -74,7 +75,9 @@ def train(
             }
             _check_finite(setup, round, report)
             if report.loss is None:
-                logging.warning("Round %d's clients have no examples: nothing changed.", round)
+                logging.warning(
+                    "Round %d's clients %s: nothing changed.", round, _why_idle(population, report)
+                )
             else:
                 shown["loss"] = f"{report.loss:.3g}"
                 if report.loss > _EXPLODED_LOSS and not exploded:
@@ -93,6 +96,10 @@ def _check_finite(setup: Setup, round: int, report: federated.Report) -> None:
         raise DivergedError(round, setup.data.client_id(int(report.clients[~report.finite][0])))
     if not report.server_finite:
         raise DivergedError(round, None)
+
+
+def _why_idle(population: federated.Population, report: federated.Report) -> str:
+    return "all failed" if population.sizes[report.clients].any() else "have no examples"
 
 
 def _warn_of_exploded_loss(round: int, loss: float) -> None:

@@ -56,6 +56,10 @@ def restore_state(
     for name, value in expected.items():
         if name.startswith("server.optimizer") and name.endswith(private):
             arrays.setdefault(name, value)
+    # Format 1 also kept the initial value of parameters that never train, such as integers.
+    for name in arrays.keys() - expected.keys():
+        if name.startswith("server.initial"):
+            del arrays[name]
     saved = {name: value.shape for name, value in arrays.items() if name.startswith("server")}
     if saved != {name: value.shape for name, value in expected.items()}:
         raise InputError("The checkpoint is of a model with other layers. Use another workdir.")

@@ -19,6 +19,7 @@ _NEEDS: dict[str, tuple[str, Collection[str]]] = {
     "partition.classes_per_client": ("partition.kind", ("classes", "shards")),
     "partition.alpha": ("partition.kind", ("dirichlet", "quantity")),
     "partition.shift_strength": ("partition.feature_shift", set(data.FEATURE_SHIFTS) - {"none"}),
+    "client.momentum": ("client.optimizer", ("sgd",)),
     "client.decay_rounds": ("client.schedule", ("step", "exponential", "cosine")),
     "client.decay_rate": ("client.schedule", ("step", "exponential")),
     "server.momentum": ("server.optimizer", ("momentum", "adam", "yogi")),
@@ -69,6 +70,8 @@ def unused_fields(
     }
     if not values["diagnostics.every"]:
         unused["diagnostics.probe_size"] = "diagnostics.every is 0"
+    if not values["client.weight_decay"]:
+        unused["client.decay_norms"] = "client.weight_decay is 0"
     if given_dataset:
         unused |= dict.fromkeys(SOURCE_FIELDS, "the data set is passed as dataset=")
 

@@ -14,7 +14,7 @@ from normfed.federated.corrections import Correction, Drift, fedprox, scaffold
 from normfed.federated.evaluation import Evaluator, Score
 from normfed.federated.federation import Federation, Report
 from normfed.federated.layers import Layers
-from normfed.federated.optimizers import client_sgd, server_optimizer
+from normfed.federated.optimizers import client_optimizer, client_sgd, server_optimizer
 from normfed.federated.population import Population
 from normfed.federated.roles import Roles
 from normfed.federated.state import State
@@ -46,6 +46,7 @@ __all__ = [
     "Variables",
     "adapt",
     "aggregators",
+    "client_optimizer",
     "client_sgd",
     "corrections",
     "fedprox",

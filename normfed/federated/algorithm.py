@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from normfed.federated.aggregators import Aggregator, mean
 from normfed.federated.corrections import Correction
 from normfed.federated.policies import Policy, average
+from normfed.federated.selection import Selection
 from normfed.federated.transforms import Transform, identity
 
 
@@ -52,6 +53,10 @@ class Algorithm:
       aggregator: combines the clients' uploads on the server.
       valid: for padded sequences, gives from the labels a mask of shape (batch, time) that is true
         for the real positions. The others stay out of the norms' statistics and the diagnostics.
+      trainable: the parameters that train; by default all. A comma-separated list of `norms`,
+        `head` and patterns of paths, such as `conv8_*`. The others never change.
+      private: likewise, the layers that each client keeps, besides what the policy has it keep.
+      failure_rate: the chance that a sampled client sends nothing, and keeps its old state.
     """
 
     learning_rate: float | Callable[[jax.Array], ArrayLike]
@@ -64,6 +69,9 @@ class Algorithm:
     upload_transform: Transform = identity()  # noqa: RUF009
     aggregator: Aggregator = mean()  # noqa: RUF009
     valid: Callable[[jax.Array], jax.Array] | None = None
+    trainable: Selection = ()
+    private: Selection = ()
+    failure_rate: float = 0.0
 
     def real_positions(self, mask: jax.Array, y: jax.Array) -> jax.Array:
         """The mask for the model, from the mask of a batch's real examples and its labels."""

@@ -36,7 +36,8 @@ class Progress(NamedTuple):
     """A client's state in the course of a round.
 
     Attributes:
-      variables: its model. The trainable parameters are held in at least float32.
+      variables: its model but for the frozen part, of which no client has a copy. The trainable
+        parameters are held in at least float32.
       optimizer: the client optimizer's state.
       examples: the number of examples that it has trained on.
       loss: the sum of their losses.
@@ -98,12 +99,12 @@ def begin(inputs: RoundInputs, client: Client) -> Progress:
     params = widen(pick(received, inputs.roles.trainable))
     optimizer = inputs.algorithm.client_optimizer(inputs.learning_rate)
     return Progress(
-        variables=received | params,
+        variables=pick(received, inputs.roles.changing) | params,
         optimizer=optimizer.init(to_optimizer_tree(params)),
         examples=jnp.zeros(()),
         loss=jnp.zeros(()),
         gradient_sum=optax.tree.zeros_like(client.state.control),
-        step_sums=step_monitor.begin(inputs.model.layers, params),
+        step_sums=step_monitor.begin(inputs, params),
     )
 
 
@@ -129,7 +130,7 @@ def compute_gradient(
     positions = algorithm.real_positions(mask, batch.y)
 
     def objective(params: Variables) -> tuple[jax.Array, Any]:
-        variables = progress.variables | cast_like(params, received_variables(inputs, client))
+        variables = whole_model(inputs, client, progress.variables | params)
 
         def choose(path: Path, moments: Moments, running: Moments) -> tuple[Moments, Moments]:
             moments = moments._replace(count=examples)
@@ -146,7 +147,14 @@ def compute_gradient(
 
     params = pick(progress.variables, inputs.roles.trainable)
     gradient, (batch_stats, loss) = jax.grad(objective, has_aux=True)(params)
-    return Gradient(gradient, batch_stats, loss, examples)
+    changed = pick(batch_stats, [key for key in batch_stats if key in progress.variables])
+    return Gradient(gradient, changed, loss, examples)
+
+
+def whole_model(inputs: RoundInputs, client: Client, variables: Variables) -> Variables:
+    """A client's variables in the types that the model has, together with the frozen ones."""
+    received = received_variables(inputs, client)
+    return received | cast_like(variables, received)
 
 
 def policy_step(

@@ -32,7 +32,6 @@ from normfed.federated.variables import (
     layer_name,
     pick,
     read_statistics,
-    select,
     to_optimizer_tree,
     unflatten,
     widen,
@@ -44,7 +43,7 @@ class Report(NamedTuple):
 
     Attributes:
       clients: the ids.
-      sizes: their numbers of examples, which are their weights.
+      sizes: their numbers of examples, which are their weights; 0 for a client that failed.
       losses: each one's mean training loss.
       finite: whether its loss and its trained model are finite.
       server_finite: whether the new global model is.
@@ -90,8 +89,10 @@ class Federation:
         self.tunable, algorithm = tunable, tunable.make(tunable.numbers)
         _check_policy(model, algorithm)
         checks.check_whole_number("clients_in_flight", clients_in_flight or 0, 0)
+        if not 0 <= algorithm.failure_rate < 1:
+            raise InputError(f"failure_rate={algorithm.failure_rate} must be from 0 to below 1.")
         self.model, self.algorithm, self.devices = model, algorithm, Devices(devices)
-        self.roles = assign_roles(model.shapes, model.layers, algorithm.policy)
+        self.roles = assign_roles(model.shapes, model.layers, algorithm)
         self._clients_in_flight = clients_in_flight
         self._next_plans: MutableMapping[Population, Any] = weakref.WeakKeyDictionary()
         # One compilation, where running it eagerly would take one for each shape of zeros.
@@ -128,6 +129,7 @@ class Federation:
         seed: int = 0,
         probe_size: int = 128,
         stream: bool | None = None,
+        max_steps: int | None = None,
     ) -> Population:
         """Makes the training examples available to the devices.
 
@@ -143,6 +145,8 @@ class Federation:
             neither that nor the statistics gap is measured, and the round compiles faster.
           stream: whether the examples stay on the host, from where each round takes its cohort's.
             By default they do if they would fill more than a quarter of a device's memory.
+          max_steps: the most local steps that a client takes in a round. Its weight in the average
+            is still its number of examples.
 
         Raises:
           InputError: if an argument does not fit the others or the model.
@@ -153,6 +157,7 @@ class Federation:
         checks.check_whole_number("cohort_size", cohort_size, 1, len(indices))
         checks.check_whole_number("epochs", epochs, 1, checks.MOST_EPOCHS)
         checks.check_whole_number("batch_size", batch_size or 1, 1, 2**63)
+        checks.check_whole_number("max_steps", max_steps or 0, 0)
         checks.check_whole_number("seed", seed, 0)
         checks.check_whole_number("probe_size", probe_size, 0, 2**63)
         if self.algorithm.loss is optax.softmax_cross_entropy_with_integer_labels:
@@ -166,7 +171,7 @@ class Federation:
             self._warn_of_single_examples()
         probe = schedule.as_rows(schedule.sample_probe(seed, indices, probe_size), batch_size)
         placed = feed.place(self.devices, examples, stream)
-        largest_first = np.sort(sizes)[::-1]
+        largest_first = np.sort(sizes)[::-1].clip(max=(max_steps or largest) * batch_size)
         held = len(examples.y)
         if isinstance(placed, feed.HostExamples):  # A device holds this round's and the next's.
             held = 2 * int(largest_first[: -(-cohort_size // len(self.devices))].sum())
@@ -181,6 +186,7 @@ class Federation:
             devices=len(self.devices),
             most_in_flight=in_flight,
             accelerator=_on_accelerator(),
+            max_steps=max_steps or None,
         )
         capacity = max(probe.size + int(largest_first[: layout.slots].sum()), 1)
         return Population(
@@ -200,11 +206,10 @@ class Federation:
         # The calls above return at once, so the host plans the next round while the devices work.
         self._next_plans[population] = state.round + 2, self._plan(population, state.round + 2)
         jax.block_until_ready(server)
-        sizes = population.sizes[assignment.clients]
         clients = state.clients
         if jax.tree.leaves(client_states):
-            clients = clients | _unstack(self.devices.gather(client_states), assignment, sizes)
-        report = _report(one_copy(measurements), assignment, sizes, diagnose)
+            clients = clients | _unstack(self.devices.gather(client_states), assignment)
+        report = _report(one_copy(measurements), assignment, diagnose)
         return State(state.round + 1, server, clients, state.newcomer), report
 
     def lower(self, state: State, population: Population) -> jax.stages.Lowered:
@@ -216,7 +221,7 @@ class Federation:
     ) -> dict[str, Any]:
         """The global model's Flax variables, or those of one client.
 
-        What the policy keeps private has no global value. The weighted mean over the clients that
+        What the clients keep private has no global value. The weighted mean over the clients that
         have trained stands in for it, also for a client that has not trained yet.
         """
         variables = one_copy(state.server.variables)
@@ -240,13 +245,13 @@ class Federation:
         parameters = server_side.optimized_parameters(variables, roles)
         server = ServerState(
             variables=variables,
-            initial=select(variables, "params"),
+            initial=pick(variables, parameters),
             optimizer=algorithm.server_optimizer.init(to_optimizer_tree(parameters)),
             policy=algorithm.policy.init(read_statistics(variables, layers.momentum)),
             control=control,
             aggregator=algorithm.aggregator.init(upload),
         )
-        private = algorithm.policy.private(variables, layers)
+        private = pick(variables | algorithm.policy.private(variables, layers), roles.private)
         return server, ClientState(private, control, algorithm.upload_transform.init(upload))
 
     def _plan(self, population: Population, round: int) -> tuple[Plan, Any, Assignment]:
@@ -260,6 +265,7 @@ class Federation:
             round=round,
             cohort_size=population.cohort_size,
             epochs=population.epochs,
+            failure_rate=self.algorithm.failure_rate,
         )
         examples, table = feed.for_table(
             self.devices, population.examples, plan.table, population.capacity
@@ -277,7 +283,7 @@ class Federation:
             planned = self._plan(population, state.round + 1)
         plan, examples, assignment = planned
         states = [state.newcomer] * (layout.devices * layout.slots)
-        for client, slot in zip(*assignment, strict=True):
+        for client, slot, _ in zip(*assignment, strict=True):
             states[slot] = state.clients.get(client, state.newcomer)
         stacked = jax.tree.map(
             lambda *x: np.reshape(x, (layout.devices, layout.slots, *x[0].shape)), *states
@@ -327,22 +333,18 @@ def _check_policy(model: Model, algorithm: Algorithm) -> None:
     server_side.check_exchanges(model, algorithm)
 
 
-def _unstack(
-    stacked: ClientState, assignment: Assignment, sizes: np.ndarray
-) -> dict[int, ClientState]:
+def _unstack(stacked: ClientState, assignment: Assignment) -> dict[int, ClientState]:
     """By client id, the new states of the clients that had examples to train on."""
     by_slot = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), stacked)
     return {
         int(client): jax.tree.map(lambda x, slot=slot: x[slot].copy(), by_slot)
-        for client, slot, size in zip(*assignment, sizes, strict=True)
+        for client, slot, size in zip(*assignment, strict=True)
         if size
     }
 
 
-def _report(
-    measured: Measurements, assignment: Assignment, sizes: np.ndarray, diagnose: bool
-) -> Report:
-    clients, slots = assignment
+def _report(measured: Measurements, assignment: Assignment, diagnose: bool) -> Report:
+    clients, slots, sizes = assignment
     taken = measured.every_round | (measured.costly if diagnose else {})
     diagnostics = {
         metric: {

@@ -19,6 +19,7 @@ class Layers(NamedTuple):
       batch_only: the norms that use the batch's own moments even in evaluation.
       one_value_per_example: the norms over the batch that get only one value of each channel from
         an example, as after a dense layer. They erase a batch of one example.
+      head: the last weight layer that the model calls, if it has any.
     """
 
     weights: tuple[Path, ...]
@@ -28,3 +29,4 @@ class Layers(NamedTuple):
     normalized_by: dict[Path, Path]
     batch_only: tuple[Path, ...] = ()
     one_value_per_example: tuple[Path, ...] = ()
+    head: tuple[Path, ...] = ()

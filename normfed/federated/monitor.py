@@ -14,7 +14,7 @@ from jax import lax
 
 from normfed import diagnostics
 from normfed.federated import moments, step_monitor
-from normfed.federated.client import Progress, policy_step
+from normfed.federated.client import Progress, policy_step, whole_model
 from normfed.federated.inputs import Client, RoundInputs, received_variables
 from normfed.federated.parallel.cohort import CohortOutput
 from normfed.federated.parallel.devices import DEVICE_AXIS
@@ -119,7 +119,7 @@ def _weight_norms(inputs: RoundInputs, client: Client, trained: Progress) -> Dia
             initial=of_layer(initial, "params", path),
             learning_rate=inputs.learning_rate,
         )
-        for path in inputs.model.layers.weights
+        for path in inputs.roles.trained_layers(inputs.model.layers.weights)
     }
     return _by_metric(norms)
 
@@ -143,8 +143,7 @@ def _inference_variables(inputs: RoundInputs, client: Client, trained: Progress)
     Under a policy such as `freeze` those are not its running statistics, which it only reports.
     """
     policy, state = inputs.algorithm.policy, inputs.server.policy
-    params = pick(trained.variables, inputs.roles.trainable)
-    variables = trained.variables | cast_like(params, received_variables(inputs, client))
+    variables = whole_model(inputs, client, trained.variables)
     used = {}
     for path, running in read_statistics(variables, inputs.model.layers.momentum).items():
         running = running._replace(count=trained.examples)
@@ -199,7 +198,7 @@ def _statistics_gaps(inputs: RoundInputs, cohort: CohortOutput, server: ServerSt
 
 def _all_finite(inputs: RoundInputs, variables: Variables) -> jax.Array:
     """Frozen variables are left out: a constant such as an attention mask may hold infinities."""
-    changing = {key: value for key, value in variables.items() if key not in inputs.roles.frozen}
+    changing = pick(variables, [key for key in inputs.roles.changing if key in variables])
     return jnp.isfinite(optax.tree.sum(widen(changing)))
 
 

@@ -1,14 +1,20 @@
 """Client and server optimizers, as optax transformations."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from flax import traverse_util
 from jax.typing import ArrayLike
 
 from normfed.errors import look_up
+from normfed.federated.layers import Layers
+from normfed.federated.selection import is_inside
 
+CLIENT_OPTIMIZERS = ("sgd", "adam", "adamw")
 SERVER_OPTIMIZERS = ("sgd", "momentum", "adam", "yogi", "adagrad")
 
 _INITIAL_SECOND_MOMENT = 1e-6
@@ -18,11 +24,42 @@ def client_sgd(
     learning_rate: ArrayLike, momentum: float = 0, weight_decay: float = 0, clip_norm: float = 0
 ) -> optax.GradientTransformation:
     """SGD in PyTorch's order: clip the gradient's global norm, add decay, then momentum."""
-    return optax.chain(
-        optax.clip_by_global_norm(clip_norm) if _is_on(clip_norm) else optax.identity(),
-        optax.add_decayed_weights(weight_decay) if _is_on(weight_decay) else optax.identity(),
-        optax.sgd(learning_rate, momentum if _is_on(momentum) else None),
+    return client_optimizer(learning_rate, "sgd", momentum, weight_decay, clip_norm)
+
+
+def client_optimizer(
+    learning_rate: ArrayLike,
+    name: str = "sgd",
+    momentum: float = 0,
+    weight_decay: float = 0,
+    clip_norm: float = 0,
+    decay_mask: Any = None,
+) -> optax.GradientTransformation:
+    """`sgd`, `adam` or `adamw` as PyTorch defines them, after clipping the gradient's global norm.
+
+    The first two add the weight decay to the gradient, and `adamw` adds it to the step. Only `sgd`
+    takes `momentum`. `decay_mask` is an optax mask of the parameters that decay; by default all do.
+    """
+    clip = optax.clip_by_global_norm(clip_norm) if _is_on(clip_norm) else optax.identity()
+    decay = optax.identity()
+    if _is_on(weight_decay):
+        decay = optax.add_decayed_weights(weight_decay, decay_mask)
+    steps = (
+        [decay, optax.sgd(learning_rate, momentum if _is_on(momentum) else None)],
+        [decay, optax.adam(learning_rate)],
+        [optax.scale_by_adam(), decay, optax.scale_by_learning_rate(learning_rate)],
     )
+    by_name = dict(zip(CLIENT_OPTIMIZERS, steps, strict=True))
+    return optax.chain(clip, *look_up("client.optimizer", name, by_name))
+
+
+def all_but_norms_and_biases(layers: Layers) -> Callable[[Any], Any]:
+    """A `decay_mask` that spares the norms' parameters and every bias."""
+
+    def decays(path: Any, _: Any) -> bool:
+        return path[-1] != "bias" and not is_inside(path, layers.norms)
+
+    return functools.partial(traverse_util.path_aware_map, decays)
 
 
 def server_optimizer(

@@ -1,14 +1,17 @@
 """Says once, for each variable of a model, who changes it and whether it leaves the client."""
 
 import dataclasses
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 
 from normfed.errors import InputError
+from normfed.federated.algorithm import Algorithm
 from normfed.federated.layers import Layers
 from normfed.federated.policies import Policy
-from normfed.federated.variables import LEARNED, Path, Variables
+from normfed.federated.selection import choose_keys, terms_of
+from normfed.federated.variables import LEARNED, Path, Variables, layer_name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +23,8 @@ class Roles:
       statistics: running statistics, which clients update and the policy aggregates.
       private: what each client keeps to itself: parameters, running statistics, or values that the
         policy adds.
-      frozen: what never changes, such as constants and the statistics of a frozen batch norm.
+      frozen: what never changes, such as constants, the parameters that are not trained and
+        the statistics of a frozen batch norm.
       trainable: all that the client optimizer steps: the shared and the private parameters.
       revealed: private variables that are uploaded all the same, because the policy has an
         `aggregate` of its own, which may read them. The server never sends them back.
@@ -32,6 +36,11 @@ class Roles:
     frozen: tuple[Path, ...]
     trainable: tuple[Path, ...]
     revealed: tuple[Path, ...]
+
+    @property
+    def changing(self) -> tuple[Path, ...]:
+        """All the variables but the frozen ones."""
+        return self.shared + self.statistics + self.private
 
     @property
     def uploaded_layers(self) -> tuple[Path, ...]:
@@ -46,9 +55,44 @@ class Roles:
         keys = self.shared + self.statistics + self.revealed
         return tuple(key for key in keys if not _is_moment(key))
 
+    def trained_layers(self, paths: Iterable[Path]) -> tuple[Path, ...]:
+        """Those of these layers that have a trainable parameter."""
+        owners = {key[1:-1] for key in self.trainable}
+        return tuple(path for path in paths if path in owners)
 
-def assign_roles(shapes: Variables, layers: Layers, policy: Policy) -> Roles:
+
+def assign_roles(shapes: Variables, layers: Layers, algorithm: Algorithm) -> Roles:
     """Works out the roles from the shapes of a model's variables."""
+    parameters = [key for key in shapes if key[0] == "params" and _is_floating(shapes[key])]
+    if terms_of(algorithm.trainable):
+        chosen = choose_keys("model.trainable", algorithm.trainable, parameters, layers)
+        parameters = [key for key in parameters if key in chosen]
+    running = [key for key in shapes if key[0] == "batch_stats" and key[1:-1] in layers.momentum]
+    changing = parameters + running
+
+    by_policy = _kept_by_policy(shapes, layers, algorithm.policy)
+    # A frozen parameter is the same on every client, so none needs a copy of it.
+    kept = [key for key in by_policy if key[0] != "params" or key in parameters]
+    if by_policy and not kept:
+        raise InputError(
+            "The statistics policy keeps only parameters private that model.trainable freezes, so "
+            "it would have no effect. Train them too, or use the policy average."
+        )
+    chosen = choose_keys("model.private", algorithm.private, changing, layers)
+    added = [key for key in changing if key in chosen and key not in kept]
+    _check_statistics_stay_shared(added, algorithm.policy)
+    private = (*kept, *added)
+    return Roles(
+        shared=tuple(key for key in parameters if key not in private),
+        statistics=tuple(key for key in running if key not in private),
+        private=private,
+        frozen=tuple(key for key in shapes if key not in changing and key not in private),
+        trainable=(*parameters, *(key for key in private if key[0] == LEARNED)),
+        revealed=tuple(k for k in changing if k in kept and algorithm.policy.has_own_aggregate),
+    )
+
+
+def _kept_by_policy(shapes: Variables, layers: Layers, policy: Policy) -> tuple[Path, ...]:
     private = tuple(jax.eval_shape(lambda variables: policy.private(variables, layers), shapes))
     for key in private:
         if key not in shapes and not _is_learned(key, shapes, layers):
@@ -57,17 +101,20 @@ def assign_roles(shapes: Variables, layers: Layers, policy: Policy) -> Roles:
                 "variables, or (LEARNED, *path, name) with the path of a batch norm and a name "
                 "that this layer does not have."
             )
-    parameters = [key for key in shapes if key[0] == "params" and _is_floating(shapes[key])]
-    running = [key for key in shapes if key[0] == "batch_stats" and key[1:-1] in layers.momentum]
-    changing = parameters + running
-    return Roles(
-        shared=tuple(key for key in parameters if key not in private),
-        statistics=tuple(key for key in running if key not in private),
-        private=private,
-        frozen=tuple(key for key in shapes if key not in changing and key not in private),
-        trainable=(*parameters, *(key for key in private if key[0] == LEARNED)),
-        revealed=tuple(key for key in changing if key in private and policy.has_own_aggregate),
-    )
+    return private
+
+
+def _check_statistics_stay_shared(private: list[Path], policy: Policy) -> None:
+    for key in filter(_is_moment, private):
+        layer = layer_name(key[1:-1])
+        if policy.has_own_aggregate or policy.changes_training:
+            raise InputError(
+                f"model.private keeps the running statistics of {layer} with each client, but the "
+                "statistics policy shares them. Use the policy average, or name only the "
+                f"parameters, as in {layer}/scale,{layer}/bias."
+            )
+        if not {(*key[:-1], "mean"), (*key[:-1], "var")} <= set(private):
+            raise InputError(f"model.private must name both the mean and the var of {layer}.")
 
 
 def _is_learned(key: Path, shapes: Variables, layers: Layers) -> bool:

@@ -13,7 +13,7 @@ class ServerState(NamedTuple):
     Attributes:
       variables: the global model. A variable that clients keep private has no global value, and its
         entry here is not trained.
-      initial: the parameters before the first round, which the diagnostics compare with.
+      initial: the trainable parameters at the start, which the diagnostics compare with.
       optimizer: the server optimizer's state.
       policy: the policy's state.
       control: the weighted mean of all clients' control variates.

@@ -10,7 +10,6 @@ from jax import lax
 
 from normfed import diagnostics
 from normfed.federated.inputs import RoundInputs
-from normfed.federated.layers import Layers
 from normfed.federated.variables import Path, Variables, of_layer
 
 Terms = dict[Path, dict[str, jax.Array]]  # By layer and metric.
@@ -24,8 +23,8 @@ class StepSums(NamedTuple):
     steps: jax.Array
 
 
-def begin(layers: Layers, params: Variables) -> StepSums:
-    shapes = jax.eval_shape(lambda params: _terms(layers, params, params, params), params)
+def begin(inputs: RoundInputs, params: Variables) -> StepSums:
+    shapes = jax.eval_shape(lambda params: _terms(inputs, params, params, params), params)
     return StepSums(optax.tree.zeros_like(shapes), jnp.zeros((), int))
 
 
@@ -46,7 +45,7 @@ def watch(
 
     def measure() -> StepSums:
         updates, _ = optimizer_step(inputs.learning_rate)
-        terms = _terms(inputs.model.layers, params, gradient, updates)
+        terms = _terms(inputs, params, gradient, updates)
         return StepSums(optax.tree.add(sums.terms, terms), sums.steps + 1)
 
     new_sums = lax.cond(inputs.plan.diagnose, measure, lambda: sums)
@@ -65,10 +64,12 @@ def results(sums: StepSums) -> Terms:
     }
 
 
-def _terms(layers: Layers, params: Variables, gradient: Variables, updates: Variables) -> Terms:
+def _terms(
+    inputs: RoundInputs, params: Variables, gradient: Variables, updates: Variables
+) -> Terms:
     return {
         path: diagnostics.step_terms(
             *(of_layer(tree, "params", path) for tree in (params, gradient, updates))
         )
-        for path in layers.weights
+        for path in inputs.roles.trained_layers(inputs.model.layers.weights)
     }

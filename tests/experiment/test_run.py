@@ -80,6 +80,26 @@ def test_zero_rounds_saves_the_initial_or_the_pretrained_model(original, tmp_pat
         tiny.run(tmp_path / "d", model=tiny.Tiny(width=5), variables=pretrained)
 
 
+def test_the_fine_tuning_fields_reach_the_round(tmp_path):
+    """One step of AdamW moves a weight by the learning rate, and then by its decay."""
+    fields = {
+        "rounds": 1,
+        "model.trainable": "norms,head",
+        "server.clients_per_round": 1,
+        "client.max_steps": 1,
+        "client.optimizer": "adamw",
+        "client.learning_rate": 0.01,
+        "client.weight_decay": 50.0,
+        "client.decay_norms": False,
+    }
+    after = tiny.run(tmp_path, fields).variables["params"]
+    before = tiny.Tiny().init(jax.random.key(0), np.zeros((1, 8, 8, 1)), False)["params"]
+    np.testing.assert_allclose(after["Dense_0"]["kernel"], before["Dense_0"]["kernel"], rtol=1e-5)
+    np.testing.assert_allclose(abs(after["BatchNorm_0"]["scale"] - 1), 0.01, rtol=1e-2)
+    decayed = 0.5 * before["Dense_1"]["kernel"]
+    np.testing.assert_allclose(abs(after["Dense_1"]["kernel"] - decayed), 0.01, rtol=1e-2)
+
+
 def test_own_arrays_with_natural_clients_and_a_validation_split(tmp_path):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(300, 4))

@@ -113,7 +113,7 @@ def test_a_large_client_pads_nobody():
         sizes, cohort_size=4, batch_size=4, epochs=1, probe_rows=0, devices=2, most_in_flight=1
     )
     batches = [np.zeros((size // 4, 4), np.int32) for size in sizes]
-    _, slots, _ = plan.fill_slots(layout, np.arange(4), batches, 1, np.zeros((0, 4)))
+    _, slots, _ = plan.fill_slots(layout, np.arange(4), batches, sizes, np.zeros((0, 4)))
     assert (slots.stop - slots.start).tolist() == [[100, 1], [1, 1]]
 
 

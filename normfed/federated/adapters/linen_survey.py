@@ -53,6 +53,7 @@ def survey(
         normalized_by={path: followed[path] for path in linear if path in followed},
         batch_only=tuple(path for path in norms if kinds.mixes_examples(seen.calls[path])),
         one_value_per_example=tuple(seen.one_value_per_example),
+        head=tuple(path for path in weights if path in seen.calls)[-1:],
     )
     return layers, output.shape[1:]
 

@@ -31,6 +31,7 @@ class Layout(NamedTuple):
         The loops then have known lengths. Otherwise an accelerator has to wait for the host in
         every step, to learn whether the loop goes on.
       can_diagnose: whether the program holds the costly diagnostics, behind conditionals.
+      max_steps: the most steps that a client takes, if that cuts any client's epochs short.
     """
 
     devices: int
@@ -41,6 +42,7 @@ class Layout(NamedTuple):
     probe_rows: int
     fixed_steps: tuple[int, int] | None = None
     can_diagnose: bool = True
+    max_steps: int | None = None
 
     @property
     def slots(self) -> int:
@@ -87,10 +89,17 @@ class Plan(NamedTuple):
 
 
 class Assignment(NamedTuple):
-    """The ids of a cohort's clients, and the index of each among all the devices' slots."""
+    """Who is in a cohort, and where.
+
+    Attributes:
+      clients: the ids.
+      slots: the index of each among all the devices' slots.
+      sizes: the number of examples of each, or 0 if it fails in this round.
+    """
 
     clients: np.ndarray
     slots: np.ndarray
+    sizes: np.ndarray
 
 
 def lay_out(
@@ -103,6 +112,7 @@ def lay_out(
     devices: int,
     most_in_flight: int,
     accelerator: bool = False,
+    max_steps: int | None = None,
 ) -> Layout:
     """Returns shapes that fit any cohort drawn from clients of these sizes.
 
@@ -112,19 +122,25 @@ def lay_out(
     waves = -(-slots // most_in_flight)
     in_flight = -(-slots // waves)
     batches = -(-sizes // batch_size)
-    rows = probe_rows + epochs * int(np.sort(batches)[-waves * in_flight :].sum())
+    if max_steps and max_steps >= epochs * batches.max():
+        max_steps = None
+    steps = (epochs * batches).clip(max=max_steps)
+    rows = probe_rows + int(np.sort(steps)[-waves * in_flight :].sum())
 
     remainders = sizes % batch_size
     short = int(remainders.max())
-    saved = np.count_nonzero(remainders) * (batch_size - short) / max(batches.sum() * batch_size, 1)
-    widths = (batch_size, short) if saved >= _LEAST_SAVING else (batch_size,)
-    same_steps = batches.min() == batches.max() > 0
-    fixed_steps = (epochs, int(batches[0])) if accelerator and same_steps else None
-    if fixed_steps and not remainders.all():  # Some client's last batch is a full one.
-        widths = (batch_size,)
+    finished_epochs = steps // np.maximum(batches, 1)
+    saved = finished_epochs[remainders > 0].sum() * (batch_size - short)
+    worth_it = saved >= _LEAST_SAVING * max(steps.sum() * batch_size, 1)
+    widths = (batch_size, short) if worth_it else (batch_size,)
+    fixed_steps = None
+    if accelerator and steps.min() == steps.max() > 0:
+        fixed_steps = (1, max_steps) if max_steps else (epochs, int(batches[0]))
+        if max_steps or not remainders.all():  # The short batches do not come at the same steps.
+            widths = (batch_size,)
     # Rounding up to a power of two lets the partitions of different seeds share a compilation.
     rows = 1 << int(rows).bit_length()
-    return Layout(devices, waves, in_flight, rows, widths, probe_rows, fixed_steps)
+    return Layout(devices, waves, in_flight, rows, widths, probe_rows, fixed_steps, True, max_steps)
 
 
 def plan_round(
@@ -137,31 +153,36 @@ def plan_round(
     round: int,
     cohort_size: int,
     epochs: int,
+    failure_rate: float = 0.0,
 ) -> tuple[Plan, Assignment]:
     """Samples a round's cohort and batches. The plan has a first axis over the devices."""
     cohort = schedule.sample_cohort(seed, round, len(clients), cohort_size)
+    # A client that fails is planned like one without examples.
+    sent = np.where(schedule.sample_failures(seed, round, cohort, failure_rate), 0, sizes[cohort])
     batches = [
-        schedule.client_batches(seed, round, i, clients[i], layout.widths[0], epochs)
-        for i in cohort
+        schedule.client_batches(
+            seed, round, i, clients[i][:size], layout.widths[0], epochs, layout.max_steps
+        )
+        for i, size in zip(cohort, sent, strict=True)
     ]
-    table, slots, positions = fill_slots(layout, cohort, batches, epochs, probe)
+    table, slots, positions = fill_slots(layout, cohort, batches, sent, probe)
     on_every_device = functools.partial(np.full, layout.devices)
     plan = Plan(
         table=table,
         slots=slots,
         seed=on_every_device(seed, np.uint32),
         round=on_every_device(round, np.int32),
-        participation=on_every_device(sizes[cohort].sum() / max(sizes.sum(), 1), np.float32),
+        participation=on_every_device(sent.sum() / max(sizes.sum(), 1), np.float32),
         diagnose=None,
     )
-    return plan, Assignment(cohort, positions)
+    return plan, Assignment(cohort, positions, sent)
 
 
 def fill_slots(
     layout: Layout,
     clients: np.ndarray,
     batches: Sequence[np.ndarray],
-    epochs: int,
+    sizes: np.ndarray,
     probe: np.ndarray,
 ) -> tuple[np.ndarray, Slot, np.ndarray]:
     """Returns the devices' tables and slots, and each client's index among all the slots."""
@@ -169,7 +190,6 @@ def fill_slots(
     table[:, : len(probe)] = probe
     shape = layout.devices, layout.slots
     slots = Slot(*(np.zeros(shape, "f4" if name == "weight" else "i4") for name in Slot._fields))
-    sizes = np.array([np.count_nonzero(rows >= 0) for rows in batches])
     weights = sizes / max(sizes.sum(), 1)
 
     filled, end = np.zeros(layout.devices, int), np.full(layout.devices, len(probe))
@@ -179,7 +199,8 @@ def fill_slots(
         device = np.where(filled < layout.slots, end, np.inf).argmin()
         start, steps = end[device], len(batches[i])
         table[device, start : start + steps] = batches[i]
-        values = Slot(clients[i], weights[i], start, start + steps // epochs, start + steps)
+        first_epoch = min(steps, -(-sizes[i] // layout.widths[0]))
+        values = Slot(clients[i], weights[i], start, start + first_epoch, start + steps)
         for field, value in zip(slots, values, strict=True):
             field[device, filled[device]] = value
         positions[i] = device * layout.slots + filled[device]

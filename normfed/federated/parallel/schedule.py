@@ -7,7 +7,7 @@ resume, and neither the model nor the number of devices changes what a client se
 import numpy as np
 
 # Streams that keep draws from one seed independent of each other.
-_COHORT, _BATCHES, _PROBE = range(3)
+_COHORT, _BATCHES, _PROBE, _FAILURES = range(4)
 
 
 def sample_cohort(seed: int, round: int, num_clients: int, size: int) -> np.ndarray:
@@ -16,12 +16,27 @@ def sample_cohort(seed: int, round: int, num_clients: int, size: int) -> np.ndar
     return np.sort(rng.choice(num_clients, size, replace=False))
 
 
+def sample_failures(seed: int, round: int, cohort: np.ndarray, rate: float) -> np.ndarray:
+    """Returns for each client whether it fails. That does not depend on who else was sampled."""
+    if not rate:
+        return np.zeros(len(cohort), bool)
+    draws = [np.random.default_rng([seed, _FAILURES, round, i]).random() for i in cohort]
+    return np.array(draws) < rate
+
+
 def client_batches(
-    seed: int, round: int, client: int, examples: np.ndarray, batch_size: int, epochs: int
+    seed: int,
+    round: int,
+    client: int,
+    examples: np.ndarray,
+    batch_size: int,
+    epochs: int,
+    max_steps: int | None = None,
 ) -> np.ndarray:
     """Returns one row of example indices for each local step, reshuffled every epoch."""
     rng = np.random.default_rng([seed, _BATCHES, round, client])
-    return np.concatenate([as_rows(rng.permutation(examples), batch_size) for _ in range(epochs)])
+    rows = [as_rows(rng.permutation(examples), batch_size) for _ in range(epochs)]
+    return np.concatenate(rows)[:max_steps]
 
 
 def sample_probe(seed: int, clients: list[np.ndarray], size: int) -> np.ndarray:
