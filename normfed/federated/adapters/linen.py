@@ -92,6 +92,8 @@ class Model:
     ) -> Output:
         """Calls the module on a padded batch, whose real examples are those under `mask`.
 
+        For padded sequences, the mask has the shape (batch, time).
+
         `choose` decides what each batch norm normalizes with, and its new running statistics.
         Without it, the model's mode decides and they stay as they are. The batch's moments also
         span the mapped axes in `axis_name`. With `record`, the output holds the layers' moments.
@@ -205,7 +207,10 @@ class _Interceptor:
         return fields
 
     def _mask(self, x: jax.Array, own: Any = None) -> jax.Array:
-        mask = self.mask.reshape(-1, *(1,) * (x.ndim - 1))
+        mask = self.mask
+        if x.shape[:-1][: mask.ndim] != mask.shape:  # The model has pooled over time.
+            mask = mask.reshape(len(mask), -1).any(1)
+        mask = mask.reshape(*mask.shape, *(1,) * (x.ndim - mask.ndim))
         return mask if own is None else mask & jnp.broadcast_to(own, x.shape).astype(bool)
 
     def _batch_norm(
