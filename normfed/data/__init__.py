@@ -3,6 +3,7 @@
 from normfed.data.arrays import from_arrays
 from normfed.data.augmentation import FEATURE_SHIFTS, crop_and_flip, feature_shift
 from normfed.data.dataset import Dataset, Split, fingerprint, hold_out
+from normfed.data.encoding import encode
 from normfed.data.partitions import PARTITIONS, client_test_sets, partition
 from normfed.data.scaling import SCALINGS, Scaling, fit_scaling, scale
 from normfed.data.sources import load
@@ -16,6 +17,7 @@ __all__ = [
     "Split",
     "client_test_sets",
     "crop_and_flip",
+    "encode",
     "feature_shift",
     "fingerprint",
     "fit_scaling",

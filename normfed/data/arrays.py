@@ -6,10 +6,11 @@ import numpy as np
 from absl import logging
 from numpy.typing import ArrayLike, DTypeLike
 
-from normfed.data import labels
-from normfed.data.dataset import Dataset, Split, hold_out
+from normfed.data import targets, tokens
+from normfed.data.dataset import INPUTS, LABELS, Dataset, Split, hold_out
+from normfed.data.labels import check_classes, encode
 from normfed.data.limits import check_size
-from normfed.errors import InputError
+from normfed.errors import InputError, look_up
 
 _TEST_FRACTION = 0.2
 _USUAL_CHANNELS = (1, 3, 4)
@@ -19,57 +20,108 @@ _Arrays = dict[str, np.ndarray]
 
 def from_arrays(
     x_train: ArrayLike,
-    y_train: ArrayLike,
+    y_train: ArrayLike | None = None,
     x_test: ArrayLike | None = None,
     y_test: ArrayLike | None = None,
     client_train: ArrayLike | None = None,
     client_test: ArrayLike | None = None,
     *,
     channel_axis: int | None = None,
+    labels: str = "classes",
+    inputs: str | None = None,
 ) -> Dataset:
     """Makes a data set from arrays, or says what is wrong with them.
 
     Args:
-      x_train: images, with or without a channel axis, or rows of features. Integers that all lie
-        in 0..255 become uint8, and other numbers float32.
-      y_train: whole numbers, strings or one-hot rows. The classes are renumbered from 0.
-      x_test: without it, a fixed 20% of the training examples become the test split.
+      x_train: images, with or without a channel axis, rows of features, or rows of token ids.
+        Pixels that are all integers in 0..255 become uint8, and other numbers float32.
+      y_train: the targets, as `labels` describes them.
+      x_test: without it, a fixed 20% of the training examples become the test split. To predict
+        tokens, these are each client's last rows.
       y_test: the labels of `x_test`.
       client_train: each example's owner, a number or a string, for the `natural` partition.
       client_test: the owners of the test examples.
       channel_axis: 1 or -1, for examples with a channel axis. By default it is the last,
         unless only axis 1 has size 1, 3 or 4.
+      labels: what the targets are.
+        `classes`: whole numbers, strings or one-hot rows, which are renumbered from 0.
+        `flags`: a row of zeros and ones for each example, stored as int32.
+        `numbers`: one number or a row of them, stored as float32 (examples, outputs).
+        `tokens`: the token after each position, or after each row. Without `y_train`, they are
+        taken from `x_train`, whose rows become one shorter. The id 0 is padding.
+        `arrays`: anything else, such as segmentation masks, stored as int32 or float32.
+      inputs: `pixels`, `table` or `tokens`. By default, rows are a `table` unless the labels are
+        classes or tokens.
     """
     if channel_axis not in (None, 1, -3, 3, -1):
         raise InputError(f"data.channel_axis={channel_axis} must be 1 (first) or -1 (last).")
+    inputs = _check_kinds(labels, inputs)
     xs = _given(x_train=x_train, x_test=x_test)
     ys = _given(y_train=y_train, y_test=y_test)
     owners = _given(client_train=client_train, client_test=client_test)
+    if labels == "tokens" and not ys:
+        xs, ys = tokens.shift(xs)
     _check_complete({*xs, *ys, *owners})
 
-    xs = {key: _channels_last(key, x, channel_axis) for key, x in xs.items()}
-    if len({x.shape[1:] for x in xs.values()}) > 1:
-        raise InputError(
-            f"Training examples have shape {xs['x_train'].shape[1:]} but test examples "
-            f"{xs['x_test'].shape[1:]}. Save both splits alike."
-        )
-    xs = _stored_type(xs)
-    ys, class_names = labels.encode(ys)
-    owners, client_names = labels.encode(owners)
+    if not inputs:
+        # Rows with classes count as pixels, as they did before there were tables.
+        inputs = "table" if xs["x_train"].ndim <= 2 and labels != "classes" else "pixels"
+        _warn_of_possible_tokens(xs["x_train"], inputs)
+    xs = _examples(xs, inputs, channel_axis)
+    owners, client_names = encode(owners)
+    if labels == "tokens":
+        _check_lengths(xs, ys)
+        xs, ys, class_names = tokens.with_targets(xs, ys)
+    else:
+        ys, class_names = targets.encode(ys, labels)
     _check_lengths(xs, ys | owners)
-    _check_classes(ys, class_names)
+    if labels == "classes":
+        check_classes(ys, class_names)
 
     train = Split(xs["x_train"], ys["y_train"], owners.get("client_train"))
     if "x_test" in xs:
         test = Split(xs["x_test"], ys["y_test"], owners.get("client_test"))
     else:
-        train, test = hold_out(train, _TEST_FRACTION, seed=0)
+        is_text = labels == "tokens"
+        train, test = tokens.last_fifth(train) if is_text else hold_out(train, _TEST_FRACTION, 0)
         logging.warning(
             "The data has no test split: holding out %d of its %d examples, the same in every run.",
             len(test.y),
             len(ys["y_train"]),
         )
-    return Dataset(train, test, class_names, client_names)
+    return Dataset(train, test, class_names, client_names, inputs)
+
+
+def _check_kinds(labels: str, inputs: str | None) -> str | None:
+    """Returns the kind of the inputs, if it is given or follows from the labels."""
+    look_up("labels", labels, dict.fromkeys(LABELS))
+    if inputs:
+        look_up("inputs", inputs, dict.fromkeys(INPUTS))
+    if labels == "tokens" and inputs not in (None, "tokens"):
+        raise InputError(f"The next token is predicted from tokens, not from inputs={inputs!r}.")
+    return "tokens" if labels == "tokens" else inputs
+
+
+def _examples(xs: _Arrays, inputs: str, channel_axis: int | None) -> _Arrays:
+    """Returns the examples in the shape and type in which they are stored."""
+    if inputs == "tokens":
+        xs = {key: tokens.as_ids(key, x) for key, x in xs.items()}
+    else:
+        xs = {key: _channels_last(key, x, channel_axis) for key, x in xs.items()}
+    shape = xs["x_train"].shape
+    if len({x.shape[1:] for x in xs.values()}) > 1:
+        raise InputError(
+            f"Training examples have shape {shape[1:]} but test examples "
+            f"{xs['x_test'].shape[1:]}. Save both splits alike."
+        )
+    if inputs != "pixels" and len(shape) != 2:
+        raise InputError(f"x_train has shape {shape}, but inputs={inputs!r} needs two axes.")
+    if inputs == "tokens":
+        return xs
+    for key, x in xs.items():
+        if not np.can_cast(x.dtype, np.float32, "same_kind"):
+            raise InputError(f"{key} has type {x.dtype}; examples must be real numbers.")
+    return _as_float32(xs) if inputs == "table" else _stored_type(xs)
 
 
 def _given(**values: ArrayLike | None) -> _Arrays:
@@ -125,9 +177,6 @@ def _channels_last(key: str, x: np.ndarray, channel_axis: int | None) -> np.ndar
 
 def _stored_type(xs: _Arrays) -> _Arrays:
     """Casts all splits to one type, since the type decides how they are scaled."""
-    for key, x in xs.items():
-        if not np.can_cast(x.dtype, np.float32, "same_kind"):
-            raise InputError(f"{key} has type {x.dtype}; examples must be real numbers.")
     if len({x.dtype.kind in "iu" for x in xs.values()}) > 1:
         raise InputError(
             f"x_train is {xs['x_train'].dtype} but x_test is {xs['x_test'].dtype}, so they may be "
@@ -139,10 +188,14 @@ def _stored_type(xs: _Arrays) -> _Arrays:
     if all(map(_fits_uint8, xs.values())):
         xs = {key: np.ascontiguousarray(x, np.uint8) for key, x in xs.items()}
     else:
-        check_size(sum(4 * x.size for x in xs.values() if not _stays_mapped(x, "f4")), "The data")
-        xs = {key: _finite_float32(key, x) for key, x in xs.items()}
+        xs = _as_float32(xs)
     _warn_of_odd_range(xs["x_train"])
     return xs
+
+
+def _as_float32(xs: _Arrays) -> _Arrays:
+    check_size(sum(4 * x.size for x in xs.values() if not _stays_mapped(x, "f4")), "The data")
+    return {key: targets.finite_float32(key, x) for key, x in xs.items()}
 
 
 def _stays_mapped(x: np.ndarray, dtype: DTypeLike) -> bool:
@@ -158,18 +211,13 @@ def _fits_uint8(x: np.ndarray) -> bool:
     return x.dtype == np.uint8 or (x.dtype.kind in "iu" and x.min() >= 0 and x.max() <= 255)
 
 
-def _finite_float32(key: str, x: np.ndarray) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        x = np.ascontiguousarray(x, np.float32)
-    # In parts, as the data may be larger than the memory.
-    parts = np.array_split(x.reshape(len(x), -1), 1 + x.size // 2**24)
-    finite = np.concatenate([np.isfinite(part).all(axis=1) for part in parts])
-    if not finite.all():
-        raise InputError(
-            f"{key} has non-finite values (NaN or infinity in float32) in {np.sum(~finite)} of "
-            f"{len(x)} examples, first at index {finite.argmin()}. Remove or fill them."
+def _warn_of_possible_tokens(x: np.ndarray, inputs: str) -> None:
+    if x.ndim == 2 and x.dtype.kind in "iu" and x.itemsize > 1 and x.min() >= 0:
+        logging.warning(
+            "x_train has rows of whole numbers, which are read as %s. If they are token ids, set "
+            "task.kind=next_token, or name the array tokens_train for another task.",
+            "pixels" if inputs == "pixels" else "quantities",
         )
-    return x
 
 
 def _warn_of_odd_range(x: np.ndarray) -> None:
@@ -196,22 +244,3 @@ def _check_lengths(xs: _Arrays, columns: _Arrays) -> None:
                 f"{x_key} has {len(xs[x_key])} examples but {key} has {len(column)}; "
                 "the lengths of their first axes must agree."
             )
-
-
-def _check_classes(ys: _Arrays, names: tuple[str, ...]) -> None:
-    trained = np.unique(ys["y_train"])
-    if len(trained) < 2:
-        raise InputError(
-            f"Every training example has the label {names[trained[0]]!r}; "
-            "classification needs at least two classes."
-        )
-    tested = np.unique(ys.get("y_test", trained))
-    unseen = np.setdiff1d(tested, trained)
-    listed = labels.abridge(names[code] for code in unseen)
-    if len(unseen) == len(tested):
-        raise InputError(
-            f"The test labels ({listed}) are none of the training labels "
-            f"({labels.abridge(names[code] for code in trained)}). Label both splits alike."
-        )
-    if len(unseen):
-        logging.warning("These test labels occur in no training example: %s.", listed)

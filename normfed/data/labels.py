@@ -5,8 +5,12 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 
 import numpy as np
+from absl import logging
 
 from normfed.errors import InputError
+
+# More distinct numbers than this are more likely a quantity than a set of classes.
+MANY_CLASSES = 20
 
 
 def encode(columns: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], tuple[str, ...]]:
@@ -29,6 +33,36 @@ def encode(columns: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], tu
     return codes, tuple(ordered)
 
 
+def check_classes(ys: Mapping[str, np.ndarray], names: tuple[str, ...]) -> None:
+    """Checks that `y_train` has classes to tell apart, and that `y_test` has the same ones."""
+    trained = np.unique(ys["y_train"])
+    if len(trained) < 2:
+        raise InputError(
+            f"Every training example has the label {names[trained[0]]!r}; "
+            "classification needs at least two classes."
+        )
+    tested = np.unique(ys.get("y_test", trained))
+    unseen = np.setdiff1d(tested, trained)
+    listed = abridge(names[code] for code in unseen)
+    if len(unseen) == len(tested):
+        raise InputError(
+            f"The test labels ({listed}) are none of the training labels "
+            f"({abridge(names[code] for code in trained)}). Label both splits alike, or set "
+            "task.kind=regression if they are quantities."
+        )
+    if len(unseen):
+        logging.warning("These test labels occur in no training example: %s.", listed)
+
+
+def warn_of_quantity(source: str, num_classes: int) -> None:
+    logging.warning(
+        "%s looks continuous: its %d different numbers become as many classes. To predict it as a "
+        "quantity, set task.kind=regression.",
+        source,
+        num_classes,
+    )
+
+
 def abridge(names: Iterable[object], limit: int = 8) -> str:
     """Lists the first few names, for a message."""
     listed = [str(name) for name in names]
@@ -44,7 +78,8 @@ def _as_vector(key: str, column: np.ndarray) -> np.ndarray:
     if not one_hot.all():
         raise InputError(
             f"{key} has shape {column.shape}, but row {one_hot.argmin()} is not one-hot. "
-            "Give one value for each example: soft and multiple labels are not supported."
+            "Give one value for each example: soft and multiple labels are not supported as "
+            "classes. For several labels at once, set task.kind=multilabel."
         )
     return column.argmax(axis=1)
 
@@ -59,4 +94,5 @@ def _name(key: str, value: object) -> str:
         return unicodedata.normalize("NFC", value.strip())
     if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
         return str(int(value))
-    raise InputError(f"{key} holds {value}; its values must be whole numbers or strings.")
+    cure = " To predict a quantity, set task.kind=regression." if key.startswith("y") else ""
+    raise InputError(f"{key} holds {value}; its values must be whole numbers or strings.{cure}")

@@ -7,6 +7,9 @@ from normfed.errors import InputError
 _GIB = 2**30
 MAX_BYTES = 16 * _GIB
 MAX_CROP_PADDING = 1_000
+MAX_COLUMNS = 20_000
+MAX_SEQUENCE_LENGTH = 2**16
+MAX_VOCABULARY = 1_000_000
 MAX_TEST_EXAMPLES_PER_CLIENT = 100_000
 MAX_TEST_EXAMPLES_OF_ALL_CLIENTS = 100_000_000
 
@@ -15,6 +18,30 @@ def memory_limit() -> int:
     """Returns the most bytes of arrays that may be read into memory."""
     # Only half of the memory is allowed, because loading briefly holds a second copy.
     return min(MAX_BYTES, psutil.virtual_memory().total // 2)
+
+
+def text_limit() -> int:
+    """Returns the most bytes of unpacked text in a file, whose parsing takes eight times that."""
+    return memory_limit() // 8
+
+
+def check_text(num_bytes: int, source: object) -> None:
+    """Raises if a table or a JSON file has too many bytes, once unpacked, to be parsed."""
+    if num_bytes > (limit := text_limit()):
+        raise InputError(
+            f"{source} holds more than the limit of {limit / _GIB:.2f} GiB of unpacked text (an "
+            f"eighth of {MAX_BYTES // _GIB} GiB or of half this machine's memory, whichever is "
+            "less). Use fewer rows, or save the examples in an .npz."
+        )
+
+
+def check_table(num_rows: int, num_columns: int, source: object) -> None:
+    """Raises if a table has too many cells to be parsed, however short they are."""
+    if num_columns > MAX_COLUMNS:
+        raise InputError(
+            f"{source} has {num_columns:,} columns; the limit is {MAX_COLUMNS:,}. Use an .npz."
+        )
+    check_size(32 * num_rows * num_columns, source)
 
 
 def check_size(num_bytes: int, source: object) -> None:

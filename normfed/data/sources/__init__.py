@@ -1,12 +1,20 @@
 """Finds the reader for `data.name`. A reader returns the arguments of `from_arrays`."""
 
 import os
+import re
 from pathlib import Path
+from typing import Any
 
+from absl import logging
+
+from normfed.data import tokens
 from normfed.data.arrays import from_arrays
-from normfed.data.dataset import Dataset
+from normfed.data.dataset import LABELS, Dataset
+from normfed.data.labels import abridge
 from normfed.data.sources import digits, files, idx, images, npz, tfds
-from normfed.errors import InputError
+from normfed.errors import InputError, look_up
+
+_TABLE = re.compile(r"\.(csv|tsv|tab|parquet|pq|xlsx|xlsm|xls)(\.(gz|bz2|xz|zip))?$", re.IGNORECASE)
 
 
 def load(
@@ -17,38 +25,81 @@ def load(
     test_split: str = "",
     client_feature: str = "",
     channel_axis: int | None = None,
+    target: str = "",
+    labels: str = "classes",
+    sequence_length: int = tokens.DEFAULT_LENGTH,
+    resize: int = 0,
 ) -> Dataset:
     """Loads a data set into memory.
 
     Args:
-      name: `digits`; the path of an `.npz`, of a folder of IDX files or of a folder of class
-        folders; or, if no such path exists, a TFDS name such as `emnist/letters`.
+      name: `digits`; the path of a table, of an `.npz`, or of a folder of IDX files, of class
+        folders, of LEAF's JSON files or of a training and a test table; or, if no such path
+        exists, a TFDS name such as `emnist/letters`.
       directory: TFDS's data directory, if not its default.
       train_split: a TFDS split such as `train[:10%]`; by default `train`.
       test_split: likewise; by default `test`, else the validation split, else a hold-out.
-      client_feature: the TFDS feature that holds each example's client id.
+      client_feature: the TFDS feature that holds each example's client id, or a table's
+        comma-separated columns that do.
       channel_axis: for `.npz` and IDX files; see `from_arrays`.
+      target: a table's column to predict, or for flags and numbers several, comma-separated. For
+        tokens, it is the column with the text.
+      labels: `classes`, `flags`, `numbers`, `tokens` or `arrays`; see `from_arrays`.
+      sequence_length: the characters in a row, where text is cut into rows.
+      resize: the side to which a folder's images are brought if they differ in size. Images of one
+        size stay as they are, because a run resizes each batch on the device.
     """
     name = os.fspath(name)
+    look_up("labels", labels, dict.fromkeys(LABELS))
     if not name or "://" in name:
         raise InputError(f"data.name={name!r} must be digits, a TFDS name or a local path.")
     if name != "digits" and not _is_path(name):
+        _refuse(name, "tables", target=target)
+        _need_classes(name, labels)
         return tfds.load(name, directory, train_split, test_split, client_feature)
-    if train_split or test_split or client_feature:
-        raise InputError(
-            "data.train_split, data.test_split and data.client_feature are for TFDS only. "
-            f"Leave them empty for data.name={name!r}."
-        )
-    if name == "digits":
-        return digits.load()
+    _refuse(name, "TFDS", train_split=train_split, test_split=test_split)
     path = Path(os.path.expanduser(name))
     try:
+        if name != "digits" and (tables := _tables(path, target)):
+            from normfed.data.tables import examples  # pandas is slow to import.
+
+            _refuse(name, "arrays", channel_axis=channel_axis)
+            return examples.load(tables, target, client_feature, labels, sequence_length)
+        _refuse(name, "tables", target=target)
+        _refuse(name, "tables and TFDS", client_feature=client_feature)
+        if name == "digits":
+            _need_classes(name, labels)
+            return digits.load()
         if path.is_dir():
-            return _load_folder(path, channel_axis)
-        arrays = npz.read(path)
+            return _load_folder(path, channel_axis, labels, sequence_length, resize)
+        arrays = npz.read(path, needs_targets=labels != "tokens")
     except OSError as error:
         raise InputError(f"Cannot read data.name={name!r}: {error}") from error
-    return from_arrays(**arrays, channel_axis=channel_axis)
+    dataset = from_arrays(**arrays, channel_axis=channel_axis, labels=labels)
+    if dataset.inputs == "tokens":
+        lengths = arrays["x_train"].shape[1], dataset.train.x.shape[1]
+        if sequence_length not in (tokens.DEFAULT_LENGTH, *lengths):
+            raise InputError(
+                f"data.sequence_length={sequence_length} is for text, but {name} brings its own "
+                f"rows of {lengths[0]} tokens. Leave it out."
+            )
+    return dataset
+
+
+def _refuse(name: str, sources: str, **settings: object) -> None:
+    for field, value in settings.items():
+        if value:
+            raise InputError(
+                f"data.{field} is for {sources} only. Leave it empty for data.name={name!r}."
+            )
+
+
+def _need_classes(name: object, labels: str) -> None:
+    if labels != "classes":
+        raise InputError(
+            f"data.name={str(name)!r} has a class for each example, but the task predicts "
+            f"{labels}. Set task.kind=classification, or give a table or an .npz."
+        )
 
 
 def _is_path(name: str) -> bool:
@@ -57,17 +108,46 @@ def _is_path(name: str) -> bool:
         or os.path.isabs(name)
         or name.startswith((".", "~"))
         or name.lower().endswith(".npz")
+        or bool(_TABLE.search(name))
     )
 
 
-def _load_folder(folder: Path, channel_axis: int | None) -> Dataset:
+def _tables(path: Path, target: str) -> list[Path]:
+    """Returns the table at `path`, or a folder's training and test tables; empty if it has none."""
+    if not path.is_dir():
+        is_table = _TABLE.search(path.name) or (target and path.suffix.lower() != ".npz")
+        return [path] if is_table else []
+    # Without a target, a table in a folder may be no more than a list of its images.
+    names = [entry.name for entry in files.entries(path) if target and _TABLE.search(entry.name)]
+    if len(names) <= 1:
+        return [path / name for name in names]
+    stems = {name: _TABLE.sub("", name) for name in names}
+    train, test, validation = (
+        [name for name in names if stems[name] in files.best_names(split, stems.values())]
+        for split in ("train", "test", "validation")
+    )
+    used = train + (test or validation)
+    if len(train) != 1 or len(used) != 2:
+        raise InputError(
+            f"{path} has the tables {abridge(names)}. Point data.name at one of them, or name two "
+            "train and test."
+        )
+    if unused := [name for name in names if name not in used]:
+        logging.warning("Not using these tables of %s: %s.", path, abridge(unused))
+    return [path / name for name in used]
+
+
+def _load_folder(
+    folder: Path, channel_axis: int | None, labels: str, sequence_length: int, resize: int
+) -> Dataset:
     inner = files.subfolders(folder)
     # torchvision keeps its IDX files in MNIST/raw.
     for candidate in [folder, *(path for path in inner if path.name == "raw")]:
         if paths := idx.find(candidate):
-            arrays = {key: idx.read(path) for key, path in paths.items()}
-            return from_arrays(**arrays, channel_axis=channel_axis)
+            arrays: dict[str, Any] = {key: idx.read(path) for key, path in paths.items()}
+            return from_arrays(**arrays, channel_axis=channel_axis, labels=labels)
     # Unpacking an archive often puts everything into one more folder.
     if len(inner) == 1 and (files.subfolders(inner[0]) or idx.is_in(inner[0])):
-        return _load_folder(inner[0], channel_axis)
+        return _load_folder(inner[0], channel_axis, labels, sequence_length, resize)
+    _need_classes(folder, labels)
     return from_arrays(**images.read(folder), channel_axis=-1)

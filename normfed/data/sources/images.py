@@ -23,7 +23,7 @@ _TIFF_SAMPLE_FORMAT, _UNSIGNED = 339, (1,)  # a tag of the TIFF standard, and it
 _Listing = dict[str, str]  # the class of each image, by path
 
 
-def read(folder: Path) -> dict[str, np.ndarray]:
+def read(folder: Path) -> dict[str, Any]:
     """Returns the folder's images and class names under the names that `from_arrays` takes."""
     folder = folder.resolve()
     train, test = _list_splits(folder)

@@ -4,6 +4,7 @@ import math
 import struct
 import zipfile
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 from absl import logging
@@ -13,6 +14,7 @@ from normfed.data.limits import check_size, memory_limit
 from normfed.data.sources import files
 from normfed.errors import InputError
 
+_TOKEN_NAMES = ("tokens", "token_ids", "input_ids")
 # The field of a `Split` that each word in an array's name stands for.
 _FIELDS = {
     **dict.fromkeys(["x", "image", "images", "data", "features"], "x"),
@@ -21,21 +23,23 @@ _FIELDS = {
 }
 
 
-def read(path: Path) -> dict[str, np.ndarray]:
-    """Returns the archive's arrays under the names that `from_arrays` takes."""
+def read(path: Path, needs_targets: bool = True) -> dict[str, Any]:
+    """Returns the archive's arrays, and the kind of inputs, as the arguments of `from_arrays`."""
     with open_archive(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist() if _is_array(name)]
-        members = {name: f"{key}.npy" for name, key in _match_keys(path, keys).items()}
+        used = _match_keys(path, keys, needs_targets)
+        members = {name: f"{key}.npy" for name, key in used.items()}
         sizes = {name: archive.getinfo(member).file_size for name, member in members.items()}
         mapped = set()
         if sum(sizes.values()) > memory_limit():
             examples = (name for name in members if name.startswith("x_"))
             mapped = {name for name in examples if _is_stored_as_it_is(archive, members[name])}
         check_size(sum(size for name, size in sizes.items() if name not in mapped), path)
-        return {
+        arrays = {
             name: (_map_array if name in mapped else read_array)(archive, member)
             for name, member in members.items()
         }
+    return {**arrays, "inputs": "tokens" if _content(used["x_train"]) in _TOKEN_NAMES else None}
 
 
 def open_archive(path: Path) -> zipfile.ZipFile:
@@ -45,7 +49,8 @@ def open_archive(path: Path) -> zipfile.ZipFile:
     except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError):
         raise InputError(
             f"{path} is truncated or not an .npz archive. data.name takes a file written by "
-            "numpy.savez, or a folder of IDX files or of images; unpack other archives first."
+            "numpy.savez, a table with data.target, or a folder of IDX files or of images; unpack "
+            "other archives first."
         ) from None
 
 
@@ -100,16 +105,24 @@ def _is_array(member: str) -> bool:
     return member.endswith(".npy") and not PurePosixPath(member).name.startswith(".")
 
 
-def _match_keys(path: Path, keys: list[str]) -> dict[str, str]:
+def _content(key: str) -> str:
+    """Returns an array's name without its folder and its split."""
+    return "_".join(w for w in files.words(key.rpartition("/")[2]) if not files.split_of(w))
+
+
+def _match_keys(path: Path, keys: list[str], needs_targets: bool) -> dict[str, str]:
     """Maps `x_train` and the rest to the archive's names, such as `train_images` or `train/x`."""
     found: dict[str, str] = {}
+    # Arrays named as tokens are the examples only if no others are.
+    has_x = any(_FIELDS.get(_content(key)) == "x" for key in keys)
+    fields = _FIELDS if has_x else _FIELDS | dict.fromkeys(_TOKEN_NAMES, "x")
     for key in keys:
         *_, folder, name = "", *key.split("/")
-        field = _FIELDS.get("_".join(w for w in files.words(name) if not files.split_of(w)))
+        field = fields.get(_content(key))
         split = files.split_of(name) or files.split_of(folder) or "train"
         if field and (other := found.setdefault(f"{field}_{split}", key)) != key:
             raise InputError(f"{path} has both {other} and {key}; keep one, or rename the other.")
-    if not {"x_train", "y_train"} <= found.keys():
+    if "x_train" not in found or (needs_targets and "y_train" not in found):
         raise InputError(
             f"{path} needs arrays named x_train and y_train, but has: {abridge(keys) or 'none'}. "
             "Write it with numpy.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)."

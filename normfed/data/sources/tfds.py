@@ -40,7 +40,7 @@ def load(
     version = metadata.version("tensorflow-datasets")
     source = f"tfds {version} {[name, directory, train_split, test_split, client_feature]}"
 
-    arrays = cache.Entry(source, _prepared_files(name, directory)).fetch()
+    arrays: dict[str, Any] | None = cache.Entry(source, _prepared_files(name, directory)).fetch()
     if arrays is None:
         builder = _prepared_builder(name, directory, client_feature)
         paths = _prepared_files(name, directory)

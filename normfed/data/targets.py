@@ -1,0 +1,84 @@
+"""Checks the targets of each kind, and names the outputs that a model needs for them."""
+
+import numpy as np
+
+from normfed.data import labels, limits
+from normfed.errors import InputError
+
+_Arrays = dict[str, np.ndarray]
+
+
+def encode(ys: _Arrays, kind: str) -> tuple[_Arrays, tuple[str, ...]]:
+    """Returns each split's targets as they are stored, and a name for each output."""
+    if kind == "classes":
+        return _classes(ys)
+    for key, y in ys.items():
+        if y.dtype.kind not in "biuf" or not y.ndim:
+            raise InputError(
+                f"{key} has type {y.dtype} and shape {y.shape}, but this task needs numbers for "
+                "each example. To predict names, set task.kind=classification."
+            )
+    limits.check_size(sum(4 * y.size for y in ys.values()), "The targets")
+    convert = {"flags": _flags, "numbers": _numbers, "arrays": _arrays}[kind]
+    ys = {key: convert(key, y) for key, y in ys.items()}
+    first = ys["y_train"]
+    if any(y.shape[1:] != first.shape[1:] or y.dtype != first.dtype for y in ys.values()):
+        raise InputError("y_train and y_test differ in shape or type. Save both splits alike.")
+    if kind == "arrays" and first.dtype == np.int32:
+        count = max(int(y.max()) for y in ys.values()) + 1
+    else:
+        count = first.shape[-1] if first.ndim > 1 else 1
+    if count > limits.MAX_VOCABULARY:
+        raise InputError(
+            f"The targets need {count:,} outputs; the limit is {limits.MAX_VOCABULARY:,}."
+        )
+    return ys, tuple(map(str, range(count)))
+
+
+def finite_float32(key: str, x: np.ndarray) -> np.ndarray:
+    """Returns `x` as float32, or says which example is not finite."""
+    with np.errstate(over="ignore"):
+        x = np.ascontiguousarray(x, np.float32)
+    # In parts, as the data may be larger than the memory.
+    parts = np.array_split(x.reshape(len(x), -1), 1 + x.size // 2**24)
+    finite = np.concatenate([np.isfinite(part).all(axis=1) for part in parts])
+    if not finite.all():
+        raise InputError(
+            f"{key} has non-finite values (NaN or infinity in float32) in {np.sum(~finite)} of "
+            f"{len(x)} examples, first at index {finite.argmin()}. Remove or fill them."
+        )
+    return x
+
+
+def _classes(ys: _Arrays) -> tuple[_Arrays, tuple[str, ...]]:
+    codes, names = labels.encode(ys)
+    if len(names) > labels.MANY_CLASSES and all(y.dtype.kind in "iuf" for y in ys.values()):
+        # Classes are usually numbered from 0 or 1 without gaps, and quantities are not.
+        first, last = int(names[0]), int(names[-1])
+        if first not in (0, 1) or last - first >= len(names):
+            labels.warn_of_quantity("y_train", len(names))
+    return codes, names
+
+
+def _numbers(key: str, y: np.ndarray) -> np.ndarray:
+    if y.ndim > 2:
+        raise InputError(f"{key} has shape {y.shape}; it needs one row for each example.")
+    return finite_float32(key, y.reshape(len(y), -1))
+
+
+def _flags(key: str, y: np.ndarray) -> np.ndarray:
+    y = _numbers(key, y)
+    if (other := (y != 0) & (y != 1)).any():
+        raise InputError(
+            f"{key} holds {y[other][0]:g}, but task.kind=multilabel needs a 0 or a 1 for each "
+            "label. For one class for each example, set task.kind=classification."
+        )
+    return y.astype(np.int32)
+
+
+def _arrays(key: str, y: np.ndarray) -> np.ndarray:
+    if y.dtype.kind == "f":
+        return finite_float32(key, y)
+    if max(int(y.max()), -int(y.min())) >= 2**31:
+        raise InputError(f"{key} holds whole numbers that are too large for 32 bits.")
+    return y.astype(np.int32)
