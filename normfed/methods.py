@@ -25,6 +25,7 @@ REGISTRY: dict[str, dict[str, Callable[..., Any]]] = {
     "client.correction": {},
     "server.aggregator": {},
     "compression.kind": {},
+    "task.kind": {},
 }
 
 # The run passes these to a factory that takes them. Flax sets a module's `name` and `parent`.
@@ -60,10 +61,10 @@ def register(field: str, name: str, factory: Factory) -> Factory:
 
     Args:
       field: `statistics.policy`, `model.norm`, `model.name`, `client.correction`,
-        `server.aggregator` or `compression.kind`.
+        `server.aggregator`, `compression.kind` or `task.kind`.
       name: the new value of that field, which is also the method's label in reports.
       factory: makes the method: a `Policy`, a norm layer or `NormMethod`, a Linen model, a
-        `Correction`, an `Aggregator` or a `Transform`, in the order of the fields above.
+        `Correction`, an `Aggregator`, a `Transform` or a `Task`, in the order of the fields above.
 
     Returns:
       The factory.
@@ -199,7 +200,7 @@ def _fields_of(field: str, name: str, factory: Callable[..., Any]) -> dict[str, 
             continue  # A function or a dtype has no spelling as a flag, and keeps its default.
         meaning = _documented(factory, parameter.name) or f"An argument of {field}={name}."
         key = f"{field.partition('.')[0]}.{parameter.name}"
-        traced = valid.traced and kind is float and not field.startswith("model.")
+        traced = valid.traced and kind is float and not field.startswith(("model.", "task."))
         fields[key] = Field(default, meaning, kind, valid.least, valid.below, traced=traced)
     return fields
 

@@ -47,7 +47,7 @@ def quick_compilation(request):
     The tests of rounding in the ops and layers, and all launched jobs, compile as a user does.
     """
     folder = request.path.parent.name
-    quick = folder in ("federated", "experiment", "diagnostics", "models", "tests")
+    quick = folder in ("federated", "experiment", "diagnostics", "models", "tasks", "tests")
     jax.config.update("jax_disable_most_optimizations", quick)
     with pytest.MonkeyPatch.context() as patch:
         # This version of XLA still has its older code generator, which takes a third of the time.

@@ -33,7 +33,7 @@ _REPORT = flags.DEFINE_multi_string(
     "report", [], "Write a report over the runs in this folder, without training. May be repeated."
 )
 _TARGET = flags.DEFINE_float(
-    "target", None, "With --report: the accuracy, as a fraction, that rounds are counted to.", 0, 1
+    "target", None, "With --report: the score that rounds are counted to; 0.9 for 90%."
 )
 _STUDY = flags.DEFINE_string("study", None, "Run the study of this name.")
 _MNIST = flags.DEFINE_string("mnist", None, "MNIST's path or TFDS name, for the two_clients study.")

@@ -7,7 +7,7 @@ from typing import Any
 import optax
 from ml_collections import ConfigDict
 
-from normfed import federated, methods
+from normfed import federated, methods, tasks
 from normfed.errors import InputError
 from normfed.experiment.config import all_fields, values_of
 from normfed.federated.optimizers import all_but_norms_and_biases
@@ -30,11 +30,13 @@ def make_algorithm(
     planned_rounds: Callable[[], int],
     numbers: Mapping[str, Any] | None = None,
     layers: federated.Layers | None = None,
+    task: tasks.Task | None = None,
 ) -> federated.Algorithm:
     """Makes the algorithm, with `numbers` in place of the config's values of the same names.
 
     `planned_rounds` gives the rounds of the first launch, so extending a run moves no schedule.
-    The model's `layers` are needed only to spare its norms from weight decay.
+    The model's `layers` are needed only to spare its norms from weight decay. Without a `task`,
+    it trains a classifier.
     """
     values = values_of(config) | dict(numbers or {})
 
@@ -50,6 +52,7 @@ def make_algorithm(
             )
         return method
 
+    task = task or tasks.classification()
     spares_norms = not config.client.decay_norms
     return federated.Algorithm(
         learning_rate=_schedule(config.client, values["client.learning_rate"], planned_rounds),
@@ -65,6 +68,8 @@ def make_algorithm(
         ),
         policy=make("statistics.policy", federated.policies.Policy),
         correction=make("client.correction", federated.Correction),
+        loss=task.loss,
+        valid=task.valid,
         transform=transform,
         upload_transform=make("compression.kind", federated.Transform),
         aggregator=make("server.aggregator", federated.Aggregator),

@@ -15,6 +15,7 @@ from normfed.experiment import model as model_building
 from normfed.experiment.algorithm import make_algorithm, traced_numbers
 from normfed.experiment.config import values_of
 from normfed.experiment.data import RunData, divide, source
+from normfed.experiment.task import check_model
 from normfed.federated.algorithm import Tunable
 from normfed.workdir.record import Traits
 
@@ -139,15 +140,17 @@ def build_programs(
     transform = inputs.make_transform(config, data.fit_scaling(train.x, config.data.scaling))
     built = model_building.build(values, module, inputs.example(transform, train), classes)
     model, initialize = built.model, built.initialize
-    if len(model.output_shape) != 1 or model.output_shape[0] < classes:
-        raise InputError(
-            f"The model gives logits of shape {model.output_shape} for {classes} classes."
-        )
+    check_model(values, run_data.task, model, train.y, classes)
 
     # The cache's statistics show whether any schedule or method has asked for the rounds.
     get_planned_rounds = functools.cache(lambda: planned_rounds)
     make = functools.partial(
-        make_algorithm, config, transform, get_planned_rounds, layers=model.layers
+        make_algorithm,
+        config,
+        transform,
+        get_planned_rounds,
+        layers=model.layers,
+        task=run_data.task,
     )
     federation = federated.Federation(
         model,
@@ -175,7 +178,7 @@ def build_programs(
     return Programs(
         initialize=initialize,
         federation=federation,
-        evaluator=federated.Evaluator(federation, config.evaluation.batch_size),
+        evaluator=federated.Evaluator(federation, config.evaluation.batch_size, run_data.task),
         traits=traits,
         own_model=built.description,
         code=functools.cache(code),

@@ -11,7 +11,7 @@ from typing import Any
 from flax import traverse_util
 from ml_collections import ConfigDict, config_dict
 
-from normfed import data, methods, models  # noqa: F401 (Importing the models registers them.)
+from normfed import data, methods, models, tasks  # noqa: F401 (Importing registers methods.)
 from normfed.errors import InputError
 from normfed.federated.optimizers import CLIENT_OPTIMIZERS, SERVER_OPTIMIZERS
 from normfed.fields import FIELDS, Field

@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from ml_collections import ConfigDict
 
-from normfed import data
+from normfed import data, tasks
 from normfed.errors import InputError
+from normfed.experiment.config import values_of
+from normfed.experiment.task import fit_task
 
 _SOURCE = "name", "directory", "train_split", "test_split", "client_feature", "channel_axis"
 SOURCE_FIELDS = tuple(f"data.{name}" for name in _SOURCE)
+_SKEW_LABELS = "classes", "shards", "dirichlet"
 
 
 class RunData(NamedTuple):
@@ -22,6 +25,8 @@ class RunData(NamedTuple):
       test_sets: for the clients that are scored, the indices of their examples in the test split.
       class_names: the name of each label.
       client_names: the user's own id of each client; empty unless the partition is natural.
+      task: what is predicted, fitted to the training split.
+      strata: the classes, or the groups that the task has in their place.
     """
 
     train: data.Split
@@ -30,6 +35,8 @@ class RunData(NamedTuple):
     test_sets: dict[int, np.ndarray]
     class_names: tuple[str, ...]
     client_names: tuple[str, ...]
+    task: tasks.Task
+    strata: tasks.Strata
 
     def client_id(self, position: int) -> int | str:
         """The id that the user knows a client by."""
@@ -54,8 +61,12 @@ def divide(config: ConfigDict, dataset: data.Dataset) -> RunData:
         # Like the test split, it is the same for every seed.
         train, held_out["validation"] = data.hold_out(train, config.data.validation_fraction, 0)
 
+    task = fit_task(values_of(config), train.y)
+    strata = _strata(config, task, train.y, dataset.class_names)
+    grouped_train, grouped_test = (each._replace(y=strata.assign(each.y)) for each in (train, test))
     names = "num_clients", "classes_per_client", "examples_per_class", "alpha", "min_examples"
-    clients = data.partition(train, part.kind, seed=config.seed, **{n: part[n] for n in names})
+    options = {name: part[name] for name in names}
+    clients = data.partition(grouped_train, part.kind, seed=config.seed, **options)
     if config.server.clients_per_round > len(clients):
         raise InputError(
             f"server.clients_per_round={config.server.clients_per_round} is more than the "
@@ -63,7 +74,7 @@ def divide(config: ConfigDict, dataset: data.Dataset) -> RunData:
         )
 
     size = config.evaluation.examples_per_client
-    own = data.client_test_sets(train, clients, test, size=size, seed=config.seed)
+    own = data.client_test_sets(grouped_train, clients, grouped_test, size=size, seed=config.seed)
     candidates = [i for i, client in enumerate(clients) if len(client) and len(own[i])]
     scored = np.random.default_rng(config.seed).permutation(candidates)[: config.evaluation.clients]
     test_sets = {int(i): own[i] for i in sorted(scored)}
@@ -81,4 +92,20 @@ def divide(config: ConfigDict, dataset: data.Dataset) -> RunData:
         codes = [train.client[client[0]] for client in clients]
         known = dataset.client_names
         client_names = tuple(known[code] if known else str(code) for code in codes)
-    return RunData(train, held_out, clients, test_sets, dataset.class_names, client_names)
+    return RunData(
+        train, held_out, clients, test_sets, dataset.class_names, client_names, task, strata
+    )
+
+
+def _strata(
+    config: ConfigDict, task: tasks.Task, y: np.ndarray, class_names: tuple[str, ...]
+) -> tasks.Strata:
+    if task.strata:
+        return task.strata(y, class_names)
+    if config.partition.kind in _SKEW_LABELS:
+        raise InputError(
+            f"partition.kind={config.partition.kind} divides the examples by class, but those of "
+            f"task.kind={config.task.kind} have none. Set partition.kind to natural, iid or "
+            "quantity."
+        )
+    return tasks.Strata(lambda labels: np.zeros(len(labels), np.int32), ("all",))

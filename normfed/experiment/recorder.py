@@ -46,7 +46,7 @@ class Recorder:
 
     def add(self, state: federated.State, row: dict[str, Any], report: federated.Report) -> None:
         scalars = {name: value for name, value in row.items() if name != "round"}
-        if "test/accuracy" in row:
+        if "test/loss" in row:
             for layer, norms in report.diagnostics.get("weight_norm", {}).items():
                 scalars[f"weight_norm/{layer}"] = float(np.mean(norms))
         # A client without examples did not train, and has nothing to measure.

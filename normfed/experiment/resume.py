@@ -44,6 +44,7 @@ def next_record(folder: epath.Path, setup: Setup) -> dict[str, Any]:
         "defaults": {name: field.default for name, field in brought.items()},
         "planned_rounds": setup.planned_rounds,
         "traits": setup.programs.traits._asdict(),
+        "metrics": [metric._asdict() for metric in setup.data.task.metrics],
         "fingerprints": setup.fingerprints(),
         "versions": {name: _version(name) for name in _LIBRARIES},
     }
@@ -51,6 +52,9 @@ def next_record(folder: epath.Path, setup: Setup) -> dict[str, Any]:
         _check_same_config(folder, old, setup)
         _check_same_content(folder, old, new["fingerprints"])
         _check_same_code(folder, old["fingerprints"], new["fingerprints"], values)
+        before, now = old["metrics"][0]["name"], setup.data.task.headline.name
+        if before != now and checkpoints.newest_round(folder) is not None:
+            raise _refusal(folder, f"the headline metric {before}, not {now}")
     return new
 
 

@@ -1,20 +1,18 @@
 """The loop over rounds: train, check the result, and evaluate."""
 
-import math
 import time
 from collections.abc import Generator
 from typing import Any
 
-import numpy as np
 import tqdm
 from absl import logging
 
-from normfed import federated
-from normfed.experiment import processes
+from normfed import federated, methods
+from normfed.experiment import processes, scoring
 from normfed.experiment.build import Setup
 from normfed.experiment.results import DivergedError
 
-# Guessing gives a cross-entropy of a few units, so a loss above this means divergence.
+# Guessing gives a loss of a few units in every built-in task, so one above this means divergence.
 _EXPLODED_LOSS = 1e3
 
 
@@ -54,7 +52,9 @@ def train(
         for name, each in setup.data.held_out.items()
     }
     shown: dict[str, str] = {}
-    exploded = False
+    # Nothing is known about the scale of a plug-in's loss.
+    watch_loss = methods.is_built_in("task.kind", config.task.kind)
+    headline = setup.data.task.headline
     with tqdm.tqdm(
         initial=state.round,
         total=config.rounds,
@@ -80,12 +80,13 @@ def train(
                 )
             else:
                 shown["loss"] = f"{report.loss:.3g}"
-                if report.loss > _EXPLODED_LOSS and not exploded:
-                    exploded = True
+                if report.loss > _EXPLODED_LOSS and watch_loss:
+                    watch_loss = False
                     _warn_of_exploded_loss(round, report.loss)
             if is_scheduled(round, config.eval_every, config.rounds):
-                row |= _evaluate(setup, population, state, held_out)
-                shown["accuracy"] = f"{row['test/accuracy']:.1%}"
+                row |= scoring.evaluate(setup, population, state, held_out)
+                if (score := row[f"test/{headline.name}"]) is not None:
+                    shown[headline.name] = f"{score:{'.1%' if headline.is_fraction else '.4g'}}"
             yield state, row, report
             bar.set_postfix(shown, refresh=False)
             bar.update()
@@ -119,25 +120,3 @@ def _warn_of_rounds_at_rate_zero(setup: Setup) -> None:
             "weights. To train longer, set client.decay_rounds=%d in another workdir.",
             *(end, end + 1, rounds, rounds),
         )
-
-
-def _evaluate(
-    setup: Setup, population: federated.Population, state: federated.State, held_out: dict[str, Any]
-) -> dict[str, float | None]:
-    federation, evaluator = setup.programs.federation, setup.programs.evaluator
-    variables, metrics = federation.variables(state, population), {}
-    for name, examples in held_out.items():
-        metrics[f"{name}/loss"], metrics[f"{name}/accuracy"] = evaluator.score(variables, examples)
-        if federation.model.layers.momentum:
-            with_batch = evaluator.score(variables, examples, batch_statistics=True)
-            metrics[f"{name}/accuracy_batch_statistics"] = with_batch.accuracy
-    if test_sets := setup.data.test_sets:
-        scores = evaluator.score_clients(
-            variables, state, held_out["test"], test_sets, setup.config.seed
-        )
-        accuracies = np.sort(scores.accuracy)
-        metrics["clients/accuracy_mean"] = accuracies.mean()
-        metrics["clients/accuracy_worst_tenth"] = accuracies[: -(-len(accuracies) // 10)].mean()
-        metrics["clients/accuracy_std"] = accuracies.std()
-    # JSON has no NaN, and finite weights can still overflow the loss.
-    return {name: float(value) if math.isfinite(value) else None for name, value in metrics.items()}

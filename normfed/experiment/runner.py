@@ -116,8 +116,9 @@ def _write_first_files(folder: epath.Path, setup: Setup, new_record: Mapping[str
     record.write_status(folder, "unfinished")
     record.write_record(folder, new_record)
     run_data = setup.data
-    labels = [run_data.train.y[client] for client in run_data.clients]
-    partition.write(folder, labels, run_data.class_names, run_data.client_names)
+    strata, groups = run_data.strata, run_data.strata.assign(run_data.train.y)
+    held = [groups[client] for client in run_data.clients]
+    partition.write(folder, held, strata.names, run_data.client_names, strata.title)
 
 
 def _train_and_write(

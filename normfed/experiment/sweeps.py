@@ -15,9 +15,9 @@ from ml_collections import ConfigDict
 
 from normfed import data
 from normfed.errors import InputError
-from normfed.experiment import processes, resume, runner, unused
+from normfed.experiment import processes, resume, runner, task, unused
 from normfed.experiment.build import Builder, compiled_values
-from normfed.experiment.config import resolve
+from normfed.experiment.config import resolve, values_of
 from normfed.experiment.results import DivergedError
 from normfed.workdir import files
 
@@ -59,6 +59,7 @@ def sweep(
     unused.check_settings(
         list(runs.values()), given_model=model is not None, given_dataset=dataset is not None
     )
+    task.check_same_headline([values_of(each) for each in runs.values()])
     if index is not None:
         if not 0 <= index < len(runs):
             raise InputError(f"The sweep has runs 0 to {len(runs) - 1}, and no run {index}.")

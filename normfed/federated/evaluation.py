@@ -1,12 +1,13 @@
 """Scores a model on test data, with the batches shared out over the devices."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
 
 from normfed.federated.adapters.base import Model
@@ -21,16 +22,28 @@ from normfed.federated.population import as_examples, as_indices, check_whole_nu
 from normfed.federated.state import State
 from normfed.federated.variables import Path, Variables, flatten
 from normfed.ops import Moments
+from normfed.tasks import Task, ratio
 
 # A device gets this many batches in one call, so that one compiled shape serves any amount of work.
 _ROWS = 8
 
 
 class Score(NamedTuple):
-    """Mean loss and accuracy: numbers for the global model, arrays for clients."""
+    """Mean loss and accuracy: numbers for the global model, arrays for clients.
+
+    The accuracy is NaN if the labels are not classes, or if the evaluator's task has no accuracy.
+    """
 
     loss: Any
     accuracy: Any
+
+
+class _Sums(NamedTuple):
+    """Over some examples, the sums of the loss, of its weights and of what the task tallies."""
+
+    loss: Any
+    weight: Any
+    tallies: dict[str, Any]
 
 
 class _Row(NamedTuple):
@@ -54,13 +67,23 @@ class _Row(NamedTuple):
 
 
 class Evaluator:
-    """Scores a federation's classifier. Batches do not depend on the number of devices."""
+    """Scores a federation's model. Batches do not depend on the number of devices.
 
-    def __init__(self, federation: Federation, batch_size: int = 128) -> None:
+    Args:
+      federation: has the model, and the algorithm with its loss.
+      batch_size: the examples in a test batch.
+      task: decides the metrics besides the loss. Without it there is only the accuracy.
+    """
+
+    def __init__(
+        self, federation: Federation, batch_size: int = 128, task: Task | None = None
+    ) -> None:
         check_whole_number("batch_size", batch_size, 1, 2**63)
         self._devices, self._batch_size = federation.devices, batch_size
-        score = functools.partial(_score_rows, federation.model, federation.algorithm)
-        self._score_rows = self._devices.pmap(score)
+        model, algorithm = federation.model, federation.algorithm
+        tally = task.tally if task else functools.partial(_tally_hits, algorithm)
+        self._score_totals = task.score if task else _accuracy
+        self._sum_rows = self._devices.pmap(functools.partial(_sum_rows, model, algorithm, tally))
 
     def place(self, x: np.ndarray, y: np.ndarray, *, stream: bool | None = None) -> Examples:
         """Makes test examples available to the devices. `stream` is as in `Federation.populate`."""
@@ -70,9 +93,15 @@ class Evaluator:
         self, variables: Mapping[str, Any], examples: Examples, *, batch_statistics: bool = False
     ) -> Score:
         """Scores every example once, in inference mode or with each batch's own statistics."""
+        metrics = self.metrics(variables, examples, batch_statistics=batch_statistics)
+        return Score(float(metrics["loss"]), float(metrics.get("accuracy", np.nan)))
+
+    def metrics(
+        self, variables: Mapping[str, Any], examples: Examples, *, batch_statistics: bool = False
+    ) -> dict[str, Any]:
+        """Like `score`, but gives `loss` and all of the task's metrics by name."""
         everything = {-1: np.arange(feed.count(examples))}
-        score = self._score(flatten(variables), examples, everything, {}, 0, batch_statistics)
-        return Score(*(float(value[0]) for value in score))
+        return self._metrics(flatten(variables), examples, everything, {}, 0, batch_statistics)[0]
 
     def score_clients(
         self,
@@ -86,12 +115,24 @@ class Evaluator:
 
         A client that has trained uses its private variables; any other uses `variables`.
         """
+        clients = self.client_metrics(variables, state, examples, test_sets, seed)
+        return Score(*(np.array([c.get(name, np.nan) for c in clients]) for name in Score._fields))
+
+    def client_metrics(
+        self,
+        variables: Mapping[str, Any],
+        state: State,
+        examples: Examples,
+        test_sets: Mapping[int, np.ndarray],
+        seed: int = 0,
+    ) -> list[dict[str, Any]]:
+        """Like `score_clients`, but gives each client's `loss` and all of the task's metrics."""
         count = feed.count(examples)
         test_sets = {i: as_indices(f"test_sets[{i}]", own, count) for i, own in test_sets.items()}
         private = {i: state.clients[i].variables for i in test_sets if i in state.clients}
-        return self._score(flatten(variables), examples, test_sets, private, seed, False)
+        return self._metrics(flatten(variables), examples, test_sets, private, seed, False)
 
-    def _score(
+    def _metrics(
         self,
         variables: Variables,
         examples: Examples,
@@ -99,7 +140,9 @@ class Evaluator:
         private: Mapping[int, Variables],
         seed: int,
         batch_statistics: bool,
-    ) -> Score:
+    ) -> list[dict[str, Any]]:
+        if not test_sets:
+            return []
         keys = variables.keys() & next(iter(private.values()), {}).keys()
         # A batch wider than all the data would hold nothing but more padding.
         width = min(self._batch_size, max([feed.count(examples), *map(len, test_sets.values())]))
@@ -108,16 +151,23 @@ class Evaluator:
             own = {key: private.get(client, variables)[key] for key in keys}
             # Test files are often sorted by class, which batch statistics would give away.
             shuffled = np.random.default_rng(0).permutation(indices)
-            for number, batch in enumerate(as_rows(shuffled, width)):
+            batches = as_rows(shuffled, width) if len(indices) else np.full((1, width), -1, "i4")
+            for number, batch in enumerate(batches):
                 rows.append(_Row(batch, client, number, np.uint32(seed), batch_statistics, own))
                 owners.append(owner)
-        sums = self._run(self._devices.replicate(variables), examples, rows)
-        loss, correct, count = (np.bincount(owners, each, len(test_sets)) for each in sums.T)
-        count = np.where(count > 0, count, np.nan)
-        return Score(loss / count, correct / count)
+        by_row = self._run(self._devices.replicate(variables), examples, rows)
+        firsts = np.searchsorted(owners, np.arange(len(test_sets)))
+        by_owner = jax.tree.map(lambda x: np.add.reduceat(x, firsts, dtype=np.float64), by_row)
+        return [
+            {
+                "loss": ratio(by_owner.loss[i], by_owner.weight[i]),
+                **self._score_totals({name: each[i] for name, each in by_owner.tallies.items()}),
+            }
+            for i in range(len(test_sets))
+        ]
 
-    def _run(self, variables: Variables, examples: Examples, rows: Sequence[_Row]) -> np.ndarray:
-        """Returns each row's sum of losses, correct answers and examples."""
+    def _run(self, variables: Variables, examples: Examples, rows: Sequence[_Row]) -> _Sums:
+        """Returns the sums of each row."""
         devices = len(self._devices)
         pending = []
         for start in range(0, len(rows), devices * _ROWS):
@@ -131,29 +181,56 @@ class Evaluator:
             table = stacked.indices
             on_devices, table = feed.for_table(self._devices, examples, table, table[0].size)
             stacked = self._devices.scatter(stacked._replace(indices=table))
-            pending.append(self._score_rows(variables, on_devices, stacked))
+            pending.append(self._sum_rows(variables, on_devices, stacked))
             # Waiting for the call before this one keeps streamed examples from piling up.
             jax.block_until_ready(pending[-2:-1])
-        sums = [part.swapaxes(0, 1).reshape(-1, 3) for part in self._devices.gather(pending)]
-        return np.concatenate([*sums, np.zeros((0, 3))])[: len(rows)]
+
+        def in_order(*parts: np.ndarray) -> np.ndarray:
+            joined = np.concatenate([part.swapaxes(0, 1) for part in parts])
+            return joined.reshape(len(joined) * devices, *joined.shape[2:])[: len(rows)]
+
+        return jax.tree.map(in_order, *self._devices.gather(pending))
 
 
-def _score_rows(
-    model: Model, algorithm: Algorithm, variables: Variables, examples: Examples, rows: _Row
-) -> jax.Array:
-    def score(row: _Row) -> jax.Array:
+def _sum_rows(
+    model: Model,
+    algorithm: Algorithm,
+    tally: Callable[[jax.Array, jax.Array], dict[str, jax.Array]],
+    variables: Variables,
+    examples: Examples,
+    rows: _Row,
+) -> _Sums:
+    @jax.jit  # The model is then traced once, though the shapes of the sums are asked for first.
+    def sum_row(row: _Row) -> _Sums:
         def choose(path: Path, batch: Moments, running: Moments) -> tuple[Moments, Moments]:
             return where(row.batch_statistics, batch, running), running
+
+        def total(values: jax.Array) -> jax.Array:
+            real = mask.reshape(-1, *[1] * (values.ndim - 1))
+            return jnp.where(real, values, 0).sum(0, dtype=float)
 
         key = derive_key(row.seed, 0, row.client, row.number)
         context = Context(False, row.seed, row.client, key)
         x, y, mask = take_batch(examples, row.indices, algorithm.transform, context)
-        logits = model.apply(variables | row.private, x, mask, choose=choose).logits
-        values = jnp.stack([algorithm.loss(logits, y), logits.argmax(-1) == y, mask])
-        return jnp.where(mask[None], values, 0).sum(1).astype(float)
+        positions = algorithm.real_positions(mask, y)
+        output = model.apply(variables | row.private, x, positions, choose=choose).logits
+        loss, weight = algorithm.total_loss(output, y, mask)
+        return _Sums(loss, weight, jax.tree.map(total, tally(output, y)))
 
-    return lax.map(lambda row: lax.cond(row.indices[0] >= 0, score, _nothing, row), rows)
+    def sum_unless_empty(row: _Row) -> _Sums:
+        zeros = optax.tree.zeros_like(sum_row.eval_shape(row))
+        return lax.cond(row.indices[0] >= 0, sum_row, lambda row: zeros, row)
+
+    return lax.map(sum_unless_empty, rows)
 
 
-def _nothing(row: _Row) -> jax.Array:
-    return jnp.zeros(3)
+def _tally_hits(algorithm: Algorithm, output: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
+    """Tallies nothing unless the output has several logits for each label."""
+    if jnp.shape(output)[:-1] != y.shape or output.shape[-1] == 1:
+        return {}
+    real = algorithm.valid(y) if algorithm.valid else jnp.ones(y.shape, bool)
+    return {"hits": (output.argmax(-1) == y) & real, "labels": real}
+
+
+def _accuracy(totals: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    return {"accuracy": ratio(totals["hits"].sum(), totals["labels"].sum())} if totals else {}

@@ -13,11 +13,11 @@ from normfed.plotting.colours import GREY
 from normfed.plotting.sheet import Sheet
 from normfed.plotting.style import REFERENCE_LINE
 from normfed.plotting.ticks import name_ticks, shorten
-from normfed.report import lines, wording
+from normfed.report import lines, topics, wording
 from normfed.report.diagnostics import CohortMeans
 from normfed.report.grouping import SeedGroup, fingerprint, printable
-from normfed.report.scores import Table
-from normfed.report.topics import TOPICS, Panel, Topic
+from normfed.report.scores import Table, score
+from normfed.report.topics import Panel, Topic
 from normfed.workdir import partition as partition_file
 from normfed.workdir.runs import Run
 
@@ -35,17 +35,19 @@ class Drawing(NamedTuple):
 
 def draw(table: Table, means: Mapping[Run, CohortMeans]) -> Iterator[Drawing]:
     """Yields those of `topics.FIGURES` that the runs have data for."""
-    yield from _accuracy(table)
-    for name, topic in TOPICS.items():
+    yield from _headline(table)
+    for name, topic in (topics.of_scores(table.metrics) | topics.DIAGNOSTICS).items():
         yield from _topic(name, topic, table.groups, means)
     yield from _partitions(table.groups)
 
 
-def _accuracy(table: Table) -> Iterator[Drawing]:
-    def percent(metric: str) -> lines.Values:
-        return lambda run: 100 * run.metric(metric)
+def _headline(table: Table) -> Iterator[Drawing]:
+    metric = table.headline
 
-    running, test_batch = percent("test/accuracy"), percent("test/accuracy_batch_statistics")
+    def shown(column: str) -> lines.Values:
+        return lambda run: metric.scale * run.metric(table.columns[column].source)
+
+    running, test_batch = shown(metric.name), shown(f"{metric.name}_batch_statistics")
     if not (groups := _having(running, table.groups)):
         return
     facets = lines.facets(groups, most=12)
@@ -55,22 +57,25 @@ def _accuracy(table: Table) -> Iterator[Drawing]:
         legend["inference mode"] = {"color": GREY, "marker": marker}
         legend["test-batch statistics"] = {"color": GREY, "marker": marker, **lines.SECOND_METRIC}
     if not math.isnan(table.target):
-        legend[f"target, {wording.percent(table.target)}"] = REFERENCE_LINE
+        legend[f"target, {wording.target(table)}"] = REFERENCE_LINE
 
     sheet = Sheet(len(facets), 3, legend, (5.4, 3.4) if len(facets) == 1 else (3.5, 3.0))
-    panels = [sheet.panel(_title("Global model", f), "round", "test accuracy (%)") for f in facets]
+    label = wording.axis(metric, "test")
+    panels = [sheet.panel(_title("Global model", facet), "round", label) for facet in facets]
     for axes, facet in zip(panels, facets, strict=True):
         lines.by_round(axes, facet, running)
         lines.by_round(axes, facet, test_batch, **lines.SECOND_METRIC)
         if not math.isnan(table.target):
-            axes.axhline(100 * table.target, **REFERENCE_LINE)
+            axes.axhline(metric.scale * table.target, **REFERENCE_LINE)
     limits = [limit for axes in panels for limit in axes.get_ylim()]
+    low, high = min(limits), max(limits)
     for axes in panels:
-        axes.set_ylim(max(min(limits), -1), min(max(limits), 101))
+        axes.set_ylim((max(low, -1), min(high, 101)) if metric.is_fraction else (low, high))
 
     caption = (
-        "Higher and further left is better. Here and below, a line is the mean over seeds and its "
-        "band runs from the lowest seed to the highest."
+        f"{'Higher' if metric.higher_is_better else 'Lower'} and further left is better. Here and "
+        "below, a line is the mean over seeds and its band runs from the lowest seed to the "
+        "highest."
     )
     if "test-batch statistics" in legend:
         caption += (
@@ -82,7 +87,8 @@ def _accuracy(table: Table) -> Iterator[Drawing]:
             f" The runs marked {wording.NO_GLOBAL_MODEL} in the table have no global model, so "
             "their curve is that of the clients' weighted mean."
         )
-    yield Drawing("accuracy", "Test accuracy", caption, sheet)
+    name = "accuracy" if metric.name == "accuracy" else "score"
+    yield Drawing(name, f"Test {metric.label}", caption, sheet)
 
 
 def _topic(
@@ -90,7 +96,9 @@ def _topic(
 ) -> Iterator[Drawing]:
     def values(panel: Panel, run: Run) -> pd.Series:
         if panel.source == "metrics":
-            return run.metric(panel.column) * (100 if "%" in panel.unit else 1)
+            return run.metric(panel.column) * panel.scale
+        if panel.source == "by_class":
+            return _by_class(run, panel.column) * panel.scale
         return getattr(means[run], panel.source).get(panel.column, pd.Series(dtype=float))
 
     def lemma_applies(run: Run) -> pd.Series:
@@ -101,7 +109,7 @@ def _topic(
         return
     facets = lines.facets([g for g in groups if any(g in some for some in having.values())], most=3)
     sources = {panel.source for panel in panels}
-    legend = lines.legend(facets, ends=sources != {"by_layer"})
+    legend = lines.legend(facets, ends=bool(sources & {"metrics", "by_round"}))
     filled = lemma_applies if name == "orthogonality" else None
     if filled:
         hollow = {"marker": "o", "markerfacecolor": "white", "linestyle": ""}
@@ -109,14 +117,17 @@ def _topic(
 
     # With several facets, each row of panels compares them on one metric.
     places = [(panel, facet) for panel in panels for facet in facets]
-    bottom = 0.8 if "by_layer" in sources else 0.5
+    bottom = 0.8 if sources & {"by_layer", "by_class"} else 0.5
     columns = len(facets) if len(facets) > 1 else 3
     sheet = Sheet(len(places), columns, legend, (3.5, 2.1 + bottom), bottom)
     for panel, facet in places:
         title, of_run = _title(panel.title, facet), functools.partial(values, panel)
         if panel.source == "by_layer":
             axes = sheet.panel(title, "layer, as last measured", panel.unit)
-            lines.by_layer(axes, facet, of_run, panel.log, filled)
+            lines.by_name(axes, facet, of_run, panel.log, filled)
+        elif panel.source == "by_class":
+            axes = sheet.panel(title, "class, in the last evaluations", panel.unit)
+            lines.by_name(axes, facet, of_run, most_names=12, joined=False)
         else:
             over_layers = " (mean over layers)" if panel.source == "by_round" else ""
             axes = sheet.panel(title, f"round{over_layers}", panel.unit)
@@ -127,6 +138,14 @@ def _topic(
         elif panel.reference is not None:
             axes.axhline(panel.reference, **REFERENCE_LINE)
     yield Drawing(name, topic.title, topic.caption, sheet)
+
+
+def _by_class(run: Run, column: str) -> pd.Series:
+    """The run's score for each class, by the class's name."""
+    prefix = f"{column}/"
+    names = [name for name in run.metrics if name.startswith(prefix)]
+    scores = {name.removeprefix(prefix): score(run.metric(name)) for name in names}
+    return pd.Series(scores, dtype=float)
 
 
 def _partitions(groups: Sequence[SeedGroup]) -> Iterator[Drawing]:
@@ -154,21 +173,32 @@ def _partitions(groups: Sequence[SeedGroup]) -> Iterator[Drawing]:
         counts = partition_file.class_counts(partition, ids)
         own = [f"{k}={v}" for k, v in group.fields.items() if k.startswith(("partition.", "data."))]
         title = [f"Examples held, seed {run.config['seed']}", shorten(printable(" ".join(own)), 36)]
-        axes = sheet.panel("\n".join(filter(None, title)), clients, "class")
-        image = axes.imshow(counts.T, cmap="Greys", vmin=0, aspect="auto", interpolation="nearest")
-        axes.grid(False)
+        heading, names = "\n".join(filter(None, title)), partition["class_names"]
+        if len(names) > 1:
+            axes = sheet.panel(heading, clients, printable(partition.get("class_title", "class")))
+            image = axes.imshow(counts.T, "Greys", vmin=0, aspect="auto", interpolation="nearest")
+            axes.grid(False)
+            name_ticks(axes.yaxis, list(map(printable, names)), most=12, length=7)
+            sheet.figure.colorbar(image, ax=axes, fraction=0.12, pad=0.03)
+        else:
+            axes = sheet.panel(heading, clients, "examples")
+            axes.bar(np.arange(len(ids)), counts[:, 0], color=GREY)
         name_ticks(axes.xaxis, list(map(str, ids)), most=10 if len(ids) <= 100 else 5, length=6)
-        name_ticks(axes.yaxis, list(map(printable, partition["class_names"])), most=12, length=7)
-        sheet.figure.colorbar(image, ax=axes, fraction=0.12, pad=0.03)
 
+    heading = "Who holds which classes"
     caption = (
         "A column is a client, and darker means more examples of that class. The fewer dark spots "
-        "a column has, the less its batches resemble the whole data set. "
-        "Each seed has its own partition."
+        "a column has, the less its batches resemble the whole data set."
     )
+    if all(len(partition["class_names"]) == 1 for _, partition in shown):
+        heading, caption = "Who holds how much", "A bar is a client, and its weight in the average."
+    elif any("class_title" in partition for _, partition in shown):
+        heading, caption = "Who holds which examples", caption.replace("that class", "that kind")
+    if any(group.runs[0].config["partition.kind"] != "natural" for group, _ in shown):
+        caption += " Each seed has its own partition."
     if len(distinct) > len(shown):
         caption += f" These are the first {len(shown)} of {len(distinct)} partitions."
-    yield Drawing("partition", "Who holds which classes", caption, sheet)
+    yield Drawing("partition", heading, caption, sheet)
 
 
 def _having(values: lines.Values, groups: Sequence[SeedGroup]) -> list[SeedGroup]:

@@ -47,7 +47,7 @@ def as_text(table: Table) -> str:
 
 
 def as_csv(table: Table) -> str:
-    """Returns one row for each group of seeds, with accuracies as fractions."""
+    """Returns one row for each group of seeds, with what the page shows in percent as fractions."""
     names = dict.fromkeys(name for group in table.groups for name in group.fields)
     rows = [
         {
@@ -72,16 +72,17 @@ def as_latex(table: Table) -> str:
     overview, details = wording.overview(table), wording.details(table)
     rows = []
     for setting, entries in overview.rows.items():
-        accuracies = [_bold(e.accuracy) if e.best else _latex(e.accuracy) for e in entries]
-        rows.append([_latex(setting), *accuracies])
+        scores = [_bold(e.score) if e.best else _latex(e.score) for e in entries]
+        rows.append([_latex(setting), *scores])
         if any(entry.rounds for entry in entries):
-            label = _latex(f"rounds to {wording.percent(table.target)}")
+            label = _latex(f"rounds to {wording.target(table)}")
             rows.append([rf"\quad {label}", *(_latex(entry.rounds) for entry in entries)])
-    caption = " ".join(["Test accuracy of the global model.", *wording.notes(table)])
+    metric = table.headline.label
+    caption = " ".join([f"Test {metric} of the global model.", *wording.notes(table)])
     tables = _latex_table(overview.columns, rows, caption)
 
     rows = [[_latex(text) for text in (group.label, *row)] for group, row in details.rows.items()]
-    caption = "All scores. Global and per-client accuracy are taken on different test data."
+    caption = f"All scores. Global and per-client {metric} are taken on different test data."
     tables += "\n" + _latex_table(details.columns, rows, caption)
 
     beyond_ascii = "".join(sorted({c for c in tables if not c.isascii()}))

@@ -109,25 +109,40 @@ def by_round(axes: Axes, facet: Facet, values: Values, log: bool = False, **line
     axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, min_n_ticks=1))
 
 
-def by_layer(
-    axes: Axes, facet: Facet, values: Values, log: bool = False, filled: Values | None = None
+def by_name(
+    axes: Axes,
+    facet: Facet,
+    values: Values,
+    log: bool = False,
+    filled: Values | None = None,
+    most_names: int = 8,
+    joined: bool = True,
 ) -> None:
-    """Draws the seeds' mean and range in each layer. A point is hollow where `filled` is false."""
+    """Draws the seeds' mean and range for each layer or class.
+
+    A point is hollow where `filled` is false. Layers have an order, so their points are `joined`.
+    """
     tables = {group: _side_by_side(values, _runs_to_show(group)) for group in facet.markers}
-    layers = list(dict.fromkeys(layer for table in tables.values() for layer in table.index))
+    names = list(dict.fromkeys(name for table in tables.values() for name in table.index))
     for group, seeds in tables.items():
         if len(seeds):
-            seeds = seeds.loc[[layer for layer in layers if layer in seeds.index]]
-            x = np.array([layers.index(layer) for layer in seeds.index])
+            seeds = seeds.loc[[name for name in names if name in seeds.index]]
+            x = np.array([names.index(name) for name in seeds.index])
             style: dict[str, Any] = {"color": group.colour, "marker": facet.markers[group] or "o"}
-            _band(axes, x, seeds, style | {"linewidth": 1})
+            if joined:
+                _band(axes, x, seeds, style | {"linewidth": 1})
+            else:
+                # The groups stand side by side, so that equal scores do not hide each other.
+                x = x + 0.6 * ((list(tables).index(group) + 0.5) / len(tables) - 0.5)
+                axes.plot(x, seeds.mean(axis=1), **style, linestyle="")
+                axes.vlines(x, seeds.min(axis=1), seeds.max(axis=1), group.colour, alpha=0.4)
             if filled:
                 hollow = ~filled(_runs_to_show(group)[0]).reindex(seeds.index, fill_value=False)
                 y = seeds.mean(axis=1)[hollow]
                 axes.plot(x[hollow], y, **style, linestyle="", markerfacecolor="white")
     if log:
         ticks.log_scale_if_wide(axes)
-    ticks.name_ticks(axes.xaxis, list(map(printable, layers)), most=8, length=12)
+    ticks.name_ticks(axes.xaxis, list(map(printable, names)), most_names, length=12)
     for label in axes.get_xticklabels():
         label.set(rotation=30, horizontalalignment="right", rotation_mode="anchor")
 

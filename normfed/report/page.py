@@ -17,7 +17,7 @@ from normfed.report import wording
 from normfed.report.diagnostics import CohortMeans
 from normfed.report.figures import Drawing
 from normfed.report.grouping import SeedGroup, effective_fields, norm_colours, printable
-from normfed.report.scores import Table, score
+from normfed.report.scores import Table, curve, score
 from normfed.workdir.runs import Run
 
 _SUBTITLE = {
@@ -65,7 +65,8 @@ def render(
         details=details,
         sections=[(name, len(list(members))) for name, members in sections],
         notes=wording.notes(table),
-        target="" if math.isnan(table.target) else wording.percent(table.target),
+        target="" if math.isnan(table.target) else wording.target(table),
+        metric=table.headline.label,
         colours=norm_colours(table.groups),
         downloads=downloads,
         pictures=pictures,
@@ -106,8 +107,8 @@ def _lemma_exceptions(
 
 
 def _score(run: Run) -> str:
-    scored = run.state != "diverged" and len(run.metric("test/accuracy"))
-    return f"{100 * score(run):.2f}" if scored else wording.MISSING
+    scored = run.state != "diverged" and len(curve(run))
+    return run.headline.format(score(curve(run))) if scored else wording.MISSING
 
 
 def _outline(marker: Any) -> str:

@@ -1,27 +1,35 @@
-"""Computes the numbers of the table."""
+"""Computes the numbers of the table, and decides which metric ranks the runs."""
 
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from normfed.errors import InputError
-from normfed.report.grouping import SeedGroup
+from normfed.metric import Metric
+from normfed.report.grouping import SeedGroup, printable
 from normfed.workdir.runs import Run
 
 MOST_EVALUATIONS = 5  # a run's score is the mean of at most this many of its last evaluations
+GLOBAL, PER_CLIENT = "Global model", "Per client"
 
-# The table's columns, and the metrics that they are taken from.
-_SCORES = {
-    "accuracy": "test/accuracy",
-    "accuracy_batch_statistics": "test/accuracy_batch_statistics",
-    "validation_accuracy": "validation/accuracy",
-    "client_mean": "clients/accuracy_mean",
-    "client_worst_tenth": "clients/accuracy_worst_tenth",
-    "client_spread": "clients/accuracy_std",
-}
+
+class Column(NamedTuple):
+    """A score in the table.
+
+    Attributes:
+      source: its name in `metrics.jsonl`.
+      metric: what it measures.
+      section: whose score it is: `GLOBAL` or `PER_CLIENT`.
+      heading: its name within that section.
+    """
+
+    source: str
+    metric: Metric
+    section: str
+    heading: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,74 +38,144 @@ class Table:
 
     Attributes:
       groups: the runs, grouped with their other seeds.
-      rows: the numbers of each group, under the names that `table.csv` gives them.
-      target: the accuracy for `rounds_to_target`; NaN if no run has been evaluated.
+      metrics: those of the runs' tasks. The first is the `headline`.
+      columns: the scores, under the names that `table.csv` gives them.
+      rows: the numbers of each group, under those names.
+      target: the headline's value for `rounds_to_target`; NaN if no run has been evaluated.
       target_is_default: whether the target was derived from the best score.
     """
 
     groups: Sequence[SeedGroup]
+    metrics: Sequence[Metric]
+    columns: dict[str, Column]
     rows: dict[SeedGroup, dict[str, Any]]
     target: float
     target_is_default: bool
 
+    @property
+    def headline(self) -> Metric:
+        """The metric that ranks the groups."""
+        return self.metrics[0]
+
+    def merit(self, group: SeedGroup) -> float:
+        """The group's headline score, with the sign that makes higher better."""
+        return self.headline.sign * self.rows[group][self.headline.name]
+
     def is_ranked(self, group: SeedGroup) -> bool:
         """Whether the group competes for the best score: it has finished and has a global model."""
-        row = self.rows[group]
-        complete = row["finished"] == len(group.runs) and not math.isnan(row["accuracy"])
-        return complete and group.traits.has_global_model
+        finished = self.rows[group]["finished"] == len(group.runs)
+        return finished and not math.isnan(self.merit(group)) and group.traits.has_global_model
 
     def best(self, groups: Sequence[SeedGroup]) -> list[SeedGroup]:
-        """Returns the groups with the highest global accuracy, if at least two are ranked."""
-        scores = {group: self.rows[group]["accuracy"] for group in groups if self.is_ranked(group)}
-        return [g for g in scores if len(scores) > 1 and scores[g] == max(scores.values())]
+        """Returns the groups with the best global score, if at least two are ranked."""
+        merits = {group: self.merit(group) for group in groups if self.is_ranked(group)}
+        return [g for g in merits if len(merits) > 1 and merits[g] == max(merits.values())]
 
 
 def make_table(groups: Sequence[SeedGroup], target: float | None = None) -> Table:
-    if target is not None and not 0 < target <= 1:
-        raise InputError(f"target={target} must be an accuracy above 0 and at most 1, such as 0.9.")
-    rows = {group: _scores(group) for group in groups}
-    goal = target or _default_target(rows)
+    metrics = _metrics([run for group in groups for run in group.runs])
+    headline, columns = metrics[0], _columns(metrics)
+    rows = {group: _scores(group, columns) for group in groups}
+    goal = _default_target(headline, rows) if target is None else _checked_target(headline, target)
     rows = {group: row | _rounds_to(goal, group) for group, row in rows.items()}
-    return Table(groups, rows, goal, target is None)
+    return Table(groups, metrics, columns, rows, goal, target is None)
 
 
-def score(run: Run, metric: str = "test/accuracy") -> float:
-    return float(_last_evaluations(run, metric).mean())
+def curve(run: Run) -> pd.Series:
+    """The run's headline metric on the test set, by round."""
+    return run.metric(f"test/{run.headline.name}")
 
 
-def _last_evaluations(run: Run, metric: str = "test/accuracy") -> pd.Series:
+def score(values: pd.Series) -> float:
+    """What a metric's values by round count as in the table."""
+    return float(_last_evaluations(values).mean())
+
+
+def _metrics(runs: Sequence[Run]) -> list[Metric]:
+    """The metrics of all the runs, which must agree in the first."""
+    first = runs[0]
+    metrics: dict[str, Metric] = {}
+    for run in runs:
+        if run.headline._replace(label="") != first.headline._replace(label=""):
+            one, other = (f"{r.name} is scored by {r.headline.label}" for r in (first, run))
+            raise InputError(
+                printable(f"One report cannot rank these runs: {one}, and {other}. ")
+                + "Report on the runs of each task separately."
+            )
+        metrics |= {metric.name: metric for metric in run.task_metrics}
+    return [m._replace(label=printable(m.label), unit=printable(m.unit)) for m in metrics.values()]
+
+
+def _columns(metrics: Sequence[Metric]) -> dict[str, Column]:
+    headline, *others = metrics
+    name, label = headline.name, headline.label
+    of_headline = {
+        name: (f"test/{name}", GLOBAL, f"test {label}"),
+        f"{name}_batch_statistics": (
+            f"test/{name}_batch_statistics",
+            GLOBAL,
+            "with test-batch statistics",
+        ),
+        f"validation_{name}": (f"validation/{name}", GLOBAL, f"validation {label}"),
+        "client_mean": (f"clients/{name}_mean", PER_CLIENT, "mean"),
+        "client_worst_tenth": (f"clients/{name}_worst_tenth", PER_CLIENT, "worst tenth"),
+        "client_spread": (f"clients/{name}_std", PER_CLIENT, "spread"),
+    }
+    columns = {key: Column(source, headline, *rest) for key, (source, *rest) in of_headline.items()}
+    for metric in others:
+        if not metric.by_class:
+            columns[metric.name] = Column(f"test/{metric.name}", metric, GLOBAL, metric.label)
+    return columns
+
+
+def _last_evaluations(values: pd.Series) -> pd.Series:
     """Takes at most a quarter of them, so that a short run is not scored on its first rounds."""
-    values = run.metric(metric)
     return values.tail(min(MOST_EVALUATIONS, math.ceil(len(values) / 4)))
 
 
 def _scored_runs(group: SeedGroup) -> list[Run]:
     """Unfinished runs count only while no seed has finished. Diverged runs never count."""
     runs = group.runs_that_are("finished") or group.runs_that_are("unfinished")
-    return [run for run in runs if len(run.metric("test/accuracy"))]
+    return [run for run in runs if len(curve(run))]
 
 
-def _scores(group: SeedGroup) -> dict[str, Any]:
+def _scores(group: SeedGroup, columns: dict[str, Column]) -> dict[str, Any]:
     runs = _scored_runs(group)
     row: dict[str, Any] = {}
-    for column, metric in _SCORES.items():
-        values = pd.Series([score(run, metric) for run in runs], dtype=float)
-        row |= {column: values.mean(), f"{column}_std": values.std(ddof=1)}
+    for name, column in columns.items():
+        values = pd.Series([score(run.metric(column.source)) for run in runs], dtype=float)
+        row |= {name: values.mean(), f"{name}_std": values.std(ddof=1)}
     row["seeds"] = len(runs)
-    row["evaluations"] = max((len(_last_evaluations(run)) for run in runs), default=0)
+    row["evaluations"] = max((len(_last_evaluations(curve(run))) for run in runs), default=0)
     return row | {s: len(group.runs_that_are(s)) for s in ("finished", "unfinished", "diverged")}
 
 
-def _default_target(rows: dict[SeedGroup, dict[str, Any]]) -> float:
-    """Returns nine tenths of the best score, rounded down to a whole percent."""
-    scores = [row["accuracy"] for row in rows.values() if row["seeds"]]
-    return max(math.floor(90 * max(scores) + 1e-9), 1) / 100 if scores else math.nan
+def _checked_target(headline: Metric, target: float) -> float:
+    if headline.is_fraction and not 0 < target <= 1:
+        raise InputError(
+            f"target={target} must be the {headline.label} as a fraction, above 0 and at most 1, "
+            "such as 0.9."
+        )
+    if not math.isfinite(target):
+        raise InputError(f"target={target} must be a finite {headline.label}.")
+    return target
+
+
+def _default_target(headline: Metric, rows: dict[SeedGroup, dict[str, Any]]) -> float:
+    """Returns a value that is a tenth worse than the best score, and short to write."""
+    merits = [headline.sign * row[headline.name] for row in rows.values() if row["seeds"]]
+    if not merits:
+        return math.nan
+    best = max(merits)
+    if headline.is_fraction and headline.higher_is_better:
+        return max(math.floor(90 * best + 1e-9), 1) / 100
+    return float(f"{headline.sign * (best - abs(best) / 10):.3g}")
 
 
 def _rounds_to(target: float, group: SeedGroup) -> dict[str, Any]:
-    curves = [run.metric("test/accuracy") for run in _scored_runs(group)]
-    # float32 can round an accuracy that equals the target to just below it.
-    hits = [curve.index[curve >= target - 1e-7] for curve in curves]
+    sign, curves = group.runs[0].headline.sign, map(curve, _scored_runs(group))
+    # float32 can round a score that equals the target to just short of it.
+    hits = [each.index[sign * (each - target) >= -1e-7 * abs(target)] for each in curves]
     rounds = pd.Series([hit[0] for hit in hits if len(hit)], dtype=float)
     return {
         "target": target,

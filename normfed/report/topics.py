@@ -1,18 +1,24 @@
-"""What each figure of curves shows, and how to read it. To add a figure, add to `TOPICS`."""
+"""What each figure of curves shows, and how to read it. To add a figure, add to `DIAGNOSTICS`."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
+
+from normfed.metric import Metric
+from normfed.report import wording
 
 
 class Panel(NamedTuple):
     """One metric in a figure.
 
     Attributes:
-      source: `metrics`, or for a diagnostic the part of `CohortMeans`: `by_round` or `by_layer`.
+      source: `metrics`; `by_class`, for a metric with a value for each class; or for a diagnostic
+        the part of `CohortMeans`: `by_round` or `by_layer`.
       column: the metric's name in that source.
       title: the text above the panel.
-      unit: the label of the y axis. Fractions are drawn as percent where it has a `%`.
+      unit: the label of the y axis.
       log: whether a wide range is drawn logarithmically.
       reference: a value to mark with a line.
+      scale: the factor from a logged value to a drawn one.
     """
 
     source: str
@@ -21,6 +27,7 @@ class Panel(NamedTuple):
     unit: str
     log: bool = False
     reference: float | None = None
+    scale: int = 1
 
 
 class Topic(NamedTuple):
@@ -31,33 +38,55 @@ class Topic(NamedTuple):
     panels: list[Panel]
 
 
+def of_scores(metrics: Sequence[Metric]) -> dict[str, Topic]:
+    """The figures that follow the task's metrics, of which the first is the headline."""
+    headline, *others = metrics
+
+    def of_headline(column: str, title: str, unit: str) -> Panel:
+        return Panel("metrics", column.format(headline.name), title, unit, scale=headline.scale)
+
+    def of_other(metric: Metric) -> Panel:
+        source, title = "by_class" if metric.by_class else "metrics", metric.label
+        column, unit = f"test/{metric.name}", wording.axis(metric)
+        return Panel(source, column, wording.capitalized(title), unit, scale=metric.scale)
+
+    own, validation = wording.axis(headline), wording.axis(headline, "validation")
+    spread = wording.axis(headline._replace(label="standard deviation"))
+    return {
+        "loss": Topic(
+            "Loss",
+            "Training loss is taken on each client's own batches as it trains, test loss on the "
+            "averaged model. A low training loss beside a high test loss means that the clients "
+            "fit their data and their average does not.",
+            [
+                Panel("metrics", "train/loss", "Local training", "loss", log=True),
+                Panel("metrics", "test/loss", "Global model on the test set", "loss", log=True),
+                of_headline("validation/{}", "Global model on held-out data", validation),
+            ],
+        ),
+        "other_scores": Topic(
+            "The task's other scores",
+            "All are of the global model on the test set. One number can hide a class or a kind "
+            "of error on which the model fails.",
+            [of_other(metric) for metric in others],
+        ),
+        "clients": Topic(
+            f"{wording.capitalized(headline.label)} per client",
+            "Each client is tested on data like its own, with whatever it keeps to itself. That "
+            "is another task than the global test, so compare these curves only with each other.",
+            [
+                of_headline("clients/{}_mean", "Mean over clients", own),
+                of_headline("clients/{}_worst_tenth", "Worst tenth", own),
+                of_headline("clients/{}_std", "Spread between clients", spread),
+            ],
+        ),
+    }
+
+
 _DEVIATIONS = "distance (deviations)"
 
 # fmt: off
-TOPICS = {
-    "loss": Topic(
-        "Loss",
-        "Training loss is taken on each client's own batches as it trains, test loss on the "
-        "averaged model. A low training loss beside a high test loss means that the clients fit "
-        "their data and their average does not.",
-        [
-            Panel("metrics", "train/loss", "Local training", "loss", log=True),
-            Panel("metrics", "test/loss", "Global model on the test set", "loss", log=True),
-            Panel("metrics", "validation/accuracy", "Global model on held-out data",
-                  "validation accuracy (%)"),
-        ],
-    ),
-    "clients": Topic(
-        "Accuracy per client",
-        "Each client is tested on data like its own, with whatever it keeps to itself. That is "
-        "another task than the global test, so compare these curves only with each other.",
-        [
-            Panel("metrics", "clients/accuracy_mean", "Mean over clients", "accuracy (%)"),
-            Panel("metrics", "clients/accuracy_worst_tenth", "Worst tenth", "accuracy (%)"),
-            Panel("metrics", "clients/accuracy_std", "Spread between clients",
-                  "standard deviation (%)"),
-        ],
-    ),
+DIAGNOSTICS = {
     "weights": Topic(
         "How the weights move",
         "In a layer that feeds a norm, a larger |W| leaves the output unchanged and only lowers "
@@ -131,4 +160,4 @@ TOPICS = {
 # fmt: on
 
 # The names of all the figures that a report can have.
-FIGURES = ["accuracy", *TOPICS, "partition"]
+FIGURES = ["accuracy", "score", "loss", "other_scores", "clients", *DIAGNOSTICS, "partition"]

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from normfed.metric import Metric
 from normfed.report.grouping import (
     SeedGroup,
     effective_fields,
@@ -10,36 +11,26 @@ from normfed.report.grouping import (
     norm_colours,
     printable,
 )
-from normfed.report.scores import MOST_EVALUATIONS, Table
+from normfed.report.scores import GLOBAL, MOST_EVALUATIONS, PER_CLIENT, Table
 from normfed.workdir.runs import Run
 
 MISSING = "-"
 NO_GLOBAL_MODEL, INCOMPLETE = "†", "*"
 
-_BATCH_STATISTICS = "accuracy_batch_statistics"
+_ROUNDS = "rounds_to_target"
 _RUNNING, _TEST_BATCH = "running statistics", "test-batch statistics"
-# For each column of the details, its section and its name.
-_HEADINGS = {
-    "accuracy": ("Global model", "test accuracy"),
-    _BATCH_STATISTICS: ("Global model", "with test-batch statistics"),
-    "validation_accuracy": ("Global model", "validation accuracy"),
-    "rounds_to_target": ("Global model", "rounds to {target}"),
-    "client_mean": ("Per client", "mean"),
-    "client_worst_tenth": ("Per client", "worst tenth"),
-    "client_spread": ("Per client", "spread"),
-}
 
 
 class Entry(NamedTuple):
     """One norm's result in one setting. `rounds` is empty if there are no rounds to the target."""
 
-    accuracy: str = ""
+    score: str = ""
     rounds: str = ""
     best: bool = False
 
 
 class Overview(NamedTuple):
-    """The global accuracies, with a row for each setting and a column for each norm.
+    """The global scores, with a row for each setting and a column for each norm.
 
     Attributes:
       columns: the norm, and which statistics it is tested with, if it has any. A norm that is
@@ -76,10 +67,14 @@ def overview(table: Table) -> Overview:
 
 
 def details(table: Table) -> Details:
-    texts = {name: [_text(table, group, name) for group in table.groups] for name in _HEADINGS}
-    names = [name for name in texts if name == "accuracy" or set(texts[name]) != {MISSING}]
-    target = percent(table.target)
-    columns = [(_HEADINGS[name][0], _HEADINGS[name][1].format(target=target)) for name in names]
+    def section(name: str) -> dict[str, tuple[str, str]]:
+        return {key: (name, c.heading) for key, c in table.columns.items() if c.section == name}
+
+    rounds = {_ROUNDS: (GLOBAL, f"rounds to {target(table)}")}
+    headings = section(GLOBAL) | rounds | section(PER_CLIENT)
+    texts = {name: [_text(table, group, name) for group in table.groups] for name in headings}
+    names = [name for name in texts if name == table.headline.name or set(texts[name]) != {MISSING}]
+    columns = [headings[name] for name in names]
     rows = {
         group: [*(texts[name][i] for name in names), _seeds(group)]
         for i, group in enumerate(table.groups)
@@ -97,15 +92,17 @@ def notes(table: Table) -> list[str]:
         last = "its last evaluation"
     elif len(counts) > 1:
         last = f"the mean of the last quarter of its evaluations, at most {MOST_EVALUATIONS}"
-    origin = " (nine tenths of the best score)" if table.target_is_default else ""
+    higher = table.headline.higher_is_better
+    origin = " (nine tenths of the best score)" if higher else " (a tenth above the best score)"
+    origin = origin if table.target_is_default else ""
     several = any(row["seeds"] > 1 for row in table.rows.values())
     spread = "There is one seed, so no deviation is given."
     if several:
         spread = "± is the standard deviation over seeds."
     lines = [
-        f"Accuracy is in percent. A run's score is {last}. {spread}",
-        f"The target is {percent(table.target)}{origin}. Rounds are counted to the first "
-        "evaluation at or above it.",
+        f"{_units(table)} A run's score is {last}. {spread}",
+        f"The target is {target(table)}{origin}. Rounds are counted to the first "
+        f"evaluation at or {'above' if higher else 'below'} it.",
     ]
     if not all(group.traits.has_global_model for group in table.groups):
         lines.append(
@@ -128,12 +125,19 @@ def headline(table: Table) -> str:
     if not best or len({fingerprint(group.runs[0], "data") for group in table.groups}) > 1:
         return ""
     names = " and ".join(group.label for group in best)
-    line = f"Highest global test accuracy: {names} ({_text(table, best[0], 'accuracy')}%)."
-    top = table.rows[best[0]]
+    metric, top = table.headline, table.rows[best[0]]
+    value = _text(table, best[0], metric.name) + ("%" if metric.is_fraction else "")
+    extreme = "Highest" if metric.higher_is_better else "Lowest"
+    line = f"{extreme} global test {metric.label}: {names} ({value})."
     if top["seeds"] == 1:
         return f"{line} With one seed, a small difference may be chance."
-    others = {g: row for g, row in table.rows.items() if table.is_ranked(g) and g not in best}
-    close = [g.label for g, r in others.items() if top["accuracy"] - r["accuracy"] < _noise(top, r)]
+    close = [
+        other.label
+        for other in table.groups
+        if table.is_ranked(other)
+        and other not in best
+        and table.merit(best[0]) - table.merit(other) < _noise(table, best[0], other)
+    ]
     if len(close) > 2:
         return f"{line} {len(close)} others lie within the deviation over seeds."
     return f"{line} Within the deviation over seeds: {' and '.join(close)}." if close else line
@@ -149,8 +153,40 @@ def state(run: Run) -> str:
     return f"unfinished, at round {run.reached} of {run.config['rounds']}"
 
 
-def percent(fraction: float) -> str:
-    return f"{100 * fraction:g}%"
+def target(table: Table) -> str:
+    metric = table.headline
+    return f"{metric.scale * table.target:g}{'%' if metric.is_fraction else ''}"
+
+
+def axis(metric: Metric, prefix: str = "") -> str:
+    """Returns the label of an axis that shows this metric."""
+    return f"{prefix} {metric.label}".strip() + (f" ({metric.unit})" if metric.unit else "")
+
+
+def capitalized(text: str) -> str:
+    """`str.capitalize` would turn RMSE into Rmse."""
+    return text[:1].upper() + text[1:]
+
+
+def _units(table: Table) -> str:
+    """Returns sentences on the units of the table's scores, and on those where lower is better."""
+    metrics = [metric for metric in table.metrics if not metric.by_class]
+    sentences = []
+    for unit in dict.fromkeys(metric.unit for metric in metrics if metric.unit):
+        labels = [metric.label for metric in metrics if metric.unit == unit]
+        verb, name = "are" if labels[1:] else "is", "percent" if unit == "%" else unit
+        sentences.append(f"{capitalized(_listed(labels))} {verb} in {name}.")
+    if errors := [metric.label for metric in metrics if not metric.higher_is_better]:
+        sentences.append(f"For {_listed(errors)}, lower is better.")
+    return " ".join(sentences)
+
+
+def _listed(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def _with_batch_statistics(table: Table) -> str:
+    return f"{table.headline.name}_batch_statistics"
 
 
 def _ways_of_testing(table: Table, norm: str) -> list[str]:
@@ -159,7 +195,7 @@ def _ways_of_testing(table: Table, norm: str) -> list[str]:
     always = [group.traits.tests_with_batch_statistics for group in groups]
     if all(always):
         return [_TEST_BATCH]
-    also = [not math.isnan(table.rows[group][_BATCH_STATISTICS]) for group in groups]
+    also = [not math.isnan(table.rows[group][_with_batch_statistics(table)]) for group in groups]
     return [_RUNNING, _TEST_BATCH] if any(always + also) else [""]
 
 
@@ -168,14 +204,15 @@ def _entry(table: Table, group: SeedGroup, statistics: str, best: list[SeedGroup
         if statistics == _RUNNING:
             return Entry()
     elif statistics == _TEST_BATCH:
-        return Entry(_text(table, group, _BATCH_STATISTICS))
-    rounds = _text(table, group, "rounds_to_target") if table.rows[group]["seeds"] else ""
-    return Entry(_text(table, group, "accuracy"), rounds, group in best)
+        return Entry(_text(table, group, _with_batch_statistics(table)))
+    rounds = _text(table, group, _ROUNDS) if table.rows[group]["seeds"] else ""
+    return Entry(_text(table, group, table.headline.name), rounds, group in best)
 
 
-def _noise(*rows: dict) -> float:
-    """Returns the largest standard deviation over seeds among these rows."""
-    return max(row["accuracy_std"] for row in rows if row["seeds"] > 1)
+def _noise(table: Table, *groups: SeedGroup) -> float:
+    """Returns the largest standard deviation over seeds among these groups."""
+    rows = [table.rows[group] for group in groups]
+    return max(row[f"{table.headline.name}_std"] for row in rows if row["seeds"] > 1)
 
 
 def _model_name(group: SeedGroup) -> str:
@@ -185,23 +222,21 @@ def _model_name(group: SeedGroup) -> str:
 def _text(table: Table, group: SeedGroup, column: str) -> str:
     row = table.rows[group]
     mean, deviation = row[column], row[f"{column}_std"]
-    if not row["seeds"] and column == "accuracy" and not row["finished"]:
+    if not row["seeds"] and column == table.headline.name and not row["finished"]:
         return "unfinished" if row["unfinished"] else "diverged"
-    if column == "rounds_to_target" and row["seeds"]:
-        text = _plus_minus(mean, deviation, ".0f") if row["seeds_at_target"] else "not reached"
+    if column == _ROUNDS and row["seeds"]:
+        spread = "" if math.isnan(deviation) else f" ± {deviation:.0f}"
+        text = f"{mean:.0f}{spread}" if row["seeds_at_target"] else "not reached"
         if 0 < row["seeds_at_target"] < row["seeds"]:
             text += f" ({row['seeds_at_target']} of {row['seeds']} seeds)"
     elif math.isnan(mean):
         return MISSING
     else:
-        text = _plus_minus(100 * mean, 100 * deviation, ".2f")
-    if _HEADINGS[column][0] == "Global model" and not group.traits.has_global_model:
+        text = table.columns[column].metric.format(mean, deviation)
+    is_global = column == _ROUNDS or table.columns[column].section == GLOBAL
+    if is_global and not group.traits.has_global_model:
         text += NO_GLOBAL_MODEL
     return text + (INCOMPLETE if row["finished"] < len(group.runs) else "")
-
-
-def _plus_minus(mean: float, deviation: float, form: str) -> str:
-    return f"{mean:{form}}" + ("" if math.isnan(deviation) else f" ± {deviation:{form}}")
 
 
 def _seeds(group: SeedGroup) -> str:

@@ -15,11 +15,12 @@ def build(workdirs: Workdirs, out: files.PathLike, *, target: float | None = Non
     Args:
       workdirs: runs, or folders with runs anywhere below them. The runs may still be training.
       out: the folder to write in. It may be a `gs://` path, and so may the workdirs.
-      target: the test accuracy, as a fraction, for the table's rounds to reach it. By default it
-        is nine tenths of the best score.
+      target: the score on the test set for the table's rounds to reach it; an accuracy as a
+        fraction. By default it is a tenth worse than the best score.
 
     Raises:
-      InputError: if a workdir holds no run, or a run's file is damaged.
+      InputError: if a workdir holds no run, a run's file is damaged, or the runs differ in their
+        headline metric.
     """
     runs = find_runs(workdirs)
     _build(runs, manifest.hash_runs(runs), files.as_path(out), target)

@@ -1,6 +1,7 @@
 """`partition.json`: how many examples of each class each client holds.
 
-class_names     the name of each label
+class_names     the name of each class, or of each group that the task has in place of classes
+class_title     what those are; without it, classes
 client_names    for natural clients, the user's own id of each
 class_counts    for each client, its number of examples of every class
 held_classes    in place of `class_counts`, where that would be large and mostly zeros: for each
@@ -25,9 +26,12 @@ def write(
     labels: Sequence[np.ndarray],
     class_names: Sequence[str],
     client_names: Sequence[str],
+    class_title: str = "class",
 ) -> None:
     """`labels` has the labels of each client's examples."""
     content: dict[str, Any] = {"class_names": class_names}
+    if class_title != "class":
+        content["class_title"] = class_title
     if client_names:
         content["client_names"] = client_names
     classes = len(class_names)

@@ -7,6 +7,7 @@ A record has these keys:
     defaults        the defaults of the fields that methods brought, by dotted name
     planned_rounds  the rounds of the first launch, which schedules keep when a run is extended
     traits          what a reader must know about the methods; see `Traits`
+    metrics         the task's, the headline first; see `normfed.metric.Metric`
     fingerprints    of the data, the model and the user's code; see `normfed.workdir.fingerprints`
     versions        of the libraries
 """
@@ -17,9 +18,10 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from normfed.errors import InputError
+from normfed.metric import ACCURACY
 from normfed.workdir import files
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Traits(NamedTuple):
@@ -55,7 +57,11 @@ def read_record(folder: epath.Path) -> dict[str, Any] | None:
             f"{folder} has format version {record['format_version']}, and this normfed reads up to "
             f"{FORMAT_VERSION}. Upgrade normfed."
         )
-    return _from_format_1(record) if record["format_version"] == 1 else record
+    if record["format_version"] == 1:
+        record = _from_format_1(record)
+    if record["format_version"] <= 2:  # These formats knew only classifiers.
+        record = record | {"metrics": [ACCURACY._asdict()]}
+    return record
 
 
 def write_record(folder: epath.Path, record: Mapping[str, Any]) -> None:

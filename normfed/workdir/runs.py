@@ -12,6 +12,7 @@ from etils import epath
 
 from normfed.errors import InputError
 from normfed.fields import FIELDS
+from normfed.metric import Metric
 from normfed.workdir import diagnostics, files, metrics, partition
 from normfed.workdir import record as records
 
@@ -46,6 +47,16 @@ class Run:
     @property
     def traits(self) -> records.Traits:
         return records.Traits(**self.record["traits"])
+
+    @property
+    def task_metrics(self) -> list[Metric]:
+        """How the run's task is scored."""
+        return [Metric(**metric) for metric in self.record["metrics"]]
+
+    @property
+    def headline(self) -> Metric:
+        """The metric by which the run is compared with others."""
+        return self.task_metrics[0]
 
     @property
     def fingerprints(self) -> dict[str, Any]:

@@ -145,7 +145,7 @@ def test_traits_decide_the_marks_and_columns_whatever_the_methods_are_called(tmp
     columns, rows = wording.overview(make_table(tmp_path))
     test_batch = "test-batch statistics"
     assert columns == [("batch_fixed", test_batch), ("mine", test_batch), ("yours", "")]
-    entries = [(entry.accuracy, entry.best) for entry in rows["mlp"]]
+    entries = [(entry.score, entry.best) for entry in rows["mlp"]]
     assert entries == [("20.00", False), ("90.00†", False), ("40.00", True)]
 
 
@@ -154,7 +154,7 @@ def test_own_models_stand_under_the_statistics_that_each_is_tested_with(tmp_path
     write_run(tmp_path / "b", [0.2], record=format_2(tests_with_batch_statistics=True), model="B()")
     columns, rows = wording.overview(make_table(tmp_path))
     assert [name for _, name in columns] == ["running statistics", "test-batch statistics"]
-    texts = [[entry.accuracy for entry in row] for row in rows.values()]
+    texts = [[entry.score for entry in row] for row in rows.values()]
     assert texts == [["10.00", "-"], ["", "20.00"]]
 
 
@@ -195,7 +195,7 @@ def test_only_real_global_models_are_ranked(tmp_path):
         ("batch", "test-batch statistics"),
         ("layer", ""),
     ]
-    assert [[(entry.accuracy, entry.best) for entry in row] for row in rows.values()] == [
+    assert [[(entry.score, entry.best) for entry in row] for row in rows.values()] == [
         [("30.00", False), ("90.00", False), ("60.00", True)],
         [("70.00†", False), ("90.00†", False), ("", False)],
     ]

@@ -1,0 +1,55 @@
+"""What a score is called, which way is better, and how it is written.
+
+A task declares its metrics, and a run records them. This module needs no JAX, so that the report
+ranks and labels the scores of any task, also a plug-in's, from the run's files alone.
+"""
+
+import math
+from typing import NamedTuple
+
+
+class Metric(NamedTuple):
+    """One score of a task.
+
+    Attributes:
+      name: its name in `metrics.jsonl`, after `test/`, and in `table.csv`.
+      label: its name in the middle of a sentence, such as `mean IoU`.
+      higher_is_better: false for an error.
+      unit: `%` for a fraction, which is logged as it is and shown in percent. Any other text is
+        printed as the unit.
+      by_class: whether it has one value for each class, which is logged as `test/NAME/CLASS`.
+    """
+
+    name: str
+    label: str
+    higher_is_better: bool = True
+    unit: str = "%"
+    by_class: bool = False
+
+    @property
+    def sign(self) -> int:
+        """Multiplying a score by this makes higher better."""
+        return 1 if self.higher_is_better else -1
+
+    @property
+    def is_fraction(self) -> bool:
+        return self.unit == "%"
+
+    @property
+    def scale(self) -> int:
+        """The factor from a logged value to a shown one."""
+        return 100 if self.is_fraction else 1
+
+    def format(self, value: float, deviation: float = math.nan) -> str:
+        """Percent to two decimals and anything else to four digits, without the unit."""
+        if self.is_fraction:
+            form = ".2f"
+        elif 1e-4 <= abs(value) < 1e7:
+            form = f".{max(3 - math.floor(math.log10(abs(value))), 0)}f"
+        else:
+            form = ".4g"
+        spread = "" if math.isnan(deviation) else f" ± {self.scale * deviation:{form}}"
+        return f"{self.scale * value:{form}}{spread}"
+
+
+ACCURACY = Metric("accuracy", "accuracy")

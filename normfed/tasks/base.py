@@ -1,0 +1,82 @@
+"""The interface of a task, and the arithmetic that scores share."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from normfed.metric import Metric
+
+Tallies = dict[str, jax.Array]
+Totals = Mapping[str, np.ndarray]
+
+
+class Strata(NamedTuple):
+    """The groups of examples that take the place of classes when the data is divided.
+
+    Attributes:
+      assign: gives the group of each example, from 0, from the labels.
+      names: the name of each group.
+      title: what a group is, for the report's figure.
+    """
+
+    assign: Callable[[np.ndarray], np.ndarray]
+    names: tuple[str, ...]
+    title: str = "class"
+
+
+class Task(NamedTuple):
+    """What a model is trained for, and how it is scored.
+
+    A score such as F1 or RMSE is no mean over batches. So `tally` gives values that can be summed,
+    and `score` gets their totals over a whole test set, which makes it exact at any batch size.
+
+    Attributes:
+      labels: how the data's labels are read: `classes`, `flags`, `numbers`, `tokens` or `arrays`.
+      loss: from a batch's outputs and labels, each example's loss. If examples count unequally, it
+        gives two such arrays: each example's summed loss, and its weight.
+      tally: from a batch's outputs and labels, arrays by name, with the examples on the first axis.
+      score: from the totals of those arrays over that axis, in NumPy, the value of each metric.
+      metrics: what `score` gives. The first is the headline, by which runs are compared.
+      valid: for padded sequences, gives from the labels a mask of shape (batch, time) that is true
+        for the real positions. The others stay out of the norms' statistics and the diagnostics.
+      strata: from the training labels and the class names, the groups that partitions skew.
+        Without it, the partitions that skew labels are refused.
+      fit: from the training labels, the task to use in place of this one.
+    """
+
+    labels: str
+    loss: Callable[[jax.Array, jax.Array], Any]
+    tally: Callable[[jax.Array, jax.Array], Tallies]
+    score: Callable[[Totals], Mapping[str, Any]]
+    metrics: tuple[Metric, ...]
+    valid: Callable[[jax.Array], jax.Array] | None = None
+    strata: Callable[[np.ndarray, Sequence[str]], Strata] | None = None
+    fit: Callable[[np.ndarray], "Task"] | None = None
+
+    @property
+    def headline(self) -> Metric:
+        return self.metrics[0]
+
+
+def ratio(numerator: ArrayLike, denominator: ArrayLike) -> np.ndarray:
+    """The quotient, or NaN where the denominator is not positive, as for a class that is absent."""
+    denominator = np.asarray(denominator)
+    return np.asarray(numerator) / np.where(denominator > 0, denominator, np.nan)
+
+
+def mean_of_defined(values: np.ndarray) -> float:
+    """The mean of the values that are not NaN, or NaN if there are none."""
+    return float(ratio(np.nansum(values), np.sum(~np.isnan(values))))
+
+
+def tally_decisions(predicted: jax.Array, true: jax.Array) -> Tallies:
+    """What F1 is computed from, for two boolean arrays of shape (batch, classes)."""
+    return {"hits": predicted & true, "predicted": predicted, "true": true}
+
+
+def f1_by_class(totals: Totals) -> np.ndarray:
+    """It is NaN for a class that neither occurs nor is predicted."""
+    return ratio(2 * totals["hits"], totals["predicted"] + totals["true"])

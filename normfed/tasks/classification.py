@@ -1,0 +1,45 @@
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from normfed import methods
+from normfed.metric import ACCURACY, Metric
+from normfed.tasks import base
+from normfed.tasks.base import Strata, Tallies, Task, Totals
+
+_METRICS = (
+    ACCURACY,
+    Metric("macro_f1", "macro-F1"),
+    Metric("accuracy_by_class", "accuracy by class", by_class=True),
+)
+
+
+def classification() -> Task:
+    """One class for each example, from one logit for each class."""
+    loss = optax.softmax_cross_entropy_with_integer_labels
+    return Task("classes", loss, _tally, _score, _METRICS, strata=_strata)
+
+
+def _tally(logits: jax.Array, y: jax.Array) -> Tallies:
+    predicted, true = (
+        jax.nn.one_hot(classes, logits.shape[-1], dtype=bool) for classes in (logits.argmax(-1), y)
+    )
+    return base.tally_decisions(predicted, true)
+
+
+def _score(totals: Totals) -> dict[str, Any]:
+    return {
+        "accuracy": base.ratio(totals["hits"].sum(), totals["true"].sum()),
+        "macro_f1": base.mean_of_defined(base.f1_by_class(totals)),
+        "accuracy_by_class": base.ratio(totals["hits"], totals["true"]),
+    }
+
+
+def _strata(y: np.ndarray, class_names: Sequence[str]) -> Strata:
+    return Strata(lambda labels: labels, tuple(class_names))
+
+
+methods.register("task.kind", "classification", classification)

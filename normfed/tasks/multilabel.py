@@ -1,0 +1,57 @@
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from normfed import methods
+from normfed.metric import Metric
+from normfed.tasks import base
+from normfed.tasks.base import Strata, Tallies, Task, Totals
+
+_METRICS = (
+    Metric("macro_f1", "macro-F1"),
+    Metric("micro_f1", "micro-F1"),
+    Metric("exact_match", "exact matches"),
+    Metric("f1_by_label", "F1 by label", by_class=True),
+)
+
+
+def multilabel() -> Task:
+    """Any number of labels for each example. A label is predicted where its logit is positive."""
+    return Task("flags", _loss, _tally, _score, _METRICS, strata=_by_rarest_label)
+
+
+def _loss(logits: jax.Array, y: jax.Array) -> jax.Array:
+    return optax.sigmoid_binary_cross_entropy(logits, y.astype(logits.dtype)).mean(-1)
+
+
+def _tally(logits: jax.Array, y: jax.Array) -> Tallies:
+    predicted, true = logits > 0, y > 0
+    exact = (predicted == true).all(-1)
+    return base.tally_decisions(predicted, true) | {"exact": exact, "inexact": ~exact}
+
+
+def _score(totals: Totals) -> dict[str, Any]:
+    by_label = base.f1_by_class(totals)
+    return {
+        "macro_f1": base.mean_of_defined(by_label),
+        "micro_f1": base.f1_by_class({name: each.sum() for name, each in totals.items()}),
+        "exact_match": base.ratio(totals["exact"], totals["exact"] + totals["inexact"]),
+        "f1_by_label": by_label,
+    }
+
+
+def _by_rarest_label(y: np.ndarray, class_names: Sequence[str]) -> Strata:
+    """A common label is on many examples of every group, so the rarest one says the most."""
+    rarest_first = np.argsort(np.count_nonzero(y, axis=0), kind="stable")
+
+    def assign(labels: np.ndarray) -> np.ndarray:
+        held = (labels > 0)[:, rarest_first]
+        return np.where(held.any(1), rarest_first[held.argmax(1)], len(class_names))
+
+    return Strata(assign, (*class_names, "(none)"), "rarest label")
+
+
+methods.register("task.kind", "multilabel", multilabel)
