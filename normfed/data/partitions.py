@@ -82,15 +82,24 @@ def client_test_sets(
         by_id = _group(test.client, max(train.client.max(), test.client.max()) + 1)
         return [by_id[train.client[client[0]]] if len(client) else client for client in clients]
     _check_test_set_size(size, len(clients))
-    classes = np.unique(test.y)
-    counts = np.zeros((len(classes), len(clients)), int)
-    for k, client in enumerate(clients):
-        held = np.bincount(train.y[client], minlength=classes[-1] + 1)[classes]
-        if held.any():
-            counts[:, k] = _apportion(size, held)
     rng = np.random.default_rng([seed, *b"client_test_sets"])
-    # Each set is shuffled, so that a batch of it does not hold just one class.
-    return [rng.permutation(client) for client in _deal(_by_class(test.y, rng), counts)]
+    pool = np.concatenate(_by_class(test.y, rng))
+    supply = np.bincount(test.y, minlength=train.y.max() + 1)
+    starts, dealt = np.cumsum(supply) - supply, np.zeros_like(supply)
+    sets = []
+    for client in clients:
+        own = train.y[client]
+        classes, held = np.unique(own[supply[own] > 0], return_counts=True)
+        counts = _apportion(size if len(classes) else 0, held)
+        # The client takes the next examples of each class, which starts over when it runs out.
+        labels = np.repeat(classes, counts)
+        turn = (
+            dealt[labels] + np.arange(len(labels)) - np.repeat(np.cumsum(counts) - counts, counts)
+        )
+        dealt[classes] += counts
+        # Each set is shuffled, so that a batch of it does not hold just one class.
+        sets.append(rng.permutation(pool[starts[labels] + turn % supply[labels]]))
+    return sets
 
 
 def _iid(split: Split, options: _Options, rng: np.random.Generator) -> _Clients:
@@ -147,7 +156,7 @@ def _natural(split: Split, options: _Options, rng: np.random.Generator) -> _Clie
     if split.client is None:
         raise InputError(
             "partition.kind=natural needs a client id for each example: "
-            "client_train in an .npz, or data.client_feature for TFDS."
+            "client_train in an .npz, or data.client_feature for a table, IDX files or TFDS."
         )
     clients = [client for client in _group(split.client) if len(client)]
     kept = [client for client in clients if len(client) >= options.min_examples]

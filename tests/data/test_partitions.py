@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -192,3 +194,20 @@ def test_client_test_sets_of_impossible_sizes_are_refused(size, num_clients, cau
 def test_client_test_sets_of_the_largest_size():
     sets = data.client_test_sets(CIFAR, [np.array([0])], CIFAR, size=100_000, seed=0)
     assert [len(indices) for indices in sets] == [100_000]
+
+
+def test_client_test_sets_are_the_released_ones():
+    train, test = split_of([0, 0, 1, 2, 1, 1, 3]), split_of([0, 1, 1, 0, 3, 1, 0, 0])
+    clients = [np.array(c, int) for c in ([0, 1, 2], [3], [4, 5, 6], [0])]
+    sets = data.client_test_sets(train, clients, test, size=4, seed=5)
+    assert [indices.tolist() for indices in sets] == [[0, 7, 1, 3], [], [2, 5, 1, 4], [0, 7, 6, 3]]
+
+
+def test_client_test_sets_take_memory_for_their_examples_not_for_clients_times_classes():
+    split = split_of(np.arange(21_000))
+    clients = np.array_split(np.arange(21_000), 700)
+    tracemalloc.start()
+    data.client_test_sets(split, clients, split, size=10, seed=0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 700 * 21_000  # One byte for each pair would be more.
