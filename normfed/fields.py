@@ -46,15 +46,15 @@ FIELDS = {
     "initial_variables": Field("", "A model.msgpack to start from, in place of a random model.",
                                may_change=True),
 
-    "data.name": Field("digits", "digits, a TFDS name, or the path of an .npz, a folder of IDX "
-                       "files or a folder of class folders.", may_change=True),
+    "data.name": Field("digits", "digits, a TFDS name, or the path of a table, an .npz, or a "
+                       "folder of IDX files, class folders or LEAF's files.", may_change=True),
     "data.directory": Field("", "TFDS's data directory; by default its own.", may_change=True),
     "data.train_split": Field("", "The TFDS split to train on; by default train.", may_change=True),
     "data.test_split": Field("", "The TFDS split to test on; by default test.", may_change=True),
     "data.target": Field("", "A table's column to predict; for next_token, the one with the text.",
                          may_change=True),
     "data.client_feature": Field("", "The TFDS feature, or a table's comma-separated columns, that "
-                                 "name the client.", may_change=True),
+                                 "name the client; for IDX files, writer.", may_change=True),
     "data.sequence_length": Field(80, "The tokens in a row of text.", least=2, below=2**16 + 1),
     "data.resize": Field(0, "The side that images are resized to; 0 leaves them as they are.",
                          below=2049),

@@ -3,7 +3,7 @@
 from normfed.data.arrays import from_arrays
 from normfed.data.augmentation import FEATURE_SHIFTS, crop_and_flip, feature_shift
 from normfed.data.dataset import Dataset, Split, fingerprint, hold_out
-from normfed.data.encoding import encode
+from normfed.data.encoding import encode, refill_gaps
 from normfed.data.partitions import PARTITIONS, client_test_sets, partition
 from normfed.data.scaling import SCALINGS, Scaling, fit_scaling, scale
 from normfed.data.sources import load
@@ -25,5 +25,6 @@ __all__ = [
     "hold_out",
     "load",
     "partition",
+    "refill_gaps",
     "scale",
 ]

@@ -1,12 +1,28 @@
-"""Turns new raw rows or text into examples, in the way that a data set's own were made."""
+"""Uses a data set's record of how raw rows or text became its examples."""
 
 from typing import Any
 
 import numpy as np
 
 from normfed.data import tokens
-from normfed.data.dataset import Encoding
+from normfed.data.dataset import Dataset, Encoding, Split
 from normfed.errors import InputError
+
+
+def refill_gaps(dataset: Dataset, validation: Split) -> tuple[Dataset, Split]:
+    """Fills a table's gaps again, with the medians of the rows that are left in `dataset.train`.
+
+    Call it once `validation` has been held out of the training split, so that those rows have no
+    part in the features. Other data sets are returned as they are.
+    """
+    if not dataset.encoding or "columns" not in dataset.encoding:
+        return dataset, validation
+    from normfed.data.tables import features
+
+    splits = dataset.train, dataset.test, validation
+    xs, columns = features.refill([split.x for split in splits], dataset.encoding["columns"])
+    train, test, validation = (split._replace(x=x) for split, x in zip(splits, xs, strict=True))
+    return dataset._replace(train=train, test=test, encoding={"columns": columns}), validation
 
 
 def encode(raw: Any, encoding: Encoding) -> np.ndarray:

@@ -229,3 +229,43 @@ def test_bad_idx(tmp_path, content, cause):
         path.write_bytes(content)
     with pytest.raises(InputError, match=cause):
         data.load(tmp_path)
+
+
+def write_qmnist_labels(folder, classes=Y):
+    """As in QMNIST, the test labels go on after those of the images."""
+    rows = np.zeros((12, 8), ">i4")
+    rows[:10, 0], rows[:, 2] = classes, 2100 + np.arange(12) // 4
+    for split, part in ("train", rows[:7]), ("test", rows[7:]):
+        (folder / f"qmnist-{split}-labels-idx2-int.gz").write_bytes(gzip.compress(idx_bytes(part)))
+
+
+@pytest.mark.parametrize("source", ["QMNIST alone", "QMNIST's labels", "beside", "elsewhere"])
+def test_idx_files_by_writer(tmp_path, source):
+    folder, feature = tmp_path / "mnist", "writer"
+    if source == "QMNIST alone":
+        write_idx(folder, "qmnist-{split}-{role}-idx{rank}-ubyte", test="test")
+        (folder / "qmnist-train-labels-idx1-ubyte").unlink()
+    else:
+        write_idx(folder)
+    if source.startswith("QMNIST"):
+        write_qmnist_labels(folder)
+    else:
+        ids = 2100 + np.arange(10) // 4
+        path = (folder if source == "beside" else tmp_path) / "ids.npz"
+        np.savez(path, client_train=ids[:7], client_test=ids[7:])
+        feature = feature if source == "beside" else str(path)
+        assert data.load(folder).train.client is None
+    assert_loads_the_arrays(folder)
+    dataset = data.load(folder, client_feature=feature)
+    assert dataset.client_names == ("2100", "2101", "2102")
+    assert [split.client.tolist() for split in dataset[:2]] == [[0, 0, 0, 0, 1, 1, 1], [1, 2, 2]]
+
+
+def test_writers_that_are_missing_or_of_other_images(tmp_path):
+    write_idx(tmp_path)
+    for feature, cause in ("writer", "needs QMNIST's"), ("author", "must be writer"):
+        with pytest.raises(InputError, match=cause):
+            data.load(tmp_path, client_feature=feature)
+    write_qmnist_labels(tmp_path, classes=Y[::-1])
+    with pytest.raises(InputError, match="belong to other images"):
+        data.load(tmp_path, client_feature="writer")

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from absl import logging
 
@@ -11,10 +11,19 @@ from normfed.data import tokens
 from normfed.data.arrays import from_arrays
 from normfed.data.dataset import LABELS, Dataset
 from normfed.data.labels import abridge
-from normfed.data.sources import digits, files, idx, images, npz, tfds
+from normfed.data.sources import digits, files, idx, images, leaf, npz, tfds, writers
 from normfed.errors import InputError, look_up
 
 _TABLE = re.compile(r"\.(csv|tsv|tab|parquet|pq|xlsx|xlsm|xls)(\.(gz|bz2|xz|zip))?$", re.IGNORECASE)
+_WITH_CLIENT_FEATURE = "tables, IDX files and TFDS"
+
+
+class _Options(NamedTuple):
+    client_feature: str
+    channel_axis: int | None
+    labels: str
+    sequence_length: int
+    resize: int
 
 
 def load(
@@ -40,58 +49,65 @@ def load(
       train_split: a TFDS split such as `train[:10%]`; by default `train`.
       test_split: likewise; by default `test`, else the validation split, else a hold-out.
       client_feature: the TFDS feature that holds each example's client id, or a table's
-        comma-separated columns that do.
+        comma-separated columns that do. For IDX files, `writer` or the path of an `.npz` of ids.
       channel_axis: for `.npz` and IDX files; see `from_arrays`.
       target: a table's column to predict, or for flags and numbers several, comma-separated. For
         tokens, it is the column with the text.
       labels: `classes`, `flags`, `numbers`, `tokens` or `arrays`; see `from_arrays`.
       sequence_length: the characters in a row, where text is cut into rows.
-      resize: the side to which a folder's images are brought if they differ in size. Images of one
-        size stay as they are, because a run resizes each batch on the device.
+      resize: the side to which a folder's images are brought, if they differ in size or are larger.
+        Other images stay as they are, because a run resizes each batch on the device.
     """
     name = os.fspath(name)
     look_up("labels", labels, dict.fromkeys(LABELS))
     if not name or "://" in name:
         raise InputError(f"data.name={name!r} must be digits, a TFDS name or a local path.")
+    # An archive may have token ids for any task, which shows only once it is read.
+    if labels != "tokens" and not name.lower().endswith(".npz"):
+        _refuse_length(name, sequence_length)
     if name != "digits" and not _is_path(name):
         _refuse(name, "tables", target=target)
         _need_classes(name, labels)
         return tfds.load(name, directory, train_split, test_split, client_feature)
     _refuse(name, "TFDS", train_split=train_split, test_split=test_split)
+    if name == "digits":
+        _refuse(name, "tables", target=target)
+        _refuse(name, _WITH_CLIENT_FEATURE, client_feature=client_feature)
+        _need_classes(name, labels)
+        return digits.load()
     path = Path(os.path.expanduser(name))
     try:
-        if name != "digits" and (tables := _tables(path, target)):
+        if tables := _tables(path, target):
             from normfed.data.tables import examples  # pandas is slow to import.
 
             _refuse(name, "arrays", channel_axis=channel_axis)
             return examples.load(tables, target, client_feature, labels, sequence_length)
         _refuse(name, "tables", target=target)
-        _refuse(name, "tables and TFDS", client_feature=client_feature)
-        if name == "digits":
-            _need_classes(name, labels)
-            return digits.load()
+        options = _Options(client_feature, channel_axis, labels, sequence_length, resize)
         if path.is_dir():
-            return _load_folder(path, channel_axis, labels, sequence_length, resize)
-        arrays = npz.read(path, needs_targets=labels != "tokens")
+            return _load_folder(path, options)
+        if json_files := leaf.find(path):
+            return _load_leaf(path, json_files, options)
+        _refuse(name, _WITH_CLIENT_FEATURE, client_feature=client_feature)
+        return _load_archive(path, options)
     except OSError as error:
         raise InputError(f"Cannot read data.name={name!r}: {error}") from error
-    dataset = from_arrays(**arrays, channel_axis=channel_axis, labels=labels)
-    if dataset.inputs == "tokens":
-        lengths = arrays["x_train"].shape[1], dataset.train.x.shape[1]
-        if sequence_length not in (tokens.DEFAULT_LENGTH, *lengths):
-            raise InputError(
-                f"data.sequence_length={sequence_length} is for text, but {name} brings its own "
-                f"rows of {lengths[0]} tokens. Leave it out."
-            )
-    return dataset
 
 
-def _refuse(name: str, sources: str, **settings: object) -> None:
+def _refuse(name: object, sources: str, **settings: object) -> None:
     for field, value in settings.items():
         if value:
             raise InputError(
-                f"data.{field} is for {sources} only. Leave it empty for data.name={name!r}."
+                f"data.{field} is for {sources} only. Leave it empty for data.name={str(name)!r}."
             )
+
+
+def _refuse_length(name: object, sequence_length: int) -> None:
+    if sequence_length != tokens.DEFAULT_LENGTH:
+        raise InputError(
+            f"data.sequence_length={sequence_length} is for text with task.kind=next_token. Leave "
+            f"it out for data.name={str(name)!r}, or set that task."
+        )
 
 
 def _need_classes(name: object, labels: str) -> None:
@@ -107,7 +123,7 @@ def _is_path(name: str) -> bool:
         os.path.lexists(name)
         or os.path.isabs(name)
         or name.startswith((".", "~"))
-        or name.lower().endswith(".npz")
+        or name.lower().endswith((".npz", ".json"))
         or bool(_TABLE.search(name))
     )
 
@@ -115,7 +131,9 @@ def _is_path(name: str) -> bool:
 def _tables(path: Path, target: str) -> list[Path]:
     """Returns the table at `path`, or a folder's training and test tables; empty if it has none."""
     if not path.is_dir():
-        is_table = _TABLE.search(path.name) or (target and path.suffix.lower() != ".npz")
+        is_table = _TABLE.search(path.name) or (
+            target and path.suffix.lower() not in (".npz", ".json")
+        )
         return [path] if is_table else []
     # Without a target, a table in a folder may be no more than a list of its images.
     names = [entry.name for entry in files.entries(path) if target and _TABLE.search(entry.name)]
@@ -137,17 +155,46 @@ def _tables(path: Path, target: str) -> list[Path]:
     return [path / name for name in used]
 
 
-def _load_folder(
-    folder: Path, channel_axis: int | None, labels: str, sequence_length: int, resize: int
-) -> Dataset:
+def _load_folder(folder: Path, options: _Options) -> Dataset:
     inner = files.subfolders(folder)
     # torchvision keeps its IDX files in MNIST/raw.
     for candidate in [folder, *(path for path in inner if path.name == "raw")]:
         if paths := idx.find(candidate):
-            arrays: dict[str, Any] = {key: idx.read(path) for key, path in paths.items()}
-            return from_arrays(**arrays, channel_axis=channel_axis, labels=labels)
+            read = {key: idx.read(path) for key, path in paths.items()}
+            arrays: dict[str, Any] = writers.with_writers(read, candidate, options.client_feature)
+            return from_arrays(**arrays, channel_axis=options.channel_axis, labels=options.labels)
+    if json_files := leaf.find(folder):
+        return _load_leaf(folder, json_files, options)
     # Unpacking an archive often puts everything into one more folder.
-    if len(inner) == 1 and (files.subfolders(inner[0]) or idx.is_in(inner[0])):
-        return _load_folder(inner[0], channel_axis, labels, sequence_length, resize)
-    _need_classes(folder, labels)
+    if len(inner) == 1 and (
+        files.subfolders(inner[0]) or idx.is_in(inner[0]) or leaf.find(inner[0])
+    ):
+        return _load_folder(inner[0], options)
+    if not inner and (tables := [e.name for e in files.entries(folder) if _TABLE.search(e.name)]):
+        raise InputError(f"To read {abridge(tables)} in {folder}, set data.target.")
+    _refuse(folder, _WITH_CLIENT_FEATURE, client_feature=options.client_feature)
+    _need_classes(folder, options.labels)
     return from_arrays(**images.read(folder), channel_axis=-1)
+
+
+def _load_leaf(path: Path, json_files: dict[str, list[Path]], options: _Options) -> Dataset:
+    # FEMNIST's users are its writers, so one config serves it and MNIST by writer.
+    if options.client_feature != "writer":
+        _refuse(path, _WITH_CLIENT_FEATURE, client_feature=options.client_feature)
+    _refuse(path, "arrays", channel_axis=options.channel_axis)
+    return leaf.load(json_files, options.labels, options.sequence_length)
+
+
+def _load_archive(path: Path, options: _Options) -> Dataset:
+    arrays = npz.read(path, needs_targets=options.labels != "tokens")
+    dataset = from_arrays(**arrays, channel_axis=options.channel_axis, labels=options.labels)
+    if dataset.inputs == "tokens":
+        lengths = arrays["x_train"].shape[1], dataset.train.x.shape[1]
+        if options.sequence_length not in (tokens.DEFAULT_LENGTH, *lengths):
+            raise InputError(
+                f"data.sequence_length={options.sequence_length} is for text, but {path} brings "
+                f"its own rows of {lengths[0]} tokens. Leave it out."
+            )
+    else:
+        _refuse_length(path, options.sequence_length)
+    return dataset

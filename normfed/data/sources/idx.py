@@ -22,6 +22,7 @@ _NAME = re.compile(
     r"(?P<prefix>(?:.*[-_.])?)(?P<split>[a-z0-9]+)[-_.](?P<content>image|label)s?"
     r"[-_.](?:idx\d?(?:[-_.][a-z]+)??|ubyte)(?:\.gz)?"
 )
+_QMNIST = re.compile(r"qmnist-(train|test)-labels-idx2-int(\.gz)?")
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
@@ -31,7 +32,10 @@ def is_in(folder: Path) -> bool:
 
 
 def find(folder: Path) -> dict[str, Path]:
-    """Returns the folder's IDX files as `x_train`, `y_train` and so on; empty if it has none."""
+    """Returns the folder's IDX files as `x_train`, `y_train` and so on; empty if it has none.
+
+    QMNIST's labels, which may lie beside MNIST's own, are `qmnist_train` and `qmnist_test`.
+    """
     found: dict[str, Path] = {}
     prefixes, unused = set(), []
     for entry in files.entries(folder):
@@ -39,6 +43,9 @@ def find(folder: Path) -> dict[str, Path]:
             continue
         if not (split := files.split_of(match["split"])):
             unused.append(entry.name)
+            continue
+        if _QMNIST.fullmatch(entry.name.lower()) and entry.is_file():
+            found.setdefault(f"qmnist_{split}", Path(entry))
             continue
         prefixes.add(re.sub("[-_.]", "", match["prefix"]))
         # Some unzip tools put each file into a folder of its own name.
@@ -50,7 +57,7 @@ def find(folder: Path) -> dict[str, Path]:
                     f"{folder} has both {other.name} and {path.name}. "
                     "Point data.name at a folder with one data set."
                 )
-    if found and not {"x_train", "y_train"} <= found.keys():
+    if found and not ("x_train" in found and found.keys() & {"y_train", "qmnist_train"}):
         missing = "labels-idx1" if "x_train" in found else "images-idx3"
         raise InputError(f"{folder} has IDX files, but no train-{missing}-ubyte.")
     used = files.train_and_test(found)

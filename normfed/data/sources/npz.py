@@ -42,6 +42,18 @@ def read(path: Path, needs_targets: bool = True) -> dict[str, Any]:
     return {**arrays, "inputs": "tokens" if _content(used["x_train"]) in _TOKEN_NAMES else None}
 
 
+def read_clients(path: Path) -> dict[str, np.ndarray]:
+    """Returns `client_train`, and `client_test` if there is one, from an archive of ids alone."""
+    with open_archive(path) as archive:
+        keys = [
+            key for key in ("client_train", "client_test") if f"{key}.npy" in archive.namelist()
+        ]
+        if "client_train" not in keys:
+            raise InputError(f"{path} needs an array client_train, with an id for each example.")
+        check_size(sum(archive.getinfo(f"{key}.npy").file_size for key in keys), path)
+        return {key: read_array(archive, f"{key}.npy") for key in keys}
+
+
 def open_archive(path: Path) -> zipfile.ZipFile:
     """Opens the zip file, or raises an `InputError` if it is none."""
     try:

@@ -43,9 +43,10 @@ def is_gap(cell: str) -> bool:
 def refuse(column: pd.Series, where: np.ndarray, problem: str) -> NoReturn:
     """Raises an error about the first of the cells that `where` marks."""
     first = where.argmax()
+    # Where a training and a test table are joined, a row's label is its file and its number.
+    row = " of ".join(map(str, np.atleast_1d(column.index[first])[::-1]))
     raise InputError(
-        f"Row {column.index[first]} has {column.iloc[first][:40]!r} in the column "
-        f"{column.name!r}, {problem}"
+        f"Row {row} has {column.iloc[first][:40]!r} in the column {column.name!r}, {problem}"
     )
 
 
@@ -105,8 +106,12 @@ def numbers(column: pd.Series, mark: str) -> np.ndarray:
     return values
 
 
-def day_comes_first(column: pd.Series) -> bool | None:
-    """Returns how a column of dates without gaps is ordered, or None if it holds something else."""
+def date_order(column: pd.Series, usual: str = "plain") -> str | None:
+    """Returns how a column of dates without gaps is ordered, or None if it holds something else.
+
+    It is `day` or `month` for what comes first, or `plain` if no date could be read both ways.
+    Dates that do not show their order are taken to have the `usual` one, unless that is `plain`.
+    """
     distinct = column.drop_duplicates()
     if not distinct.str.fullmatch(_DATE).all():
         return None
@@ -116,17 +121,21 @@ def day_comes_first(column: pd.Series) -> bool | None:
         return None
     if (first > 12).any() and (second > 12).any():
         refuse(distinct, distinct.index.isin(second.index[second > 12]), _DATE_ORDER)
-    if (first > 12).any() or (second > 12).any() or (first == second).all():
-        return bool((first > 12).any())
-    if (parts[1] == ".").all():  # No country writes the month first and uses points.
-        return True
+    if (first > 12).any() or (second > 12).any():
+        return "day" if (first > 12).any() else "month"
+    if (first == second).all():
+        return "plain"
+    if (parts[1] == ".").all():  # Dates with points are written with the day first.
+        return "day"
+    if usual != "plain":
+        return usual
     refuse(distinct, distinct.index.isin(first.index[first != second]), _DATE_ORDER)
 
 
-def days(column: pd.Series, day_first: bool) -> np.ndarray:
+def days(column: pd.Series, order: str) -> np.ndarray:
     """Returns dates as days since 1970, with NaN for gaps."""
     codes, distinct = column.factorize()
-    dates = _parse_dates(pd.Series(distinct), day_first)
+    dates = _parse_dates(pd.Series(distinct), order == "day")
     values = ((dates - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)).to_numpy(float)[codes]
     if (unread := np.isnan(values) & ~gaps(column, among_numbers=True)).any():
         refuse(column, unread, "which is not a date. Write dates as 2024-12-31.")
@@ -139,7 +148,8 @@ def name_key(name: str) -> str:
     Case counts in one or two letters, as in the genotypes Aa and AA.
     """
     name = _tidy(name)
-    return name.casefold() if len(name) > 2 else name
+    name = unicodedata.normalize("NFKC", name)
+    return name.casefold().removesuffix(".") if len(name) > 2 else name
 
 
 def names(column: pd.Series, are_ids: bool = False) -> tuple[np.ndarray, list[str]]:
@@ -155,7 +165,8 @@ def names(column: pd.Series, are_ids: bool = False) -> tuple[np.ndarray, list[st
         chosen.setdefault(keys[position], _tidy(spellings[position]))
     if others := [s for s, key in zip(spellings, keys, strict=True) if _tidy(s) != chosen[key]]:
         logging.warning(
-            "In the column %r, these values also occur in another letter case, and are %s: %s.",
+            "In the column %r, these values also occur in another letter case or spelling, and "
+            "are %s: %s.",
             column.name,
             "kept apart; spell them alike to merge them" if are_ids else "merged with it",
             abridge(others),

@@ -59,8 +59,7 @@ def read(text: str, wanted: Sequence[str], source: str) -> tuple[pd.DataFrame, s
     grid.index = np.delete(numbers, np.array([*uneven], int) - 1)
     if uneven:  # These are titles, notes, and rows that leave out their last, empty cells.
         limits.check_table(len(numbers), max(map(len, uneven.values())), source)
-        others = pd.DataFrame([*uneven.values()], index=[*uneven], dtype=header.TEXT)
-        grid = pd.concat([grid, others]).sort_index().fillna("")
+        grid = pd.concat([grid, header.grid_of(uneven)]).sort_index().fillna("")
     return grid, separator
 
 

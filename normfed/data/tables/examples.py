@@ -34,10 +34,10 @@ def load(
             "task.kind=regression predict."
         )
     parts = [
-        _with_targets(_columns(table.rows, first.columns, f"In {path}, the name"), targets, kind)
+        _with_targets(_columns(table.rows, first.columns, f"In {path}, "), targets, kind)
         for table, path in zip(tables, paths, strict=True)
     ]
-    rows = pd.concat(parts)
+    rows = pd.concat(parts, keys=[path.name for path in paths]) if parts[1:] else parts[0]
     is_test = np.arange(len(rows)) >= len(parts[0])
     clients, client_names = _clients(rows, owners)
     if kind == "tokens":
@@ -53,6 +53,8 @@ def load(
         labels.check_classes({"y_train": y[~is_test], "y_test": y[is_test]}, class_names)
     others = [name for name in rows.columns if name not in (*targets, *owners)]
     columns = [fit for name in others if (fit := features.fit(rows[name], ~is_test, usual_mark))]
+    # In this order, the features do not depend on the order of the file's columns.
+    columns.sort(key=lambda column: header.key(column["name"]))
     if not columns:
         raise InputError(
             f"{paths[0]} has no column to predict {target!r} from. To predict the characters of "
@@ -72,15 +74,9 @@ def encode(raw: Any, columns: Sequence[features.Column]) -> np.ndarray:
     else:
         is_one_row = isinstance(raw, dict) and not any(map(np.ndim, raw.values()))
         table = formats.from_frame(pd.DataFrame([raw] if is_one_row else raw))
-    table = table._replace(rows=_columns(table.rows, names, "The feature"))
-    # The new rows may have another decimal mark than those that were trained on.
-    usual_mark, adapted = features.usual_mark(table), []
-    for column in columns:
-        if column["kind"] == "number":
-            values = table.rows[column["name"]]
-            mark = cells.decimal_mark(values[~cells.gaps(values, among_numbers=True)], usual_mark)
-            column = column | {"decimal_mark": mark or "."}
-        adapted.append(column)
+    table = table._replace(rows=_columns(table.rows, names, "The feature "))
+    usual_mark = features.usual_mark(table)
+    adapted = [features.adapt(how, table.rows[how["name"]], usual_mark) for how in columns]
     return np.ascontiguousarray(features.encode(table.rows, adapted))
 
 

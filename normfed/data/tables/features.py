@@ -39,9 +39,11 @@ def usual_mark(table: Table) -> UsualMark:
         return shown
 
     def decide(occurring: str) -> str | None:
-        if occurring == "." and not table.separator:  # Excel and Parquet store real numbers.
-            return "."
-        if len(shown := shown_by_other_columns()) == 1:
+        shown = shown_by_other_columns()
+        # A workbook's real numbers arrive with points, whatever those stored as text have.
+        if len(shown) > 1 or (shown == {","} and not table.separator and occurring == "."):
+            return None
+        if shown:
             return next(iter(shown))
         # Semicolons separate the cells where the comma is the decimal mark.
         return occurring if occurring == ("," if table.separator == ";" else ".") else None
@@ -57,14 +59,33 @@ def fit(column: pd.Series, is_train: np.ndarray, usual: UsualMark) -> Column | N
         return None
     if mark := cells.decimal_mark(present, usual):
         return _fit_quantity(column[is_train], {"kind": "number", "decimal_mark": mark})
-    if (day_first := cells.day_comes_first(present)) is not None:
-        return _fit_quantity(column[is_train], {"kind": "date", "day_first": day_first})
+    if order := cells.date_order(present):
+        return _fit_quantity(column[is_train], {"kind": "date", "order": order})
     return _fit_categories(column[is_train])
+
+
+def adapt(how: Column, column: pd.Series, usual: UsualMark) -> Column:
+    """Returns the decision for new rows, which may spell their numbers and dates in another way."""
+    if how["kind"] == "category":
+        known = {cells.name_key(name) for name in how["categories"]}
+        present = column[~cells.gaps(column)].unique()
+        if new := [name for name in present if cells.name_key(name) not in known]:
+            logging.warning(
+                "In the column %r, these are none of the categories that were trained on, and set "
+                "no feature: %s.",
+                column.name,
+                abridge(new),
+            )
+        return how
+    present = column[~cells.gaps(column, among_numbers=True)]
+    if how["kind"] == "number":
+        return how | {"decimal_mark": cells.decimal_mark(present, usual) or "."}
+    return how | {"order": cells.date_order(present, how["order"]) or how["order"]}
 
 
 def encode(rows: pd.DataFrame, columns: Sequence[Column]) -> np.ndarray:
     """Returns the features of the rows as float32, with each column's flag after its values."""
-    widths = [len(column.get("categories", [0])) + column["flags_gaps"] for column in columns]
+    widths = _widths(columns)
     limits.check_size(4 * len(rows) * sum(widths), f"The table, with {sum(widths):,} features,")
     # Each feature is contiguous while it is written, which is several times faster.
     x = np.zeros((sum(widths), len(rows)), np.float32)
@@ -84,9 +105,29 @@ def encode(rows: pd.DataFrame, columns: Sequence[Column]) -> np.ndarray:
     return x.T
 
 
+def refill(
+    xs: Sequence[np.ndarray], columns: Sequence[Column]
+) -> tuple[list[np.ndarray], list[Column]]:
+    """Returns the features and the columns, with flagged gaps filled from the first of `xs`."""
+    xs, refitted = [x.copy() for x in xs], []
+    for column, end in zip(columns, np.cumsum(_widths(columns)), strict=True):
+        if "fill" in column and column["flags_gaps"]:
+            value, flag = end - 2, end - 1
+            known = xs[0][xs[0][:, flag] == 0, value]
+            column = column | {"fill": float(np.median(known)) if len(known) else 0.0}
+            for x in xs:
+                x[x[:, flag] == 1, value] = column["fill"]
+        refitted.append(column)
+    return xs, refitted
+
+
+def _widths(columns: Sequence[Column]) -> list[int]:
+    return [len(column.get("categories", [0])) + column["flags_gaps"] for column in columns]
+
+
 def _quantities(column: pd.Series, how: Column) -> np.ndarray:
     if how["kind"] == "date":
-        return cells.days(column, how["day_first"])
+        return cells.days(column, how["order"])
     return cells.numbers(column, how["decimal_mark"])
 
 

@@ -94,10 +94,19 @@ def _text(file: IO[bytes], source: str) -> str:
     if file.read(1):
         limits.check_text(limits.text_limit() + 1, source)
     file.seek(0)
-    match = charset_normalizer.from_bytes(file.read(), cp_isolation=_ENCODINGS, threshold=10).best()
+    matches = charset_normalizer.from_bytes(file.read(), cp_isolation=_ENCODINGS, threshold=10)
+    # The library ranks by how the text looks, but valid UTF-8 is UTF-8 however odd it looks.
+    match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
     if match is None or "\0" in str(match):
-        raise InputError(f"{source} is not text in a known encoding. Save it as CSV in UTF-8.")
-    logging.info("Reading %s as %s.", source, match.encoding)
+        raise InputError(
+            f"{source} has NUL bytes, or is not text in a known encoding. Save it as CSV in UTF-8."
+        )
+    if match.encoding == "cp1252":
+        logging.warning(
+            "%s is not UTF-8, so it is read as Western European Windows text. If it is in another "
+            "script, save it as CSV in UTF-8.",
+            source,
+        )
     return str(match)
 
 
@@ -150,8 +159,7 @@ def _workbook(file: IO[bytes], wanted: Sequence[str], source: str) -> pd.DataFra
             )
         logging.info("Reading the sheet %r of %s.", best, source)
         rows = _sheet_rows(book[best], source)
-    grid = pd.DataFrame([*rows.values()], index=[*rows], dtype=header.TEXT).fillna("")
-    return header.table_in(grid, wanted, source)
+    return header.table_in(header.grid_of(rows), wanted, source)
 
 
 def _sheet_rows(sheet: Any, source: str, most: int | None = None) -> dict[int, list[str]]:

@@ -7,7 +7,7 @@ import difflib
 import re
 import statistics
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import pandas as pd
 from absl import logging
@@ -25,6 +25,13 @@ _SUMMARY = r"(?i)((grand |sub)?totals?|sum|average|mean):?"
 def key(name: str) -> str:
     """The form in which `Chest Pain`, `chest_pain` and `chestPain` are one name."""
     return re.sub(r"[\s_\-\ufeff]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def grid_of(rows: Mapping[int, list[str]]) -> pd.DataFrame:
+    """Returns the grid of rows of any lengths, which are given by their number."""
+    width = max(map(len, rows.values()))
+    padded = [row + [""] * (width - len(row)) for row in rows.values()]
+    return pd.DataFrame(padded, index=[*rows], dtype=TEXT)
 
 
 def locate(rows: Sequence[Sequence[str]], wanted: Iterable[str]) -> tuple[int, int]:
@@ -81,17 +88,17 @@ def named(rows: pd.DataFrame, names: Sequence[str], source: str) -> pd.DataFrame
     return pd.DataFrame(columns)
 
 
-def find(table: pd.DataFrame, name: str, field: str) -> str:
-    """Returns the table's own spelling of a column's name, or raises an error that lists them."""
+def find(table: pd.DataFrame, name: str, role: str) -> str:
+    """Returns the table's own spelling of a column's name. An error starts with `role`."""
     if name in table.columns:
         return name
     matches = [column for column in table.columns if key(column) == key(name)]
     if len(matches) > 1:
-        raise InputError(f"{field}={name!r} could be {' or '.join(matches)}. Spell it exactly.")
+        raise InputError(f"{role}{name!r} could be {' or '.join(matches)}. Spell it exactly.")
     if not matches:
         close = difflib.get_close_matches(name, table.columns, n=1)
         raise InputError(
-            f"{field}={name!r} is not a column. "
+            f"{role}{name!r} is not a column. "
             + (f"Did you mean {close[0]!r}? " if close else "")
             + f"The columns are: {listing(table)}."
         )
@@ -102,7 +109,8 @@ def find_all(table: pd.DataFrame, names: str, field: str) -> list[str]:
     """Like `find`, for comma-separated names. One name may itself contain commas."""
     is_one = any(key(column) == key(names) for column in table.columns)
     parts = [names] if is_one else names.split(",")
-    return list(dict.fromkeys(find(table, part.strip(), field) for part in parts if part.strip()))
+    found = (find(table, part.strip(), f"{field}=") for part in parts if part.strip())
+    return list(dict.fromkeys(found))
 
 
 def listing(table: pd.DataFrame) -> str:
