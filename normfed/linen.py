@@ -11,17 +11,19 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax.linen.dtypes import canonicalize_dtype
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from normfed import layer_support, ops
 from normfed.ops.activations import batch_norm_spec, instance_norm_spec
-from normfed.ops.arguments import wide_dtype
+from normfed.ops.arguments import wide_dtype, widen
 from normfed.ops.normalization import NormSpec, normalize
 
 __all__ = [
     "BatchNorm",
     "BatchRenorm",
+    "DynamicTanh",
     "FeatureNorm",
+    "FilterResponseNorm",
     "GroupNorm",
     "InstanceNorm",
     "LayerNorm",
@@ -128,6 +130,59 @@ class FeatureNorm(nn.Module):
         return ops.feature_norm(x, mask=mask, epsilon=self.epsilon)
 
 
+class DynamicTanh(nn.Module):
+    """`ops.dynamic_tanh` over the last axis, with the parameters `alpha`, `scale` and `bias`.
+
+    Attributes:
+      initial_alpha: the value that `alpha` starts from.
+      dtype: the type of the output; by default that of the input and the parameters together.
+      param_dtype: the type of the parameters.
+    """
+
+    initial_alpha: float = 0.5
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    is_norm = True
+
+    @nn.compact
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+        x = jnp.asarray(x)
+        alpha = _constant(self, "alpha", self.initial_alpha, ())
+        scale = _constant(self, "scale", 1, x.shape[-1:])
+        bias = _constant(self, "bias", 0, x.shape[-1:])
+        y = ops.dynamic_tanh(widen(x), scale, bias, alpha=alpha, mask=mask)
+        return y.astype(canonicalize_dtype(x, scale, dtype=self.dtype))
+
+
+class FilterResponseNorm(nn.Module):
+    """`ops.filter_response_norm`, with the parameters `scale`, `bias` and `threshold`.
+
+    Attributes:
+      epsilon: added to the mean square.
+      use_threshold: whether it ends in the learned threshold, which takes the place of ReLU.
+      dtype: the type of the output; by default that of the input and the parameters together.
+      param_dtype: the type of the parameters.
+    """
+
+    epsilon: float = 1e-6
+    use_threshold: bool = True
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    is_norm = True
+    scale_invariant = True
+
+    @nn.compact
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+        x = jnp.asarray(x)
+        scale = _constant(self, "scale", 1, x.shape[-1:])
+        bias = _constant(self, "bias", 0, x.shape[-1:])
+        threshold = _constant(self, "threshold", 0, x.shape[-1:]) if self.use_threshold else None
+        y = ops.filter_response_norm(
+            widen(x), scale, bias, threshold=threshold, mask=mask, epsilon=self.epsilon
+        )
+        return y.astype(canonicalize_dtype(x, scale, dtype=self.dtype))
+
+
 class StandardizedConv(nn.Conv):
     """`flax.linen.Conv` with `ops.weight_standardization`. The stored `kernel` stays raw.
 
@@ -155,6 +210,11 @@ class StandardizedDense(nn.Dense):
     def param(self, name: str, *args: Any, **kwargs: Any) -> Any:
         value = super().param(name, *args, **kwargs)
         return _standardize(self, value) if name == "kernel" else value
+
+
+def _constant(layer: Any, name: str, value: float, shape: tuple[int, ...]) -> jax.Array:
+    """Declares a parameter that starts as `value` everywhere."""
+    return layer.param(name, nn.initializers.constant(value), shape, layer.param_dtype)
 
 
 def _normalize(

@@ -14,17 +14,19 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn.dtypes import canonicalize_dtype
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from normfed import layer_support, ops
 from normfed.ops.activations import batch_norm_spec, instance_norm_spec
-from normfed.ops.arguments import Shape, wide_dtype
+from normfed.ops.arguments import Shape, wide_dtype, widen
 from normfed.ops.normalization import NormSpec, normalize
 
 __all__ = [
     "BatchNorm",
     "BatchRenorm",
+    "DynamicTanh",
     "FeatureNorm",
+    "FilterResponseNorm",
     "GroupNorm",
     "InstanceNorm",
     "LayerNorm",
@@ -129,6 +131,68 @@ class FeatureNorm(nnx.Module):
 
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
         return ops.feature_norm(x, mask=mask, epsilon=self.epsilon)
+
+
+class DynamicTanh(nnx.Module):
+    """`ops.dynamic_tanh` over the last axis, with the arguments of `linen.DynamicTanh`.
+
+    It draws nothing, and takes `rngs` only so that it can stand where a Flax norm stood.
+    """
+
+    is_norm = True
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        initial_alpha: float = 0.5,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        self.num_features, self.dtype = num_features, dtype
+        self.alpha = nnx.Param(jnp.full((), initial_alpha, param_dtype))
+        self.scale = nnx.Param(jnp.ones(num_features, param_dtype))
+        self.bias = nnx.Param(jnp.zeros(num_features, param_dtype))
+
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+        x, scale = jnp.asarray(x), self.scale[...]
+        y = ops.dynamic_tanh(widen(x), scale, self.bias[...], alpha=self.alpha[...], mask=mask)
+        return y.astype(canonicalize_dtype(x, scale, dtype=self.dtype))
+
+
+class FilterResponseNorm(nnx.Module):
+    """`ops.filter_response_norm`, with the arguments of `linen.FilterResponseNorm`.
+
+    It draws nothing, and takes `rngs` only so that it can stand where a Flax norm stood.
+    """
+
+    is_norm = True
+    scale_invariant = True
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        epsilon: float = 1e-6,
+        use_threshold: bool = True,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        self.num_features, self.epsilon, self.dtype = num_features, epsilon, dtype
+        self.scale = nnx.Param(jnp.ones(num_features, param_dtype))
+        self.bias = nnx.Param(jnp.zeros(num_features, param_dtype))
+        self.threshold = nnx.data(
+            nnx.Param(jnp.zeros(num_features, param_dtype)) if use_threshold else None
+        )
+
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+        x, scale, threshold = jnp.asarray(x), self.scale[...], _value(self.threshold)
+        y = ops.filter_response_norm(
+            widen(x), scale, self.bias[...], threshold=threshold, mask=mask, epsilon=self.epsilon
+        )
+        return y.astype(canonicalize_dtype(x, scale, dtype=self.dtype))
 
 
 class StandardizedConv(nnx.Conv):

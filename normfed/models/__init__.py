@@ -1,10 +1,12 @@
-"""Image classifiers in plain Flax, called as `model(x, train=...)`, each with any norm."""
+"""The built-in models in plain Flax, called as `model(x, train=...)`, with a choice of norm."""
 
 # The order of these imports is the order in which messages and `--list_fields` name the models.
 # ruff: noqa: I001
 from normfed.models.small import CNN, MLP, SmallCNN
 from normfed.models.vgg import VGG11
-from normfed.models.resnet import ResNet18
+from normfed.models.resnet import ResNet18, ResNet20
+from normfed.models.vit import ViT
+from normfed.models.transformer import Transformer
 
 from normfed.models.catalogue import MODELS, create
 from normfed.models.norms.base import NORMS, Norm, NormMethod, Site
@@ -18,7 +20,10 @@ __all__ = [
     "Norm",
     "NormMethod",
     "ResNet18",
+    "ResNet20",
     "Site",
     "SmallCNN",
+    "Transformer",
+    "ViT",
     "create",
 ]

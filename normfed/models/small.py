@@ -1,7 +1,4 @@
-"""The models that train in seconds on a CPU.
-
-ReLU and max pooling commute, and pooling first leaves ReLU a quarter of the values.
-"""
+"""The models that train in seconds on a CPU."""
 
 import flax.linen as nn
 import jax
@@ -23,7 +20,7 @@ class MLP(nn.Module):
         x = x.reshape(len(x), -1)
         for i in (1, 2):
             x = self.norm.dense(200, name=f"dense{i}", **torch_default(x.shape[-1]))(x)
-            x = nn.relu(self.norm(x, train, groups=4, name=f"norm{i}"))
+            x = self.norm.with_relu(x, train, groups=4, name=f"norm{i}")
         return classify(x, self.num_classes, self.norm, train)
 
 
@@ -39,7 +36,7 @@ class SmallCNN(nn.Module):
         for i, channels in enumerate((16, 32), 1):
             init = torch_default(9 * x.shape[-1])
             x = self.norm.conv(channels, (3, 3), name=f"conv{i}", **init)(x)
-            x = nn.relu(max_pool_2x2(self.norm(x, train, groups=4, name=f"norm{i}")))
+            x = self.norm.with_relu(x, train, groups=4, name=f"norm{i}", pool=max_pool_2x2)
         return classify(x.reshape(len(x), -1), self.num_classes, self.norm, train)
 
 
@@ -55,10 +52,10 @@ class CNN(nn.Module):
         for i, (channels, groups) in enumerate([(6, 2), (16, 4)], 1):
             init = torch_default(25 * x.shape[-1])
             x = self.norm.conv(channels, (5, 5), padding="VALID", name=f"conv{i}", **init)(x)
-            x = nn.relu(max_pool_2x2(self.norm(x, train, groups=groups, name=f"norm{i}")))
+            x = self.norm.with_relu(x, train, groups=groups, name=f"norm{i}", pool=max_pool_2x2)
         x = x.reshape(len(x), -1)
         x = self.norm.dense(120, name="dense1", **torch_default(x.shape[-1]))(x)
-        x = nn.relu(self.norm(x, train, groups=4, name="norm3"))
+        x = self.norm.with_relu(x, train, groups=4, name="norm3")
         x = nn.relu(nn.Dense(84, name="dense2", **torch_default(120))(x))
         return classify(x, self.num_classes, self.norm, train)
 

@@ -27,8 +27,10 @@ class VGG11(nn.Module):
             for i, channels in enumerate(widths, 1):
                 name = f"{stage}_{i}"
                 x = self.norm.conv(channels, (3, 3), kernel_init=_CONV_INIT, name=f"conv{name}")(x)
-                x = self.norm(x, train, groups=channels // 16, name=f"norm{name}")
-                x = nn.relu(max_pool_2x2(x) if i == len(widths) else x)
+                pool = max_pool_2x2 if i == len(widths) else None
+                x = self.norm.with_relu(
+                    x, train, groups=channels // 16, name=f"norm{name}", pool=pool
+                )
         x = x.reshape(len(x), -1)
         for i in (1, 2):
             x = nn.relu(nn.Dense(512, kernel_init=_DENSE_INIT, name=f"dense{i}")(x))

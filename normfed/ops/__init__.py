@@ -16,6 +16,8 @@ from normfed.ops.activations import (
     rms_norm,
 )
 from normfed.ops.inputs import standardize
+from normfed.ops.responses import filter_response_norm
+from normfed.ops.squashing import dynamic_tanh
 from normfed.ops.statistics import Moments, moments, pool_moments
 from normfed.ops.weights import weight_standardization
 
@@ -23,7 +25,9 @@ __all__ = [
     "Moments",
     "batch_norm",
     "batch_renorm",
+    "dynamic_tanh",
     "feature_norm",
+    "filter_response_norm",
     "group_norm",
     "instance_norm",
     "layer_norm",

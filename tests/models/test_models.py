@@ -32,6 +32,7 @@ def initial(name, norm="none", image=(32, 32, 3)):
         ("mlp", "none", (28, 28, 1), 10, 199_210),  # McMahan et al.
         ("vgg11", "none", (32, 32, 3), 10, 9_220_480 + 2 * 513 * 512 + 5_130),
         ("resnet18", "batch", (224, 224, 3), 1000, 11_689_512),  # as in torchvision
+        ("resnet20", "batch", (32, 32, 3), 10, 267_696 + 2 * 688 + 650),  # He et al.: 0.27 million
     ],
 )
 def test_parameter_counts(name, norm, image, classes, count):
@@ -40,8 +41,8 @@ def test_parameter_counts(name, norm, image, classes, count):
 
 
 @pytest.mark.parametrize("norm", models.NORMS)
-@pytest.mark.parametrize("name", models.MODELS)
-def test_every_model_takes_every_norm(name, norm):
+@pytest.mark.parametrize("name", ["mlp", "small_cnn", "cnn", "vgg11", "resnet18", "resnet20"])
+def test_every_model_without_attention_takes_every_norm(name, norm):
     module, logits, variables = shapes(name, norm, (32, 33, 2), 7)
     assert logits.shape == (2, 7)
     assert ("batch_stats" in variables) == (norm in ("batch", "batch_renorm"))
@@ -51,7 +52,8 @@ def test_every_model_takes_every_norm(name, norm):
                 module, variables, (32, 33, 2), check_padding=False
             ).layers.normalized_by
         )
-        assert followed == {"none": 0, "fedwon": 0, "feature": 0, "instance": 2}.get(norm, 3)
+        fewer = {"none": 0, "fedwon": 0, "feature": 0, "dynamic_tanh": 0}
+        assert followed == (fewer | {"instance": 2, "filter_response": 2}).get(norm, 3)
 
 
 @pytest.mark.parametrize(("name", "side"), [("small_cnn", 4), ("cnn", 16), ("vgg11", 32)])

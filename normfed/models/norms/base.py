@@ -3,10 +3,11 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
 from normfed import methods
 from normfed.errors import InputError, look_up
@@ -17,11 +18,13 @@ class Site(NamedTuple):
 
     Attributes:
       name: the name to give the layer.
-      shape: the shape of its input, with the batch first and the channels last.
+      shape: the shape of its input, with the batch first and the channels last. Three axes are
+        a sequence: (batch, time, features).
       train: whether the model is in training mode.
       epsilon: `model.norm_epsilon`.
       momentum: `model.norm_momentum`.
       num_groups: `model.num_groups`, or else the model's own choice for this place.
+      before_relu: whether the model leaves the ReLU at this place to a norm that replaces it.
     """
 
     name: str
@@ -30,6 +33,7 @@ class Site(NamedTuple):
     epsilon: float
     momentum: float
     num_groups: int
+    before_relu: bool = False
 
 
 class NormMethod(NamedTuple):
@@ -42,6 +46,10 @@ class NormMethod(NamedTuple):
       dense: likewise for dense layers.
       settings: which of a site's `epsilon`, `momentum` and `num_groups` the norm uses. A user who
         sets one of the others is warned.
+      sequences: how `layer` treats a sequence. Under "folded" it never sees one, because each time
+        step is given to it as an example. Otherwise it gets the sequence, and in evaluation keeps
+        the steps "apart" or has them "mixed". A causal model refuses the last.
+      replaces_relu: whether the layer is also the activation, at a site that is `before_relu`.
     """
 
     layer: Callable[[Site], nn.Module | None] = lambda site: None
@@ -49,6 +57,8 @@ class NormMethod(NamedTuple):
     conv: Callable[..., nn.Module] = nn.Conv
     dense: Callable[..., nn.Module] = nn.Dense
     settings: tuple[str, ...] = ("epsilon", "momentum", "num_groups")
+    sequences: Literal["folded", "apart", "mixed"] = "folded"
+    replaces_relu: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,10 +99,10 @@ class Norm:
                 from_site = {name: getattr(site, name) for name in settings}
                 return factory(name=site.name, **from_site | options)
 
-            return NormMethod(make_layer, settings=settings)
+            return _of_layer(layer_class, make_layer, settings)
         made = factory(**options)
         if isinstance(made, nn.Module):
-            return NormMethod(lambda site: factory(**options), settings=())
+            return _of_layer(type(made), lambda site: factory(**options), ())
         if not isinstance(made, NormMethod):
             raise InputError(
                 f"The factory of model.norm={self.kind} must give a Linen module or a "
@@ -108,22 +118,57 @@ class Norm:
         """A dense layer that the norm follows."""
         return self.method.dense(*args, **kwargs)
 
-    def __call__(self, x: jax.Array, train: bool, *, groups: int, name: str) -> jax.Array:
-        """Normalizes a hidden layer's output. `groups` is the model's choice for this layer."""
-        return self._apply(self.method.layer, x, train, groups, name)
+    def __call__(
+        self, x: jax.Array, train: bool, *, groups: int, name: str, mask: jax.Array | None = None
+    ) -> jax.Array:
+        """Normalizes a hidden layer's output. `groups` is the model's choice for this layer.
+
+        `mask` is false for the padding of a sequence, and has the shape (batch, time, 1).
+        """
+        method, shape = self.method, x.shape
+        if x.ndim == 3 and method.sequences == "folded":
+            mask = None if mask is None else jnp.broadcast_to(mask, (*shape[:2], 1)).reshape(-1, 1)
+            x = x.reshape(-1, shape[-1])
+        layer = method.layer(self._site(x, train, groups, name))
+        return self._apply(layer, x, train, name, mask).reshape(shape)
+
+    def with_relu(
+        self,
+        x: jax.Array,
+        train: bool,
+        *,
+        groups: int,
+        name: str,
+        pool: Callable[[jax.Array], jax.Array] | None = None,
+    ) -> jax.Array:
+        """Normalizes, and applies ReLU unless the norm has an activation of its own.
+
+        `pool` is a max pooling. It commutes with ReLU and goes first, so that ReLU has less to do.
+        """
+        method, pool = self.method, pool or (lambda x: x)
+        if method.replaces_relu:
+            layer = method.layer(self._site(x, train, groups, name)._replace(before_relu=True))
+            y = pool(self._apply(layer, x, train, name))
+            return nn.relu(y) if layer is None else y
+        return nn.relu(pool(self(x, train, groups=groups, name=name)))
 
     def features(self, x: jax.Array, train: bool = False) -> jax.Array:
         """Normalizes the classifier's input."""
-        return self._apply(self.method.features, x, train, 1, "feature_norm")
+        site = self._site(x, train, 1, "feature_norm")
+        return self._apply(self.method.features(site), x, train, site.name)
 
-    def _apply(self, make: Callable, x: jax.Array, train: bool, groups: int, name: str) -> Any:
-        site = Site(name, x.shape, train, self.epsilon, self.momentum, self.num_groups or groups)
-        layer = make(site)
+    def _site(self, x: jax.Array, train: bool, groups: int, name: str) -> Site:
+        return Site(name, x.shape, train, self.epsilon, self.momentum, self.num_groups or groups)
+
+    def _apply(self, layer: Any, x: jax.Array, train: bool, name: str, mask: Any = None) -> Any:
         if layer is None:
             return x
         # Whatever its class, the federated adapter must count it among the norms.
         vars(layer)["is_norm"] = True
-        y = layer(x, **_mode_arguments(layer, train))
+        arguments: dict[str, Any] = _mode_arguments(layer, train)
+        if mask is not None and "mask" in inspect.signature(layer.__call__).parameters:
+            arguments["mask"] = mask
+        y = layer(x, **arguments)
         if getattr(y, "shape", None) != x.shape:
             found = f"shape {y.shape}" if hasattr(y, "shape") else f"a {type(y).__name__}"
             raise InputError(
@@ -131,6 +176,20 @@ class Norm:
                 f"at {name} it returns {found}."
             )
         return y
+
+
+def example_axes(site: Site) -> tuple[int, ...]:
+    """The axes of one example, or of one time step if the site holds a sequence."""
+    rank = len(site.shape)
+    return (2,) if rank == 3 else tuple(range(1, rank))
+
+
+def _of_layer(cls: type, make: Callable[[Site], nn.Module], settings: tuple) -> NormMethod:
+    """The method of a norm that is only a layer. A norm over the batch needs the batch unfolded."""
+    method = NormMethod(make, settings=settings)
+    if issubclass(cls, nn.BatchNorm):
+        return method._replace(sequences="apart")
+    return method._replace(sequences="mixed") if getattr(cls, "mixes_examples", False) else method
 
 
 def _mode_arguments(layer: Any, train: bool) -> dict[str, bool]:

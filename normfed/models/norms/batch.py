@@ -12,7 +12,7 @@ def batch() -> NormMethod:
             not site.train, momentum=site.momentum, epsilon=site.epsilon, name=site.name
         )
 
-    return NormMethod(make_layer, settings=("epsilon", "momentum"))
+    return NormMethod(make_layer, settings=("epsilon", "momentum"), sequences="apart")
 
 
 methods.register("model.norm", "batch", batch)

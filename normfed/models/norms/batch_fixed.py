@@ -19,7 +19,9 @@ class FixedBatchNorm(nn.Module):
 def batch_fixed() -> NormMethod:
     """Batch norm without scale, bias or running statistics."""
     return NormMethod(
-        lambda site: FixedBatchNorm(site.epsilon, name=site.name), settings=("epsilon",)
+        lambda site: FixedBatchNorm(site.epsilon, name=site.name),
+        settings=("epsilon",),
+        sequences="mixed",
     )
 
 

@@ -2,7 +2,7 @@ import flax.linen as nn
 
 from normfed import linen, methods
 from normfed.errors import InputError
-from normfed.models.norms.base import NormMethod, Site
+from normfed.models.norms.base import NormMethod, Site, example_axes
 
 
 def group() -> NormMethod:
@@ -14,9 +14,11 @@ def group() -> NormMethod:
                 f"model.num_groups={site.num_groups} does not divide the {site.shape[-1]} channels "
                 f"of {site.name}. Choose a divisor, or leave it unset for the model's own groups."
             )
-        return linen.GroupNorm(site.num_groups, epsilon=site.epsilon, name=site.name)
+        return linen.GroupNorm(
+            site.num_groups, reduction_axes=example_axes(site), epsilon=site.epsilon, name=site.name
+        )
 
-    return NormMethod(make_layer, settings=("epsilon", "num_groups"))
+    return NormMethod(make_layer, settings=("epsilon", "num_groups"), sequences="apart")
 
 
 methods.register("model.norm", "group", group)

@@ -12,7 +12,7 @@ def instance() -> NormMethod:
             return None
         return linen.InstanceNorm(site.epsilon, name=site.name)
 
-    return NormMethod(make_layer, settings=("epsilon",))
+    return NormMethod(make_layer, settings=("epsilon",), sequences="mixed")
 
 
 methods.register("model.norm", "instance", instance)

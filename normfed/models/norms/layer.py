@@ -1,17 +1,16 @@
 import flax.linen as nn
 
 from normfed import linen, methods
-from normfed.models.norms.base import NormMethod, Site
+from normfed.models.norms.base import NormMethod, Site, example_axes
 
 
 def layer() -> NormMethod:
-    """Layer norm over all of an example."""
+    """Layer norm over all of an example, or over each step of a sequence."""
 
     def make_layer(site: Site) -> nn.Module:
-        example_axes = tuple(range(1, len(site.shape)))
-        return linen.LayerNorm(site.epsilon, reduction_axes=example_axes, name=site.name)
+        return linen.LayerNorm(site.epsilon, reduction_axes=example_axes(site), name=site.name)
 
-    return NormMethod(make_layer, settings=("epsilon",))
+    return NormMethod(make_layer, settings=("epsilon",), sequences="apart")
 
 
 methods.register("model.norm", "layer", layer)
