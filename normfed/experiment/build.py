@@ -137,7 +137,8 @@ def build_programs(
     config: ConfigDict, run_data: RunData, planned_rounds: int, module: Any
 ) -> Programs:
     values, train, classes = values_of(config), run_data.train, len(run_data.class_names)
-    transform = inputs.make_transform(config, data.fit_scaling(train.x, config.data.scaling))
+    scaling = data.fit_scaling(train.x, config.data.scaling, run_data.inputs)
+    transform = inputs.make_transform(config, scaling)
     built = model_building.build(values, module, inputs.example(transform, train), classes)
     model, initialize = built.model, built.initialize
     check_model(values, run_data.task, model, train.y, classes)

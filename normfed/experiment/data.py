@@ -8,9 +8,12 @@ from ml_collections import ConfigDict
 from normfed import data, tasks
 from normfed.errors import InputError
 from normfed.experiment.config import values_of
-from normfed.experiment.task import fit_task
+from normfed.experiment.task import fit_task, make_task
 
-_SOURCE = "name", "directory", "train_split", "test_split", "client_feature", "channel_axis"
+_SOURCE = (
+    *("name", "directory", "train_split", "test_split", "client_feature", "channel_axis"),
+    *("target", "sequence_length"),
+)
 SOURCE_FIELDS = tuple(f"data.{name}" for name in _SOURCE)
 _SKEW_LABELS = "classes", "shards", "dirichlet"
 
@@ -27,6 +30,8 @@ class RunData(NamedTuple):
       client_names: the user's own id of each client; empty unless the partition is natural.
       task: what is predicted, fitted to the training split.
       strata: the classes, or the groups that the task has in their place.
+      inputs: what the examples are: `pixels`, `table` or `tokens`.
+      encoding: how a table's rows or a text became the examples, or None; see `data.encode`.
     """
 
     train: data.Split
@@ -37,6 +42,8 @@ class RunData(NamedTuple):
     client_names: tuple[str, ...]
     task: tasks.Task
     strata: tasks.Strata
+    inputs: str
+    encoding: dict[str, Any] | None
 
     def client_id(self, position: int) -> int | str:
         """The id that the user knows a client by."""
@@ -47,8 +54,9 @@ class RunData(NamedTuple):
 
 
 def source(config: ConfigDict) -> dict[str, Any]:
-    """The arguments of `data.load`."""
-    return {name: config.data[name] for name in _SOURCE}
+    """The arguments of `data.load`. The task decides how the labels are read, not their values."""
+    arguments = {name: config.data[name] for name in (*_SOURCE, "resize")}
+    return arguments | {"labels": make_task(values_of(config)).labels}
 
 
 def divide(config: ConfigDict, dataset: data.Dataset) -> RunData:
@@ -93,7 +101,16 @@ def divide(config: ConfigDict, dataset: data.Dataset) -> RunData:
         known = dataset.client_names
         client_names = tuple(known[code] if known else str(code) for code in codes)
     return RunData(
-        train, held_out, clients, test_sets, dataset.class_names, client_names, task, strata
+        train=train,
+        held_out=held_out,
+        clients=clients,
+        test_sets=test_sets,
+        class_names=dataset.class_names,
+        client_names=client_names,
+        task=task,
+        strata=strata,
+        inputs=dataset.inputs,
+        encoding=dataset.encoding,
     )
 
 
