@@ -7,7 +7,7 @@ from absl import logging
 from numpy.typing import ArrayLike, DTypeLike
 
 from normfed.data import targets, tokens
-from normfed.data.dataset import INPUTS, LABELS, Dataset, Split, hold_out
+from normfed.data.dataset import INPUTS, LABELS, Dataset, Split, hold_out, select
 from normfed.data.labels import check_classes, encode
 from normfed.data.limits import check_size
 from normfed.errors import InputError, look_up
@@ -79,6 +79,9 @@ def from_arrays(
         check_classes(ys, class_names)
 
     train = Split(xs["x_train"], ys["y_train"], owners.get("client_train"))
+    if labels == "tokens" and not (has_target := np.count_nonzero(train.y, axis=1) > 0).all():
+        # A row of nothing but padding would still add to its client's weight and steps.
+        train = select(train, has_target)
     if "x_test" in xs:
         test = Split(xs["x_test"], ys["y_test"], owners.get("client_test"))
     else:

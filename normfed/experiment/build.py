@@ -15,7 +15,7 @@ from normfed.experiment import model as model_building
 from normfed.experiment.algorithm import make_algorithm, traced_numbers
 from normfed.experiment.config import values_of
 from normfed.experiment.data import RunData, divide, source
-from normfed.experiment.task import check_model
+from normfed.experiment.task import check_model, check_token_ids
 from normfed.federated.algorithm import Tunable
 from normfed.workdir.record import Traits
 
@@ -137,6 +137,8 @@ def build_programs(
     config: ConfigDict, run_data: RunData, planned_rounds: int, module: Any
 ) -> Programs:
     values, train, classes = values_of(config), run_data.train, len(run_data.class_names)
+    if run_data.inputs == "tokens":
+        check_token_ids(values, run_data.task, given_model=module is not None)
     scaling = data.fit_scaling(train.x, config.data.scaling, run_data.inputs)
     transform = inputs.make_transform(config, scaling)
     built = model_building.build(values, module, inputs.example(transform, train), classes)

@@ -67,7 +67,10 @@ def divide(config: ConfigDict, dataset: data.Dataset) -> RunData:
     held_out = {"test": test}
     if config.data.validation_fraction:
         # Like the test split, it is the same for every seed.
-        train, held_out["validation"] = data.hold_out(train, config.data.validation_fraction, 0)
+        train, validation = data.hold_out(train, config.data.validation_fraction, 0)
+        dataset, validation = data.refill_gaps(dataset._replace(train=train, test=test), validation)
+        train, test = dataset.train, dataset.test
+        held_out = {"test": test, "validation": validation}
 
     task = fit_task(values_of(config), train.y)
     strata = _strata(config, task, train.y, dataset.class_names)

@@ -47,6 +47,8 @@ def train(
         setup.programs.evaluator,
     )
     _warn_of_rounds_at_rate_zero(setup)
+    if config.evaluation.clients and not setup.data.test_sets:
+        logging.info("No client has test examples of its own, so there are no scores by client.")
     held_out = {
         name: evaluator.place(each.x, each.y, stream=config.compute.stream)
         for name, each in setup.data.held_out.items()

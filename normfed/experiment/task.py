@@ -53,11 +53,12 @@ def fit_task(values: Mapping[str, Any], y: np.ndarray) -> Task:
     """The config's task for these training labels."""
     task = make_task(values)
     kinds, axes = _LABELS[task.labels]
-    if y.dtype.kind not in kinds or y.ndim not in axes:
+    fits = y.dtype.kind in kinds and y.ndim in axes
+    if not fits or (task.labels == "flags" and not np.isin(y, (0, 1)).all()):
         raise InputError(
             f"{_name(values)} needs {task.labels} as labels, but the data set's have type "
-            f"{y.dtype} and shape {y.shape}. Set task.kind to fit the data, or make the data set "
-            f"with labels={task.labels!r}."
+            f"{y.dtype}, shape {y.shape} and values from {y.min():g} to {y.max():g}. Set task.kind "
+            f"to fit the data, or make the data set with labels={task.labels!r}."
         )
     return task.fit(y) if task.fit else task
 
@@ -68,6 +69,18 @@ def check_same_headline(runs: Sequence[Mapping[str, Any]]) -> None:
     if len(headlines) > 1:
         scored = " and ".join(f"{task} by {metric}" for metric, task in headlines.items())
         raise InputError(f"A sweep cannot compare {scored}. Give each task its own workdir.")
+
+
+def check_token_ids(values: Mapping[str, Any], task: Task, given_model: bool) -> None:
+    """Raises if a run on token ids would compute with them as if they were quantities."""
+    if values["partition.feature_shift"] != "none":
+        raise InputError("Token ids cannot be shifted. Set partition.feature_shift=none.")
+    built_in = not given_model and methods.is_built_in("model.name", values["model.name"])
+    if built_in and task.labels not in ("tokens", "arrays"):
+        raise InputError(
+            f"The examples are token ids, from which no built-in model predicts {task.labels}. "
+            "Set task.kind=next_token, or use a model of your own that embeds them."
+        )
 
 
 def check_model(
@@ -104,6 +117,13 @@ def _check_functions(
             raise InputError(
                 f"The loss of {name} must give one value for each example, but a batch of "
                 f"{_BATCH} gives shape {part.shape}."
+            )
+    if task.valid:
+        mask = jax.eval_shape(task.valid, labels)
+        if mask.dtype != bool or mask.ndim != 2 or mask.shape[0] != _BATCH:
+            raise InputError(
+                f"valid of {name} must give booleans of shape (batch, time), but a batch of "
+                f"{_BATCH} gives {mask.dtype} of shape {mask.shape}."
             )
     tallies = jax.eval_shape(task.tally, output, labels)
     if not isinstance(tallies, dict) or any(c.shape[:1] != (_BATCH,) for c in tallies.values()):

@@ -11,6 +11,7 @@ from normfed.errors import InputError
 from normfed.experiment import model as model_building
 from normfed.experiment.config import all_fields, values_of
 from normfed.experiment.data import SOURCE_FIELDS
+from normfed.experiment.task import make_task
 from normfed.fields import FIELDS
 
 # Each field that matters only for some values of another field: that field, and those values.
@@ -31,6 +32,8 @@ _NORM_SETTINGS = {
     "model.norm_momentum": "momentum",
     "model.num_groups": "num_groups",
 }
+# No release has accepted these without effect, so they are refused and not just warned of.
+_REFUSED = {"data.target", "data.sequence_length"}
 _OWN_MODEL = "your own model brings its own layers"
 
 
@@ -39,7 +42,8 @@ def check_settings(
 ) -> None:
     """Warns of each setting that has no effect on any of a launch's runs, or refuses it.
 
-    It is refused if it is a plug-in's field, or if it would compare a model with itself.
+    It is refused if it is a plug-in's field or in `_REFUSED`, or if it would compare a model with
+    itself.
     """
     runs = [values_of(config) for config in configs]
     reasons = [unused_fields(run, given_model, given_dataset) for run in runs]
@@ -54,9 +58,16 @@ def check_settings(
                 "a `norm` argument and register it under model.name (see docs/methods.md), or "
                 "sweep model.name over your variants."
             )
-        if name not in built_in:
+        if name not in built_in or name in _REFUSED:
             raise InputError(f"{name} is set, but would have no effect: {reason}.")
         logging.warning("%s has no effect: %s.", name, reason)
+    named = not given_dataset and all(run["data.client_feature"] for run in runs)
+    if named and not any(run["partition.kind"] == "natural" for run in runs):
+        logging.warning(
+            "data.client_feature names clients, but partition.kind=%s deals the examples out anew. "
+            "To keep those clients, set partition.kind=natural.",
+            runs[0]["partition.kind"],
+        )
 
 
 def unused_fields(
@@ -72,6 +83,8 @@ def unused_fields(
         unused["diagnostics.probe_size"] = "diagnostics.every is 0"
     if not values["client.weight_decay"]:
         unused["client.decay_norms"] = "client.weight_decay is 0"
+    if make_task(values).labels != "tokens":
+        unused["data.sequence_length"] = f"task.kind={values['task.kind']} reads no text"
     if given_dataset:
         unused |= dict.fromkeys(SOURCE_FIELDS, "the data set is passed as dataset=")
 

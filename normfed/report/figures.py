@@ -126,7 +126,7 @@ def _topic(
             axes = sheet.panel(title, "layer, as last measured", panel.unit)
             lines.by_name(axes, facet, of_run, panel.log, filled)
         elif panel.source == "by_class":
-            axes = sheet.panel(title, "class, in the last evaluations", panel.unit)
+            axes = sheet.panel(title, "in the last evaluations", panel.unit)
             lines.by_name(axes, facet, of_run, most_names=12, joined=False)
         else:
             over_layers = " (mean over layers)" if panel.source == "by_round" else ""

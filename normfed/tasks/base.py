@@ -45,6 +45,8 @@ class Task(NamedTuple):
       strata: from the training labels and the class names, the groups that partitions skew.
         Without it, the partitions that skew labels are refused.
       fit: from the training labels, the task to use in place of this one.
+      predict: from the model's outputs, in NumPy, what a user should see. By default that is the
+        outputs themselves; a task that trains on another scale than its labels' converts them.
     """
 
     labels: str
@@ -55,6 +57,7 @@ class Task(NamedTuple):
     valid: Callable[[jax.Array], jax.Array] | None = None
     strata: Callable[[np.ndarray, Sequence[str]], Strata] | None = None
     fit: Callable[[np.ndarray], "Task"] | None = None
+    predict: Callable[[np.ndarray], np.ndarray] = lambda output: output
 
     @property
     def headline(self) -> Metric:

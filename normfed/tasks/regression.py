@@ -16,6 +16,8 @@ _METRICS = (
     Metric("mae", "MAE", higher_is_better=False, unit=_UNIT),
     Metric("r2", "R2", unit=""),
 )
+# The targets may have different units, which the metrics above would mix.
+_BY_TARGET = Metric("rmse_by_target", "RMSE by target", False, _UNIT, by_class=True)
 _RANGES = 10
 
 
@@ -35,6 +37,8 @@ def _fit(y: np.ndarray) -> Task:
 
 
 def _standardized(mean: np.ndarray, deviation: np.ndarray) -> Task:
+    several = len(mean) > 1
+
     def standardize(y: jax.Array) -> jax.Array:
         return (y.reshape(len(y), -1) - mean[None]) / deviation[None]
 
@@ -61,13 +65,20 @@ def _standardized(mean: np.ndarray, deviation: np.ndarray) -> Task:
         variance = means["squared_target"] - np.square(means["target"])
         # Of a constant target only rounding errors remain, and its R2 is not defined.
         variance = np.where(variance > 1e-5 * means["squared_target"], variance, 0)
+        squared_error = means["squared_error"] * np.square(deviation)
         return {
-            "rmse": np.sqrt(np.mean(means["squared_error"] * np.square(deviation))),
+            "rmse": np.sqrt(np.mean(squared_error)),
             "mae": np.mean(means["absolute_error"] * deviation),
             "r2": base.mean_of_defined(1 - base.ratio(means["squared_error"], variance)),
-        }
+        } | ({_BY_TARGET.name: np.sqrt(squared_error)} if several else {})
 
-    return Task("numbers", loss, tally, score, _METRICS, strata=_by_decile, fit=_fit)
+    def predict(output: np.ndarray) -> np.ndarray:
+        return mean + deviation * np.reshape(output, (len(output), -1))
+
+    metrics = (*_METRICS, _BY_TARGET) if several else _METRICS
+    return Task(
+        "numbers", loss, tally, score, metrics, strata=_by_decile, fit=_fit, predict=predict
+    )
 
 
 def _by_decile(y: np.ndarray, names: Sequence[str]) -> Strata:

@@ -69,7 +69,11 @@ def test_regression_reports_errors_in_the_targets_units(scale):
         "mae": metrics.mean_absolute_error(exact, predicted),
         "r2": metrics.r2_score(exact, predicted),
     }
+    if len(scale) > 1:
+        by_target = metrics.mean_squared_error(exact, predicted, multioutput="raw_values")
+        np.testing.assert_allclose(found.pop("rmse_by_target"), np.sqrt(by_target), rtol=1e-4)
     assert found == pytest.approx(expected, rel=1e-4)
+    np.testing.assert_allclose(task.predict((predicted - mean) / deviation), predicted)
 
 
 def test_a_constant_target_has_an_error_but_no_r2():
