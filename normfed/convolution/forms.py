@@ -70,6 +70,9 @@ def by_patches(x: jax.Array, kernel: jax.Array, strides: tuple[int, ...]) -> jax
         for j in range(0, extra[1] + 1, strides[1])
     ]
     matrix = jnp.stack(copies, 3).reshape(-1, len(copies) * filters)
+    # With the matrix transposed, XLA computes its gradient without transposing the much larger
+    # patches. The barrier keeps the two transposes from cancelling.
+    matrix = lax.optimization_barrier(matrix.T)
 
     # Each row of a patch is contiguous in memory, so it is gathered as one slice.
     image, top, left, row = jnp.indices(
@@ -83,7 +86,7 @@ def by_patches(x: jax.Array, kernel: jax.Array, strides: tuple[int, ...]) -> jax
         slice_sizes=((size[1] + extra[1]) * channels,),
         mode="promise_in_bounds",
     )
-    y = fenced(lambda x: gather_rows(x.reshape(-1)), x).reshape(-1, len(matrix)) @ matrix
+    y = fenced(lambda x: gather_rows(x.reshape(-1)), x).reshape(-1, matrix.shape[1]) @ matrix.T
     if down > 1:
         tiles = y.reshape(-1, columns // across, down, across * filters)
         y = fenced(lambda tiles: tiles.swapaxes(1, 2), tiles)

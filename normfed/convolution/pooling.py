@@ -27,7 +27,7 @@ def _best_and_winner(windows: jax.Array) -> tuple[jax.Array, jax.Array]:
     a, b, c, d = (windows[:, :, i, :, j] for i in (0, 1) for j in (0, 1))
     best = jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d))
     # The index comes from arithmetic, because nested `where`s compile to unpredictable branches.
-    return best, (a < best) * (1 + (b < best) * (1 + (c < best)))
+    return best, ((a < best) * (1 + (b < best) * (1 + (c < best)))).astype(best.dtype)
 
 
 def _forward(windows: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -37,7 +37,8 @@ def _forward(windows: jax.Array) -> tuple[jax.Array, jax.Array]:
 def _backward(winner: jax.Array, dy: jax.Array) -> tuple[jax.Array]:
     def to_winner(pooled: tuple[jax.Array, jax.Array]) -> jax.Array:
         winner, dy = (a[:, :, None, :, None] for a in pooled)
-        return jnp.where(winner == jnp.arange(4).reshape(1, 1, 2, 1, 2, 1), dy, 0)
+        index = jnp.arange(4, dtype=dy.dtype).reshape(1, 1, 2, 1, 2, 1)
+        return dy * jnp.maximum(1 - jnp.abs(winner - index), 0)  # Again a `where` would branch.
 
     return (fenced(to_winner, (winner, dy)),)
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from normfed.ops import rows
 from normfed.ops.arguments import (
     AxisName,
     IndexGroups,
@@ -130,8 +131,11 @@ def _compute(
         factor = lax.rsqrt(jnp.where(used.count > 0, variance(used, ddof), 1) + epsilon)
         shift = -offset * factor if subtract_mean else None
     else:
-        shifted, used = over.valid(x - statistics.mean), statistics
-        factor, shift = lax.rsqrt(variance(used, ddof) + epsilon), None
+        # The mean's gradient goes through the small `shift`, which saves a sum over the data.
+        pivot, used = lax.stop_gradient(statistics.mean), statistics
+        shifted = over.valid(x - rows.repeat(pivot, x.shape))
+        factor = lax.rsqrt(variance(used, ddof) + epsilon)
+        shift = (pivot - used.mean) * factor
 
     if renorm is not None:
         running, r_max, d_max = renorm
@@ -154,8 +158,8 @@ def _affine(x: jax.Array | None, scale: jax.Array | None, bias: jax.Array | None
     """Returns `x * scale + bias`, where a missing `x` or `bias` is 0 and a missing `scale` is 1."""
     if x is None:
         return bias
-    x = x if scale is None else x * scale
-    return x if bias is None else x + bias
+    x = x if scale is None else x * rows.repeat(scale, x.shape)
+    return x if bias is None else x + rows.repeat(bias, x.shape)
 
 
 def _into_groups(a: jax.Array, axis: int, num_groups: int) -> jax.Array:

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from normfed.ops import rows
 from normfed.ops.arguments import AxisName, Shape
 
 # The usual formula magnifies rounding errors by `1 + mean^2 / var`. It is used while
@@ -67,11 +68,13 @@ class Reduction:
     def local_mean(self, x: jax.Array) -> jax.Array:
         """Returns the mean of the valid values on this device, or 0 if there are none."""
         count = jnp.maximum(self.local_count(x), 1)
-        # XLA's CPU back end is slow when reduced and kept axes alternate, as in group norm. So the
-        # spatial axes are summed first and the rest afterwards. The division between the two sums
-        # keeps XLA from merging them again.
+        # XLA's CPU back end is slow when reduced and kept axes alternate, as in group norm, or when
+        # few values follow the reduced axes. So whole rows are added up first, and the rest
+        # afterwards. The division between the two sums keeps XLA from merging them again.
         last_kept = max(set(range(x.ndim)) - set(self.axes), default=0)
-        spatial = tuple(axis for axis in self.axes if 0 < axis < last_kept) or self.axes
+        spatial = tuple(axis for axis in self.axes if 0 < axis < last_kept)
+        across_rows = tuple(axis for axis in spatial if axis < rows.first_axis(x.shape))
+        spatial = across_rows or spatial or self.axes
         if self.mask is not None and any(self.mask.shape[axis] > 1 for axis in spatial):
             partial = self.valid(x).sum(spatial, keepdims=True)
         else:  # The mask is constant along these axes, so it can be applied to the smaller sum.
@@ -161,6 +164,7 @@ def _spread_jvp(axes: Shape, primals: Any, tangents: Any) -> tuple[Spread, Sprea
     (x, mask), (dx, _) = primals, tangents
     over = Reduction(axes, mask)
     spread = local_spread(x, over)
-    centered = over.valid(x - spread.pivot - spread.offset)
-    d_var = 2 * over.local_mean((centered.conj() * dx).real)
-    return spread, Spread(jnp.zeros_like(spread.pivot), over.local_mean(dx), d_var)
+    shifted = over.valid(x - rows.repeat(spread.pivot, x.shape))
+    d_mean = over.local_mean(dx)
+    d_var = 2 * (over.local_mean((shifted.conj() * dx).real) - (spread.offset.conj() * d_mean).real)
+    return spread, Spread(jnp.zeros_like(spread.pivot), d_mean, d_var)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from normfed.ops import rows
 from normfed.ops.arguments import (
     Axes,
     AxisName,
@@ -139,7 +140,8 @@ def center(x: jax.Array, over: Reduction) -> Centered:
     if over.axis_name is not None:
         count, spread = _pool(count, spread, over.across_devices)
     pivot, offset, var = spread
-    return Centered(over.valid(x - pivot), offset, Moments(count, pivot + offset, var))
+    shifted = over.valid(x - rows.repeat(pivot, x.shape))
+    return Centered(shifted, offset, Moments(count, pivot + offset, var))
 
 
 @jax.jit
