@@ -28,7 +28,10 @@ from normfed.federated.parallel import schedule
 
 WORK = flags.DEFINE_multi_string(
     "work",
-    ["cnn:layer", "cnn:batch", "cnn:none", "mlp:none", "resnet18:layer", "vgg11:layer"],
+    [
+        *("cnn:layer", "cnn:batch", "cnn:none", "mlp:none"),
+        *("resnet20:batch", "vit:layer", "transformer:layer", "resnet18:layer", "vgg11:layer"),
+    ],
     "MODEL:NORM, with the norm none, batch or layer.",
 )
 REPEATS = flags.DEFINE_integer("repeats", 7, "Timed rounds of each contender.", 1)
@@ -48,7 +51,14 @@ CONTENDERS = {  # the environment, module and class of each
 }
 DU = {"examples": 200, "batch_size": 64, "epochs": 10, "learning_rate": 0.01, "momentum": 0.5}
 MCMAHAN = {"examples": 600, "batch_size": 10, "epochs": 1, "learning_rate": 0.01, "momentum": 0}
-DEEP = ("resnet18", "vgg11")
+ONE_EPOCH = {"examples": 80, "batch_size": 20, "epochs": 1, "learning_rate": 0.01, "momentum": 0.9}
+PROTOCOLS = {
+    "mlp": MCMAHAN,
+    "resnet20": ONE_EPOCH,
+    "vit": ONE_EPOCH,
+    "transformer": ONE_EPOCH | {"examples": 40, "batch_size": 4},
+}
+DEEP = ("resnet18", "resnet20", "vgg11")
 
 
 def interpreter(environment: str | None) -> str:
@@ -64,19 +74,27 @@ def interpreter(environment: str | None) -> str:
     return str(folder / "bin/python")
 
 
+def examples(model: str, count: int) -> tuple[np.ndarray, np.ndarray, int]:
+    """Synthetic inputs, their labels, and the number of classes."""
+    rng = np.random.default_rng(0)
+    if model == "transformer":
+        tokens = rng.integers(1, 80, (count, 81), np.int32)
+        return tokens[:, :-1], tokens[:, 1:], 80
+    shape = (28, 28, 1) if model == "mlp" else (32, 32, 3)
+    y = rng.integers(0, 10, count, np.int32)
+    patterns = rng.integers(0, 128, (10, *shape), np.uint8)
+    return patterns[y] + rng.integers(0, 128, (count, *shape), np.uint8), y, 10
+
+
 def write_work(folder: Path, model: str, norm: str, changes: dict | None = None) -> float:
     """Writes what `serve.read_work` reads, and returns the round's floating-point operations."""
-    work, shape = (MCMAHAN, (28, 28, 1)) if model == "mlp" else (DU, (32, 32, 3))
-    work = work | (changes or {})
+    work = PROTOCOLS.get(model, DU) | (changes or {})
     if model in DEEP:
         # The arithmetic is the same at any rate, but at 0.01 these models amplify rounding so
         # much within a round that two libraries' updates could not be compared.
         work = work | {"learning_rate": 1e-4}
-    rng, count = np.random.default_rng(0), COHORT.value * work["examples"]
-    y = rng.integers(0, 10, count, np.int32)
-    x = rng.integers(0, 128, (10, *shape), np.uint8)[y] + rng.integers(
-        0, 128, (count, *shape), np.uint8
-    )
+    count = COHORT.value * work["examples"]
+    x, y, classes = examples(model, count)
     clients = np.arange(count).reshape(COHORT.value, -1)
     batches = [
         schedule.client_batches(0, 1, i, own, work["batch_size"], work["epochs"])
@@ -84,12 +102,9 @@ def write_work(folder: Path, model: str, norm: str, changes: dict | None = None)
     ]
     np.savez(folder / "data.npz", x=x, y=y, clients=clients, batches=batches)
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-    (folder / "work.json").write_text(
-        json.dumps(
-            work
-            | {"model": model, "norm": norm, "device": device, "dtype": "float32", "form": None}
-        )
-    )
+    settings = {"model": model, "norm": norm, "classes": classes, "device": device}
+    settings |= {"dtype": "float32", "form": None}
+    (folder / "work.json").write_text(json.dumps(work | settings))
 
     products = []
 
@@ -101,11 +116,12 @@ def write_work(folder: Path, model: str, norm: str, changes: dict | None = None)
             )
         return y
 
-    init = jax.jit(models.create(model, 10, models.Norm(norm)).init, static_argnums=2)
+    init = jax.jit(models.create(model, classes, models.Norm(norm)).init, static_argnums=2)
     with nn.intercept_methods(count_products):
-        params = init(jax.random.key(0), x[:2] / 1, True)["params"]
+        params = init(jax.random.key(0), x[:2] if model == "transformer" else x[:2] / 1, True)["params"]
     np.savez(folder / "params.npz", **traverse_util.flatten_dict(params, sep="/"))
-    # Forward and two gradients, but none for the images. Products with padding count.
+    # Forward and two gradients, but none for the images. Products with padding count, and those
+    # within attention do not.
     return 2 * (3 * sum(products) - products[0]) * count * work["epochs"]
 
 
@@ -134,8 +150,11 @@ def one_round(process: subprocess.Popen, save_as: Path | str = "") -> list[float
 
 def compare(model: str, norm: str, folder: Path) -> None:
     operations = write_work(folder, model, norm)
-    few = model in DEEP or jax.default_backend() != "cpu"
-    names = list(CONTENDERS)[: 2 if few else None]
+    names = list(CONTENDERS)
+    if jax.default_backend() != "cpu":
+        names = names[:2]
+    elif model not in ("mlp", "cnn"):  # pfl and FedJAX are compared on the small models only.
+        names = names[:3]
     processes, first, rounds = {}, {}, {name: [] for name in names}
     with contextlib.ExitStack() as stack:
         for name in names:

@@ -111,6 +111,21 @@ def paper_cnn() -> None:
     )
 
 
+def fine_tuning() -> None:
+    module, protocol = models.ResNet18(10, models.Norm("batch")), {"batch_size": 32}
+    momentum = functools.partial(federated.client_sgd, momentum=0.9)
+    part, whole = (
+        Rounds(
+            *build(module, (64, 64, 3), client_optimizer=momentum, trainable=trainable),
+            [96] * 2,
+            probe_size=0,
+            **protocol,
+        )
+        for trainable in ("norms,head", "")
+    )
+    compare("ResNet-18 at 64x64: training the norms and the head against all", part, whole, 5)
+
+
 class Stock(nn.Module):
     """A user's model, of Flax's own layers."""
 
@@ -149,4 +164,5 @@ if __name__ == "__main__":
     print("| A against B | A | B | A / B |\n|---|--:|--:|--:|")
     population_size()
     paper_cnn()
+    fine_tuning()
     own_model()

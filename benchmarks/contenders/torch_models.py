@@ -28,8 +28,10 @@ class Net(nn.Module):
                 self.layers[name] = nn.Linear(*value.shape)
             elif value.ndim == 4:
                 size, _, inputs, outputs = value.shape
-                resnet = self.kind == "resnet18"
+                resnet = self.kind.startswith("resnet")
                 stride = 2 if resnet and inputs != outputs else 1
+                if self.kind == "resnet20" and name == "conv0":
+                    stride = 1
                 padding = 0 if self.kind == "cnn" else size // 2
                 self.layers[name] = nn.Conv2d(
                     inputs, outputs, size, stride, padding, bias=not resnet
@@ -85,11 +87,23 @@ class Net(nn.Module):
             x = F.relu(x + y, True)
         return x.mean((2, 3))
 
+    def _resnet20(self, x: torch.Tensor) -> torch.Tensor:
+        x = F.relu(self._conv(x, "0"), True)
+        for block in range(1, 10):
+            y = self._conv(F.relu(self._conv(x, f"{block}_1"), True), f"{block}_2")
+            if added := y.shape[1] - x.shape[1]:
+                x = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, added // 2, added // 2))
+            x = F.relu(y + x, True)
+        return x.mean((2, 3))
+
 
 def tensors(work: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor, list[list[torch.Tensor]]]:
-    """Scaled images, labels and batches, all made ready before the clock starts."""
+    """Tokens or scaled images, labels and batches, all made ready before the clock starts."""
     torch.backends.cudnn.allow_tf32 = False
-    x = torch.tensor(work.x / np.float32(127.5) - 1, device=work.device).permute(0, 3, 1, 2)
+    if work.model == "transformer":
+        x = torch.tensor(work.x, device=work.device).long()
+    else:
+        x = torch.tensor(work.x / np.float32(127.5) - 1, device=work.device).permute(0, 3, 1, 2)
     batches = [
         [torch.tensor(rows, device=work.device).long() for rows in own] for own in work.batches
     ]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
-from normfed import convolution, data, federated, models
+from normfed import convolution, data, federated, models, tasks
 
 
 def as_one_product(x, kernel, strides, padding, **_):
@@ -32,16 +32,23 @@ class Normfed:
         # A rehearsal of an accelerator's forms needs several clients on one device.
         jax.config.update("jax_num_cpu_devices", 1 if work.form else len(os.sched_getaffinity(0)))
         jax.config.update("jax_default_matmul_precision", "highest")  # as the peers compute
-        module = models.create(work.model, 10, models.Norm(work.norm))
-        variables = jax.jit(module.init, static_argnums=2)(jax.random.key(0), work.x[:2] / 1, True)
+        text = work.model == "transformer"
+        example = work.x[:2] if text else work.x[:2] / np.float32(1)
+        module = models.create(work.model, work.classes, models.Norm(work.norm))
+        variables = jax.jit(module.init, static_argnums=2)(jax.random.key(0), example, True)
         variables["params"] = traverse_util.unflatten_dict(work.params, sep="/")
-        scaling = data.fit_scaling(work.x)
+        if text:
+            task = tasks.next_token()
+            choices = {"loss": task.loss, "valid": task.valid}
+        else:
+            scaling = data.fit_scaling(work.x)
+            choices = {"transform": lambda x, context: data.scale(x, scaling)}
         algorithm = federated.Algorithm(
             work.learning_rate,
             functools.partial(federated.client_sgd, momentum=work.momentum),
-            transform=lambda x, context: data.scale(x, scaling),
+            **choices,
         )
-        options, in_flight = {}, None
+        options, in_flight = {"input_dtype": example.dtype}, None
         if work.form is not None:  # One of the forms of `first_hour.py`, and not the default.
             convolution.conv_general_dilated = as_one_product
             options["fast_convolutions"] = work.form == "batched products"

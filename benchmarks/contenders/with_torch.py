@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+from torch_attention import AttentionNet
 from torch_models import Net, tensors
 
 State = dict[str, torch.Tensor]
@@ -13,7 +14,8 @@ State = dict[str, torch.Tensor]
 
 class Threads:
     def __init__(self, work: SimpleNamespace) -> None:
-        self.work, self.net = work, Net(work)
+        self.work = work
+        self.net = AttentionNet(work) if work.model in ("vit", "transformer") else Net(work)
         self.x, self.y, self.batches = tensors(work)
         # Views of the model's parameters and running statistics.
         self.own = {k: v for k, v in self.net.state_dict().items() if v.is_floating_point()}
