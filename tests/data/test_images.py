@@ -277,3 +277,20 @@ def test_unwritable_cache_is_only_a_warning(tmp_path, cache_dir, caplog):
     (cache_dir / "data").write_text("a file where the folder should be")
     assert_loads(tmp_path)
     assert "NORMFED_CACHE" in caplog.text
+
+
+def test_resizing_brings_images_of_several_sizes_to_one(tmp_path):
+    shapes = [(5, 6), (9, 3), (4, 4), (2, 2)] * 2
+    write(tmp_path, [np.full((*shape, 3), 30 * i, np.uint8) for i, shape in enumerate(shapes)])
+    with pytest.raises(InputError, match=r"or set data\.resize"):
+        data.load(tmp_path)
+    for side in 4, 16:
+        train, test, _ = data.load(tmp_path, resize=side)
+        expected = np.broadcast_to(30 * np.arange(8, dtype=np.uint8), (3, side, side, 8)).T
+        np.testing.assert_array_equal(np.concatenate([train.x, test.x]), expected, strict=True)
+
+
+def test_images_of_one_size_are_stored_no_larger_than_they_are_or_need_to_be(tmp_path):
+    write(tmp_path)
+    assert data.load(tmp_path, resize=64).train.x.shape == (6, 5, 6, 3)
+    assert data.load(tmp_path, resize=4).train.x.shape == (6, 4, 4, 3)

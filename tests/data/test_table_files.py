@@ -142,6 +142,7 @@ def test_a_mistyped_column_gets_the_list_of_columns(tmp_path, name):
 REFUSED = {
     "is empty": "",
     "no rows below a header": HEADER,
+    "looks like data.*Add a header": "63,1,1,2.3,no\n67,1,4,1.5,yes\n",
     "two columns named 'age'": CLEAN.replace("dose", "age"),
     "Row 2 .* 'yes' in a column without a name": CLEAN.replace("1.5", "1,5"),
     "Line 4 .* has a quote": CLEAN.replace("dull", '"dull', 1),
@@ -150,6 +151,9 @@ REFUSED = {
     "truncated, damaged": gzip.compress(CLEAN.encode())[:-20],
     "truncated, damaged or": FRAME.to_parquet()[:-20],
     "truncated, damaged or not": workbook(data=ROWS)[:-200],
+    "checksum": FRAME.to_parquet(compression=None, write_page_checksum=True).replace(
+        b"dull", b"full", 1
+    ),
     "Save it as a plain .xlsx": b"\xd0\xcf\x11\xe0" + bytes(100),
     "archive of a, b, not one table": zipped(a=CLEAN, b=CLEAN),
     "The sheets a, b": workbook(a=ROWS, b=ROWS),

@@ -150,6 +150,18 @@ def test_several_columns_name_a_client(load):
     assert dataset.client_names == ("P/NA", "p//q/r", "p/NA", "p/q//r")
 
 
+def test_only_whole_client_names_that_differ_in_case_get_a_warning(load, caplog):
+    load({"a": ["p", "q"] * 5, "b": ["Page", "PAGE"] * 5}, client_feature="a,b")
+    assert "kept apart" not in caplog.text
+    load({"b": ["Page", "PAGE"] * 5}, client_feature="b")
+    assert "kept apart: PAGE, Page" in caplog.text
+
+
+def test_a_few_doses_with_a_unit_are_categories(load):
+    encoding = load({"a": ["5 mg", "10 mg"] * 5}).encoding
+    assert encoding["columns"][0]["categories"] == ["10 mg", "5 mg"]
+
+
 def test_a_whole_number_target_is_a_quantity_or_gets_a_warning(load, caplog):
     y = np.arange(300) % 30 + 100
     dataset = load({"y": y}, labels="numbers")
@@ -222,6 +234,8 @@ def test_numbers_and_dates_as_people_write_them(load, cells, values):
         ({"a": ["1", "2", "3o", "4"]}, {}, "Row 4 has '3o' in the column 'a'"),
         ({"a": ["1.5", "2.5", "3,5", "4"]}, {}, "Row 4 has '3,5'.*decimal mark"),
         ({"x": ["1,250", "3", "4", "5"]}, {}, "Row 2 has '1,250'.*group thousands"),
+        ({"a": [f"{i},5 kg" for i in range(12)]}, {}, "Row 2 has '0,5 kg'.*Move the unit"),
+        ({"y": [f"{i}°C" for i in range(12)]}, {"labels": "numbers"}, "Move the unit"),
         ({"a": ["1", "inf", "3", "4"]}, {}, "Row 3 has 'inf'.*not finite"),
         ({"a": ["01/02/2024", "03/04/2024"] * 2}, {}, "day or the month.*2024-12-31"),
         ({"a": ["p", "", "p", "p"]}, {"client_feature": "a"}, "Row 3 .* needs a client"),

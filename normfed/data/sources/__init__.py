@@ -174,7 +174,7 @@ def _load_folder(folder: Path, options: _Options) -> Dataset:
         raise InputError(f"To read {abridge(tables)} in {folder}, set data.target.")
     _refuse(folder, _WITH_CLIENT_FEATURE, client_feature=options.client_feature)
     _need_classes(folder, options.labels)
-    return from_arrays(**images.read(folder), channel_axis=-1)
+    return from_arrays(**images.read(folder, options.resize), channel_axis=-1)
 
 
 def _load_leaf(path: Path, json_files: dict[str, list[Path]], options: _Options) -> Dataset:

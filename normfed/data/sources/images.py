@@ -1,5 +1,6 @@
 """Reads images kept as `{train,test}/<class>/...`, or as `<class>/...` alone."""
 
+import contextlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -19,17 +20,22 @@ _EXTENSIONS = (
 )
 
 _TIFF_SAMPLE_FORMAT, _UNSIGNED = 339, (1,)  # a tag of the TIFF standard, and its default value
+_SIDEWAYS = 5, 6, 7, 8  # the EXIF orientations that swap width and height
 
 _Listing = dict[str, str]  # the class of each image, by path
 
 
-def read(folder: Path) -> dict[str, Any]:
-    """Returns the folder's images and class names under the names that `from_arrays` takes."""
+def read(folder: Path, side: int = 0) -> dict[str, Any]:
+    """Returns the folder's images and class names under the names that `from_arrays` takes.
+
+    With a `side`, the images are resized to it as they are read. Only those that all have one size
+    and would grow stay as they are, to save memory.
+    """
     folder = folder.resolve()
     train, test = _list_splits(folder)
     paths = [*train, *test]
-    entry = cache.Entry(f"images {folder}", paths)
-    x = (entry.fetch() or entry.store({"x": _decode_all(folder, paths)}))["x"]
+    entry = cache.Entry(f"images {folder}" + (f" at {side}" if side else ""), paths)
+    x = (entry.fetch() or entry.store({"x": _decode_all(folder, paths, side)}))["x"]
     arrays = {"x_train": x[: len(train)], "y_train": np.array([*train.values()])}
     if test:
         arrays |= {"x_test": x[len(train) :], "y_test": np.array([*test.values()])}
@@ -130,19 +136,24 @@ def _list_classes(folder: Path) -> _Listing:
     return listing
 
 
-def _decode_all(folder: Path, paths: list[str]) -> np.ndarray:
+def _decode_all(folder: Path, paths: list[str], side: int) -> np.ndarray:
     """Returns the images as one array: uint8 if all their values allow it, and else float32."""
+    from normfed.data.resizing import resize_image  # It imports Pillow, which few runs need.
+
     logging.info("Decoding %d images in %s.", len(paths), folder)
     first = _decode(paths[0])
+    if must_resize := bool(side) and _must_resize(paths, side):
+        first = resize_image(first, side)
     check_size(len(paths) * first.nbytes, folder)
     x = np.zeros((len(paths), *first.shape), first.dtype)
     any_grey = False
     for index, path in enumerate(paths):
-        image = _decode(path)
+        image = resize_image(_decode(path), side) if must_resize else _decode(path)
         if image.shape[:2] != first.shape[:2]:
             raise InputError(
                 f"Images differ in size: {path} is {image.shape[1]}x{image.shape[0]} but "
-                f"{paths[0]} is {first.shape[1]}x{first.shape[0]}. Resize them to one size."
+                f"{paths[0]} is {first.shape[1]}x{first.shape[0]}. Resize them to one size, "
+                "or set data.resize."
             )
         any_grey |= image.shape[2] == 1
         if image.shape[2] > x.shape[3]:
@@ -156,6 +167,24 @@ def _decode_all(folder: Path, paths: list[str]) -> np.ndarray:
     if any_grey and x.shape[3] == 3 and all((image == image[..., :1]).all() for image in x):
         return x[..., :1].copy()
     return x
+
+
+def _must_resize(paths: list[str], side: int) -> bool:
+    """Whether the images differ in size or are larger than needed, by their headers alone."""
+    from PIL import ExifTags, Image
+
+    shapes = set()
+    for path in paths:
+        # `_decode` says what is wrong with a file that cannot be read.
+        with (
+            contextlib.suppress(OSError, SyntaxError, Image.DecompressionBombError),
+            Image.open(path) as file,
+        ):
+            sideways = file.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS
+            shapes.add(file.size[::-1] if sideways else file.size)
+        if len(shapes) > 1 or any(width * height > side**2 for width, height in shapes):
+            return True
+    return False
 
 
 def _decode(path: str) -> np.ndarray:

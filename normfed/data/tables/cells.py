@@ -24,6 +24,9 @@ _NUMBER = {
     rf"|[{mark}]\d+)([eE][-+]?\d+)?"
     for mark, group in (".,", ",.")
 }
+_WITH_UNIT = r"^[-+]?\d[\d.,]*( [^\d\s]\S{0,7}|[a-z°µ][^\d\s]{0,7})$"
+# As many different numbers as this may be codes for categories.
+_FEW_NUMBERS = 10
 _DATE = (
     r"(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}[- ][A-Za-z]{3,9}[- ]\d{2,4}"
     r"|[A-Za-z]{3,9} \d{1,2}, \d{4})([ T]\d.*)?"
@@ -77,6 +80,7 @@ def decimal_mark(column: pd.Series, usual_mark: Callable[[str], str | None]) -> 
     if (fits["."] | fits[","]).all():
         refuse(column, ~fits[mark], f"whose other numbers have {mark!r} as their decimal mark.")
     _check_for_stray_words(column, fits[mark])
+    _check_for_units(column)
     return None
 
 
@@ -152,11 +156,8 @@ def name_key(name: str) -> str:
     return name.casefold().removesuffix(".") if len(name) > 2 else name
 
 
-def names(column: pd.Series, are_ids: bool = False) -> tuple[np.ndarray, list[str]]:
-    """Returns a code for each cell, and for each code its most common spelling.
-
-    Ids that differ only in their letter case stay apart, and other names are merged.
-    """
+def names(column: pd.Series) -> tuple[np.ndarray, list[str]]:
+    """Returns a code for each cell, and for each code its most common spelling."""
     codes, distinct = column.factorize()
     spellings = distinct.tolist()
     keys = [name_key(spelling) for spelling in spellings]
@@ -166,16 +167,19 @@ def names(column: pd.Series, are_ids: bool = False) -> tuple[np.ndarray, list[st
     if others := [s for s, key in zip(spellings, keys, strict=True) if _tidy(s) != chosen[key]]:
         logging.warning(
             "In the column %r, these values also occur in another letter case or spelling, and "
-            "are %s: %s.",
+            "are merged with it: %s.",
             column.name,
-            "kept apart; spell them alike to merge them" if are_ids else "merged with it",
             abridge(others),
         )
-    if are_ids:
-        keys = [_tidy(spelling) for spelling in spellings]
-        chosen = dict(zip(keys, keys, strict=True))
     code = {key: position for position, key in enumerate(sorted(chosen))}
     return np.array([code[key] for key in keys], int)[codes], [chosen[key] for key in code]
+
+
+def ids(column: pd.Series) -> tuple[np.ndarray, list[str]]:
+    """Like `names`, but cells that differ in their letter case stay apart."""
+    codes, distinct = column.factorize()
+    merged, spellings = pd.Series([_tidy(spelling) for spelling in distinct.tolist()]).factorize()
+    return merged[codes], spellings.tolist()
 
 
 def _tidy(name: str) -> str:
@@ -210,7 +214,7 @@ def _check_for_stray_words(column: pd.Series, is_number: np.ndarray) -> None:
     words = int((~is_number).sum())
     if 2 * words >= len(column):
         return
-    if words == 1 or (10 * words <= len(column) and column[is_number].nunique() > 10):
+    if words == 1 or (10 * words <= len(column) and column[is_number].nunique() > _FEW_NUMBERS):
         refuse(column, ~is_number, "which otherwise holds numbers. Correct it, or leave it empty.")
     logging.warning(
         "The column %r is read as categories, because among its numbers it has: %s. If these are "
@@ -218,6 +222,15 @@ def _check_for_stray_words(column: pd.Series, is_number: np.ndarray) -> None:
         column.name,
         abridge(column[~is_number].unique()),
     )
+
+
+def _check_for_units(column: pd.Series) -> None:
+    """Keeps measurements such as 12 kg from turning into categories. A few doses may be those."""
+    distinct = column.head(1000).drop_duplicates()
+    units = distinct.str.extract(_WITH_UNIT, expand=False)
+    has_unit = units.notna().to_numpy(bool)
+    if has_unit.sum() > max(_FEW_NUMBERS, len(distinct) / 2) and units.nunique() <= 3:
+        refuse(distinct, has_unit, "a number with a unit. Move the unit to the column's name.")
 
 
 def _parse_dates(column: pd.Series, day_first: bool) -> pd.Series:

@@ -1,5 +1,6 @@
 """Makes a data set of a table's rows: its clients, its targets, its test rows and its features."""
 
+import collections
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -110,7 +111,7 @@ def _clients(rows: pd.DataFrame, owners: list[str]) -> tuple[np.ndarray, tuple[s
         column = rows[owner]
         if (empty := column.isin(["", "?"]).to_numpy(bool)).any():
             cells.refuse(column, empty, "but every row needs a client. Fill it in, or delete it.")
-        own_codes, own = cells.names(column, are_ids=True)
+        own_codes, own = cells.ids(column)
         if doubtful := [n for n in own if cells.is_gap(n)]:
             logging.warning("In the column %r, %s names a client.", owner, " and ".join(doubtful))
         codes, pairs = pd.factorize(codes * len(own) + own_codes)
@@ -118,6 +119,13 @@ def _clients(rows: pd.DataFrame, owners: list[str]) -> tuple[np.ndarray, tuple[s
         own = [name.replace("/", "//") for name in own] if len(owners) > 1 else own
         names = [f"{names[pair // len(own)]}/{own[pair % len(own)]}" for pair in pairs]
     order, client_names = labels.encode({"client": np.array([name[1:] for name in names])})
+    spellings = collections.Counter(map(cells.name_key, client_names))
+    if alike := [name for name in client_names if spellings[cells.name_key(name)] > 1]:
+        logging.warning(
+            "These clients differ only in letter case or spelling, and are kept apart: %s. Spell "
+            "them alike to merge them.",
+            labels.abridge(sorted(alike, key=cells.name_key)),
+        )
     logging.info("Column %r: %d clients.", ",".join(owners), len(client_names))
     return order["client"][codes], client_names
 

@@ -122,7 +122,8 @@ def _parquet(file: IO[bytes], source: str) -> pd.DataFrame:
             "a column of its own, or use an .npz."
         )
     # A repeated string is stored once, so its full size is measured before it is written out.
-    table = pyarrow.parquet.ParquetFile(file, read_dictionary=schema.names).read()
+    options = {"read_dictionary": schema.names, "page_checksum_verification": True}
+    table = pyarrow.parquet.ParquetFile(file, **options).read()
     limits.check_text(sum(_full_size(part) for c in table.columns for part in c.chunks), source)
     texts = pa.table([c.cast(pa.large_string()) for c in table.columns], table.column_names)
     if not len(texts):

@@ -19,6 +19,7 @@ from normfed.errors import InputError
 TOP_ROWS = 100
 TEXT = pd.StringDtype("pyarrow")
 
+_NUMBER = r"[-+]?[\d.,]+"
 _SUMMARY = r"(?i)((grand |sub)?totals?|sum|average|mean):?"
 
 
@@ -55,12 +56,17 @@ def table_in(grid: pd.DataFrame, wanted: Iterable[str], source: str) -> pd.DataF
     grid = pd.DataFrame({position: column.str.strip() for position, column in grid.items()})
     grid = _without(grid, (grid == "").all(axis=1))
     top = grid.head(TOP_ROWS).to_numpy().tolist()
-    position, _ = locate(top, wanted)
+    position, found = locate(top, wanted)
     if position + 1 >= len(grid):
         raise InputError(f"{source} has no rows below a header.")
     if position:
         logging.info("The header of %s is row %d.", source, grid.index[position])
     names, rows = top[position], grid.iloc[position + 1 :]
+    if not found and 2 * sum(bool(re.fullmatch(_NUMBER, name)) for name in names) > len(names):
+        raise InputError(
+            f"The first row of {source} looks like data, and has none of the named columns: "
+            f"{abridge(names, limit=100)}. Add a header, or name one of these in data.target."
+        )
     # Joining files repeats their header.
     rows = _without(rows, (rows == names).all(axis=1))
     return named(_without_summary(rows, source), names, source)
