@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from normfed import data
+from normfed import data, experiment
+from normfed.experiment.build import Builder
 from normfed.experiment.config import resolve
 from normfed.experiment.data import divide
 
@@ -44,3 +45,40 @@ def test_the_dirichlet_preset_deals_everything_unevenly_to_ten_clients():
     assert counts.sum(0).tolist() == [5000] * 10
     # A share of Dirichlet(0.5) over ten has deviation sqrt(0.1 * 0.9 / 6) = 0.122.
     assert (counts / 5000).std() == pytest.approx(0.122, abs=0.03)
+
+
+def on_real_data(preset, path, **changes):
+    if not path.exists():
+        pytest.skip(f"NORMFED_TEST_DATA has no {path.name}")
+    config = runpy.run_path(CONFIGS / f"{preset}.py")["get_config"]()
+    return resolve(config, **{"data.name": str(path)} | changes)
+
+
+def test_the_hospitals_docstring_makes_a_table_that_the_preset_reads(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for site in "cleveland", "hungarian", "switzerland", "va":
+        rows = [f"{40 + i},{i % 2},{1 + i % 4},130,?,0,0,150,0,.5,?,?,?,{i % 5}" for i in range(20)]
+        Path(f"processed.{site}.data").write_text("\n".join(rows))
+    preset = runpy.run_path(CONFIGS / "hospitals.py")
+    lines = preset["__doc__"].partition("join them:")[2].splitlines()
+    exec("\n".join(line[4:] for line in lines if line.startswith("    ")), {})
+    found = Builder().setup(resolve(preset["get_config"]())).data
+    assert found.client_names == ("cleveland", "hungarian", "switzerland", "va")
+    assert found.class_names == ("no", "yes")
+    assert found.train.y.sum() + found.held_out["test"].y.sum() == 64  # Grades 1 to 4 are ill.
+
+
+@pytest.mark.slow
+def test_the_hospitals_preset_is_right_for_over_three_patients_in_four(real_data, tmp_path):
+    config = on_real_data("hospitals", real_data / "heart-disease.csv", **{"diagnostics.every": 0})
+    assert experiment.run(config, tmp_path, report=False).metrics[-1]["test/accuracy"] > 0.75
+
+
+@pytest.mark.slow
+def test_the_other_real_federations_have_their_own_clients(real_data):
+    roles = Builder().setup(on_real_data("shakespeare", real_data / "shakespeare.tsv.gz")).data
+    assert len(roles.class_names) == 72 and "hamlet/HAMLET" in roles.client_names
+    ids = {"data.client_feature": str(real_data / "mnist-writer-ids.npz")}
+    writers = Builder().setup(on_real_data("mnist_writers", real_data / "mnist", **ids)).data
+    sizes = sorted(map(len, writers.clients))
+    assert (len(sizes), sizes[0], sizes[-1]) == (539, 19, 131)
