@@ -1,4 +1,4 @@
-"""Federated rounds under pmap, for any Linen model, loss and optimizers.
+"""Federated rounds under pmap, for any Flax model, loss and optimizers.
 
 A round has four stages, which `round.py` shows in order. Each client trains, and transforms what it
 uploads. The server aggregates the uploads, and updates the model and its statistics.
@@ -7,7 +7,8 @@ uploads. The server aggregates the uploads, and updates the model and its statis
 """
 
 from normfed.federated import aggregators, corrections, policies, transforms
-from normfed.federated.adapters.linen import Model, adapt
+from normfed.federated.adapters.adapted import AdaptedModel as Model
+from normfed.federated.adapters.adapted import adapt
 from normfed.federated.aggregators import Aggregator, Received
 from normfed.federated.algorithm import Algorithm, Context
 from normfed.federated.corrections import Correction, Drift, fedprox, scaffold

@@ -134,7 +134,10 @@ def compute_gradient(
 
         def choose(path: Path, moments: Moments, running: Moments) -> tuple[Moments, Moments]:
             moments = moments._replace(count=examples)
-            running = running._replace(count=progress.examples)
+            seen = progress.examples
+            if path in model.layers.reused:  # Each call sees the examples once more.
+                seen = seen * model.layers.reused[path] + (running.count - 1) * examples
+            running = running._replace(count=seen)
             step = policy_step(inputs, client, variables, path, moments, running)
             return contracts.normalize(algorithm.policy, step, inputs.server.policy)
 

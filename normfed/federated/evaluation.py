@@ -20,7 +20,7 @@ from normfed.federated.parallel.schedule import as_rows
 from normfed.federated.policies import where
 from normfed.federated.population import as_examples, as_indices, check_whole_number
 from normfed.federated.state import State
-from normfed.federated.variables import Path, Variables, flatten
+from normfed.federated.variables import Path, Variables
 from normfed.ops import Moments
 from normfed.tasks import Task, ratio
 
@@ -81,6 +81,7 @@ class Evaluator:
         check_whole_number("batch_size", batch_size, 1, 2**63)
         self._devices, self._batch_size = federation.devices, batch_size
         model, algorithm = federation.model, federation.algorithm
+        self._flatten = model.flatten
         tally = task.tally if task else functools.partial(_tally_hits, algorithm)
         self._score_totals = task.score if task else _accuracy
         self._sum_rows = self._devices.pmap(functools.partial(_sum_rows, model, algorithm, tally))
@@ -101,7 +102,8 @@ class Evaluator:
     ) -> dict[str, Any]:
         """Like `score`, but gives `loss` and all of the task's metrics by name."""
         everything = {-1: np.arange(feed.count(examples))}
-        return self._metrics(flatten(variables), examples, everything, {}, 0, batch_statistics)[0]
+        flat = self._flatten(variables)
+        return self._metrics(flat, examples, everything, {}, 0, batch_statistics)[0]
 
     def score_clients(
         self,
@@ -130,7 +132,7 @@ class Evaluator:
         count = feed.count(examples)
         test_sets = {i: as_indices(f"test_sets[{i}]", own, count) for i, own in test_sets.items()}
         private = {i: state.clients[i].variables for i in test_sets if i in state.clients}
-        return self._metrics(flatten(variables), examples, test_sets, private, seed, False)
+        return self._metrics(self._flatten(variables), examples, test_sets, private, seed, False)
 
     def _metrics(
         self,

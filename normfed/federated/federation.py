@@ -28,12 +28,10 @@ from normfed.federated.state import ClientState, ServerState, State
 from normfed.federated.upload import Upload
 from normfed.federated.variables import (
     Variables,
-    flatten,
     layer_name,
     pick,
     read_statistics,
     to_optimizer_tree,
-    unflatten,
     widen,
 )
 
@@ -112,14 +110,14 @@ class Federation:
         other.algorithm = self.tunable.make(numbers)
         return other
 
-    def init(self, variables: Mapping[str, Any]) -> State:
-        """The state before the first round, from what the module's `init` gives."""
-        server, newcomer = jax.device_get(self._initial_states(flatten(variables)))
+    def init(self, variables: Any) -> State:
+        """The state before the first round, from what `module.init` or `nnx.state` gives."""
+        server, newcomer = jax.device_get(self._initial_states(self.model.flatten(variables)))
         return State(0, self.devices.replicate(server), {}, newcomer)
 
     def populate(
         self,
-        x: np.ndarray,
+        x: np.ndarray | Mapping[str, np.ndarray],
         y: np.ndarray,
         clients: Sequence[np.ndarray],
         *,
@@ -134,7 +132,7 @@ class Federation:
         """Makes the training examples available to the devices.
 
         Args:
-          x: the inputs, in the type that `Algorithm.transform` takes.
+          x: the inputs, in the type that `Algorithm.transform` takes: an array, or a dict of them.
           y: the labels.
           clients: for each client, the indices of its examples, or a boolean mask over all of them.
           batch_size: by default all of a client's examples.
@@ -219,7 +217,7 @@ class Federation:
     def variables(
         self, state: State, population: Population, client: int | None = None
     ) -> dict[str, Any]:
-        """The global model's Flax variables, or those of one client.
+        """The global model's Flax variables, or those of one client. `nnx.update` takes NNX's.
 
         What the clients keep private has no global value. The weighted mean over the clients that
         have trained stands in for it, also for a client that has not trained yet.
@@ -231,7 +229,7 @@ class Federation:
             if key in variables:
                 values = np.array([state.clients[i].variables[key] for i in ids], np.float64)
                 variables[key] = np.tensordot(weights, values, 1).astype(variables[key].dtype)
-        return unflatten(variables)
+        return self.model.unflatten(variables)
 
     def _make_initial_states(self, variables: Variables) -> tuple[ServerState, ClientState]:
         algorithm, layers, roles = self.algorithm, self.model.layers, self.roles

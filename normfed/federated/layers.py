@@ -1,5 +1,6 @@
 """What an adapter has found out about a model's layers."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from normfed.federated.variables import Path
@@ -20,6 +21,9 @@ class Layers(NamedTuple):
       one_value_per_example: the norms over the batch that get only one value of each channel from
         an example, as after a dense layer. They erase a batch of one example.
       head: the last weight layer that the model calls, if it has any.
+      stacked: for each batch norm that `scan` or `vmap` turns into several layers, their number.
+        Its variables have a first axis over them.
+      reused: for each batch norm that is called several times with the same variables, how often.
     """
 
     weights: tuple[Path, ...]
@@ -30,3 +34,5 @@ class Layers(NamedTuple):
     batch_only: tuple[Path, ...] = ()
     one_value_per_example: tuple[Path, ...] = ()
     head: tuple[Path, ...] = ()
+    stacked: Mapping[Path, int] = {}
+    reused: Mapping[Path, int] = {}

@@ -19,8 +19,12 @@ def true_statistics(
     A batch norm's input is right once the batch norms before it have their true statistics, so the
     i-th pass over the data settles the i-th layer. Unlike one joint pass, this needs only the
     memory of a single batch. If `wanted` is false, no pass is made and the result is meaningless.
+
+    A batch norm that is called several times gets the pooled moments of all its calls. If one call
+    feeds the next, each pass only moves it closer to statistics that agree with themselves.
     """
-    paths = inputs.model.layers.momentum
+    layers = inputs.model.layers
+    paths = layers.momentum
     if not paths:
         return {}
     batches = inputs.layout.fixed_steps[1] if inputs.layout.fixed_steps else None
@@ -33,7 +37,8 @@ def true_statistics(
         by_client = gather_slots(lax.map(of_client, inputs.plan.slots))
         return write_statistics(variables, _pool(by_client))
 
-    passes = len(paths) if wanted is True else jnp.where(wanted, len(paths), 0)
+    calls = sum(layers.stacked.get(path, 1) * layers.reused.get(path, 1) for path in paths)
+    passes = calls if wanted is True else jnp.where(wanted, calls, 0)
     return read_statistics(lax.fori_loop(0, passes, one_pass, variables), paths)
 
 

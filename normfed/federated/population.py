@@ -42,14 +42,26 @@ class Population:
 
 
 def as_examples(x: Any, y: Any) -> Examples:
-    """Inputs and labels as two NumPy arrays of numbers, with one entry for each example."""
-    examples = Examples(_as_array("x", x), _as_array("y", y))
-    if len(examples.x) != len(examples.y):
-        raise InputError(
-            f"x has {len(examples.x)} examples, but y has {len(examples.y)}. Give one label for "
-            "each example."
-        )
-    return examples
+    """Inputs and labels as NumPy arrays of numbers, with one entry for each example.
+
+    The inputs may be a dict of such arrays.
+    """
+    labels = _as_array("y", y)
+
+    def as_inputs(name: str, values: Any) -> Any:
+        if isinstance(values, Mapping):
+            if not values:
+                raise InputError(f"{name} is an empty dict. Give at least one array.")
+            return {key: as_inputs(f"{name}[{key!r}]", each) for key, each in values.items()}
+        array = _as_array(name, values)
+        if len(array) != len(labels):
+            raise InputError(
+                f"{name} has {len(array)} examples, but y has {len(labels)}. Give one label for "
+                "each example."
+            )
+        return array
+
+    return Examples(as_inputs("x", x), labels)
 
 
 def as_indices(name: str, selection: Any, count: int) -> np.ndarray:

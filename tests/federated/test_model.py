@@ -243,16 +243,23 @@ def test_a_batch_norm_that_always_uses_the_batch_does_so_in_evaluation():
 
 class Cell(nn.Module):
     @nn.compact
-    def __call__(self, x, _=None):
-        return nn.BatchNorm(False, name="inner")(x), None
+    def __call__(self, x):
+        return nn.BatchNorm(False, axis_name="examples", name="inner")(x)
 
 
-JitCell = nn.jit(Cell)
+def by_example(module, x, train):
+    axes = {"params": None, "batch_stats": None}
+    return nn.vmap(Cell, axes, {"params": False}, axis_name="examples")(name="each")(x)
 
 
-def twice(module, x, train):
+def two_layouts(module, x, train):
     layer = nn.BatchNorm(not train, name="reused")
-    return layer(layer(x))
+    return layer(layer(x)[None])[0]
+
+
+def shuffled_rows(module, x, train):
+    rows = jnp.concatenate([x, x[::-1]])
+    return nn.BatchNorm(not train, name="n")(rows)[: len(x)]
 
 
 def both_modes(module, x, train):
@@ -270,11 +277,6 @@ def centered_before_zeros(module, x, train):
     return nn.Dense(3, kernel_init=nn.initializers.zeros)(x)
 
 
-def scanned(module, x, train):
-    axes = {"params": 0, "batch_stats": 0}
-    return nn.scan(Cell, axes, split_rngs={"params": True}, length=2)(name="stack")(x, None)[0]
-
-
 def counting(module, x, train):
     module.variable("counters", "calls", jnp.zeros, ()).value += 1
     return x
@@ -283,15 +285,14 @@ def counting(module, x, train):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (twice, "reused is one batch norm called twice"),
-        (both_modes, "reused is one batch norm called twice"),
+        (both_modes, "reused is one batch norm called in both modes"),
+        (by_example, "each/inner has the axis_name of a vmap"),
+        (two_layouts, "reused is called on batches that are laid out differently"),
+        (shuffled_rows, "n gets the batch folded into rows that do not each follow one example"),
+        (lambda m, x, t: x + nn.BatchNorm(False, name="n")(jnp.ones((2, 5)))[:1], "n .*no axis"),
         (lambda m, x, t: nn.Dense(3)(x - x.mean(0)[None]), "^Custom mixes the examples"),
         (lambda m, x, t: nn.Dense(3)(x if t else x[::-1]), "^Custom mixes the examples"),
         (centered_before_zeros, r"layer center \(Center\) mixes the examples"),
-        (scanned, "stack/inner is a batch norm under nn.scan"),
-        (lambda m, x, t: JitCell(name="fast")(x)[0], "fast/inner .*nn.jit"),
-        (lambda m, x, t: nn.BatchNorm(False, axis_name="batch", name="n")(x), "n has an axis_name"),
-        (lambda m, x, t: nn.BatchNorm(False, name="n")(x.reshape(-1, 1)), "n .*is not the batch"),
         (lambda m, x, t: nn.SpectralNorm(nn.Dense(3), name="s")(x, update_stats=t), "s keeps"),
         (counting, "outside batch_stats.*calls"),
         (lambda m, x, t: (x, x), "one array"),

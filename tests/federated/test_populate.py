@@ -31,7 +31,9 @@ def test_every_usual_way_to_select_examples_gives_the_same_clients(select):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"x": {"image": X, "age": X}}, "x is a dict"),
+        ({"x": {"image": X, "age": X[:2]}}, r"x\['age'\] has 2 examples"),
+        ({"x": {}}, "x is an empty dict"),
+        ({"y": {"label": X}}, "y is a dict"),
         ({"x": [[1.0], [1.0, 2.0]]}, "items of x differ in shape"),
         ({"y": Y[:5]}, "x has 24 examples, but y has 5"),
         ({"y": SITE}, "y must be an array of numbers"),

@@ -112,7 +112,8 @@ def fedavg(module, variables, rounds, size, batch_size, epochs, momentum=0.0, x=
             local, total = variables, 0.0
             velocity = tree(np.zeros_like, local["params"])
             for rows in batches(round, client, batch_size, epochs):
-                (loss, new), gradient = flax_gradient(module, local, x[rows], Y[rows])
+                inputs = tree(lambda array, rows=rows: array[rows], x)
+                (loss, new), gradient = flax_gradient(module, local, inputs, Y[rows])
                 velocity = tree(lambda v, g: momentum * v + g, velocity, gradient)
                 params = tree(lambda p, v: p - RATE * v, local["params"], velocity)
                 local, total = {**new, "params": params}, total + float(loss) * len(rows)

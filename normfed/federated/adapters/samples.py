@@ -10,6 +10,9 @@ import numpy as np
 
 from normfed.federated.variables import Variables
 
+# A check's program runs a few times and never again, so optimizing it would cost more than it saves.
+QUICK_COMPILATION = {"xla_backend_optimization_level": 0}
+
 
 def sample_variables(variables: Variables) -> Variables:
     """Values for these shapes at which every layer passes on a signal.
@@ -39,11 +42,21 @@ def sample_variables(variables: Variables) -> Variables:
     }
 
 
-def sample_inputs(example: jax.ShapeDtypeStruct, count: int, name: str = "x") -> np.ndarray:
+def sample_inputs(example: Any, count: int, name: str = "x") -> Any:
     """A batch of inputs. Integers are 0 or 1, which are valid as token ids too."""
-    values = _generator(name).normal(size=(count, *example.shape))
-    is_floating = jnp.issubdtype(example.dtype, jnp.floating)
-    return np.asarray(values if is_floating else values > 0, example.dtype)
+    generator = _generator(name)
+
+    def sample(like: jax.ShapeDtypeStruct) -> np.ndarray:
+        values = generator.normal(size=like.shape)
+        is_floating = jnp.issubdtype(like.dtype, jnp.floating)
+        return np.asarray(values if is_floating else values > 0, like.dtype)
+
+    return jax.tree.map(sample, batch_like(example, count))
+
+
+def batch_like(example: Any, count: int) -> Any:
+    """The shape and type of a batch of `count` such inputs."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape), x.dtype), example)
 
 
 def _generator(name: str) -> np.random.RandomState:

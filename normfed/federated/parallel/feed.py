@@ -18,7 +18,7 @@ _MOST_RESIDENT = 0.25  # Data is streamed if it would take more than this share 
 
 
 class Examples(NamedTuple):
-    """Inputs and labels in their stored type."""
+    """Inputs and labels in their stored type. The inputs are an array or a dict of arrays."""
 
     x: Any
     y: Any
@@ -39,7 +39,7 @@ def place(devices: Devices, examples: Examples, stream: bool | None) -> Examples
 
 
 def size(examples: Examples) -> int:
-    return sum(array.nbytes for array in examples)
+    return sum(array.nbytes for array in jax.tree.leaves(examples))
 
 
 def count(placed: Examples) -> int:
@@ -72,4 +72,4 @@ def for_table(
             rows[: len(needed[device])] = array[needed[device]]
         return local
 
-    return devices.scatter_local(Examples(*map(gather, placed))), table
+    return devices.scatter_local(jax.tree.map(gather, Examples(*placed))), table

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
 from normfed.federated.adapters.base import Model
+from normfed.federated.adapters.samples import batch_like
 from normfed.federated.variables import Variables, select
 
 # These factors are fitted to what XLA allocates for the presets; see `benchmarks/accelerator.py`.
@@ -53,9 +53,9 @@ def clients_that_fit(model: Model, batch_size: int, data_bytes: int = 0) -> int:
 def estimate(model: Model, batch_size: int) -> Estimate:
     """An estimate from the model's size and the activations that its gradient needs."""
 
-    def residuals(variables: Variables, x: jax.Array) -> object:
+    def residuals(variables: Variables, x: object, mask: jax.Array) -> object:
         def forward(params: Variables) -> jax.Array:
-            return model.apply(variables | params, x, jnp.ones(len(x), bool), train=True).logits
+            return model.apply(variables | params, x, mask, train=True).logits
 
         return jax.vjp(forward, select(variables, "params"))[1]
 
@@ -63,8 +63,8 @@ def estimate(model: Model, batch_size: int) -> Estimate:
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
     def saved(examples: int) -> int:
-        x = jax.ShapeDtypeStruct((examples, *model.example.shape), model.example.dtype)
-        return size(jax.eval_shape(residuals, model.shapes, x))
+        x, mask = batch_like(model.example, examples), jax.ShapeDtypeStruct((examples,), bool)
+        return size(jax.eval_shape(residuals, model.shapes, x, mask))
 
     # The weights are among the residuals too, but only the activations grow with the batch.
     activations = saved(2 * batch_size) - saved(batch_size)

@@ -1,0 +1,170 @@
+"""The adapter for NNX models.
+
+NNX has no interceptors. So each pass runs on a copy of the model, in which every layer belongs to a
+subclass of its own class that hands its calls over. The flat variables have the keys that they
+would have in Linen: a `Param` is in "params", a `BatchStat` in "batch_stats", and any other
+variable in "constants".
+"""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx, traverse_util
+
+from normfed.federated.adapters import kinds, linen
+from normfed.federated.adapters.calls import Call, Interceptor, is_transparent, mode_arguments
+from normfed.federated.variables import LEARNED, Path, Variables
+
+_COLLECTIONS = {nnx.Param: "params", nnx.BatchStat: "batch_stats", nnx.Variable: "constants"}
+_NOT_KEPT = (nnx.RngState, nnx.Intermediate, nnx.Perturbation)
+_HOOK = "normfed_hook"
+
+
+def forward(
+    module: nnx.Module,
+    variables: Variables,
+    x: Any,
+    train: bool,
+    key: jax.Array,
+    interceptor: Interceptor,
+) -> tuple[Any, Variables]:
+    copy: Any = nnx.clone(module, graph=True)
+    (type(copy).train if train else type(copy).eval)(copy)
+    nodes = {as_path(path): node for path, node in nnx.iter_graph(copy, graph=True)}
+    for name, value in variables.items():
+        if name[1:] in nodes:
+            nnx.update(nodes[name[1:]], value)
+        elif name[0] == "batch_stats":
+            setattr(nodes[name[1:-1]], name[-1], nnx.BatchStat(value))
+
+    arguments: dict[str, Any] = mode_arguments(copy, train)
+    if "rngs" in inspect.signature(copy.__call__).parameters:
+        arguments["rngs"] = nnx.Rngs(jax.random.fold_in(key, 0))
+    streams = [node for node in nodes.values() if isinstance(node, nnx.RngStream)]
+    for number, stream in enumerate(streams, 1):
+        keys = jax.random.split(jax.random.fold_in(key, number), stream.key.shape)
+        nnx.update(stream, {"key": keys, "count": jnp.zeros_like(stream.count[...])})
+
+    places: list[Path] = []
+    for path, node in nodes.items():
+        if isinstance(node, nnx.Module) and callable(node):
+            node.__class__ = _with_hooks(type(node))
+            vars(node)[_HOOK] = _Hook(path, interceptor, places)
+    # A Linen layer inside the model, such as a norm of `model.norm`, is at its holder's place.
+    with linen.intercepting(interceptor, lambda: places[-1]):
+        output = copy(x, **arguments)
+    return output, {name: value for name, value in _variables(copy) if name in variables}
+
+
+def flatten(module: nnx.Module, variables: Any) -> Variables:
+    """Takes a module, its `nnx.State`, that state as a pure dict, or a tree by collection."""
+    if isinstance(variables, nnx.Module):
+        return dict(_variables(variables))
+    keys = {key[1:]: key for key, _ in _variables(module)}
+    known = {as_path(path) for path, _ in nnx.iter_graph(module, graph=True)}
+    flat = {}
+    for parts, value in _leaves(variables):
+        path, name = as_path(parts), tuple(map(str, parts))  # A file has indices as text.
+        if key := keys.get(path) or keys.get(name):
+            flat[key] = value
+        elif not {path, name} & known:  # The others, such as random keys, are not kept.
+            flat[name if name[0] in _COLLECTIONS.values() else ("params", *name)] = value
+    return flat
+
+
+def unflatten(variables: Variables) -> dict[str, Any]:
+    """The pure dict that `nnx.update` takes. A policy's values stay under their own key."""
+    by_path = {
+        tuple(map(_as_nnx_key, key if key[0] == LEARNED else key[1:])): value
+        for key, value in variables.items()
+    }
+    return traverse_util.unflatten_dict(by_path)
+
+
+def as_path(parts: tuple) -> Path:
+    """An index becomes text. A name that looks like an index is quoted, to tell them apart."""
+    return tuple(repr(part) if str(part).isdecimal() else str(part) for part in parts)
+
+
+def _as_nnx_key(part: str) -> str | int:
+    bare = part.strip("'")
+    return int(part) if part.isdecimal() else bare if bare.isdecimal() else part
+
+
+def _variables(module: nnx.Module) -> Iterator[tuple[Path, Any]]:
+    for path, node in nnx.iter_graph(module, graph=True):
+        if isinstance(node, nnx.Variable) and not isinstance(node, _NOT_KEPT):
+            value = node.get_raw_value()
+            if isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct | int | float):
+                collection = next(v for k, v in _COLLECTIONS.items() if isinstance(node, k))
+                is_number = isinstance(value, int | float)
+                yield (collection, *as_path(path)), jnp.asarray(value) if is_number else value
+
+
+def _leaves(tree: Any, path: tuple = ()) -> Iterator[tuple[tuple, Any]]:
+    if isinstance(tree, Mapping | tuple | list):
+        for key, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from _leaves(child, (*path, key))
+    else:
+        yield path, tree.get_raw_value() if isinstance(tree, nnx.Variable) else tree
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Hook:
+    """A static attribute of a layer, which goes with it into transforms such as `nnx.scan`.
+
+    It equals no other, so `nnx.jit` traces its function again in every pass.
+    """
+
+    path: Path
+    interceptor: Interceptor
+    places: list[Path]  # The paths of the layers whose calls are under way.
+
+    def __call__(self, layer: Any, method: Callable, proceed: Callable, *arguments: Any) -> Any:
+        def get(name: str) -> Any:
+            variable = getattr(layer, name, None)
+            return variable.get_raw_value() if isinstance(variable, nnx.Variable) else None
+
+        def put(name: str, value: jax.Array) -> None:
+            getattr(layer, name).set_value(value)
+
+        args, kwargs = arguments
+        self.places.append(self.path)
+        try:
+            call = Call(layer, self.path, method, proceed, args, kwargs, get, put)
+            return call.unchanged() if is_transparent(layer) else self.interceptor(call)
+        finally:
+            self.places.pop()
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_hooks(cls: type) -> type:
+    """A subclass that hands its calls to the hook.
+
+    If `cls` overrides the call of a layer that the adapter knows, then that layer's own subclass
+    comes next in the order of bases, and so gets the call to `super()`.
+    """
+
+    def hooked(name: str) -> Callable:
+        @functools.wraps(getattr(cls, name))
+        def method(layer: Any, *args: Any, **kwargs: Any) -> Any:
+            proceed = getattr(super(subclass, layer), name)
+            if _HOOK not in vars(layer):
+                return proceed(*args, **kwargs)
+            original = inspect.unwrap(getattr(cls, name))
+            return vars(layer)[_HOOK](layer, original, proceed, args, kwargs)
+
+        return method
+
+    known = next((each for each in cls.__mro__ if kinds.is_known(vars(each).get("__call__"))), cls)
+    bases = (cls,) if known.__call__ is cls.__call__ else (cls, _with_hooks(known))
+    methods = {name: hooked(name) for name in ("__call__", "attend") if hasattr(cls, name)}
+    is_pytree = getattr(cls, "_pytree__is_pytree", True)
+    subclass: Any = type(cls)(cls.__name__, bases, methods, pytree=is_pytree)
+    return subclass

@@ -1,0 +1,201 @@
+"""Finds a model's layers by role, and refuses what the adapter could not handle exactly."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from normfed.errors import InputError
+from normfed.federated.adapters import folds, kinds
+from normfed.federated.adapters.calls import Call, Framework
+from normfed.federated.adapters.dataflow import Marks
+from normfed.federated.adapters.masks import Rows
+from normfed.federated.adapters.samples import batch_like
+from normfed.federated.layers import Layers
+from normfed.federated.variables import Path, Variables, layer_name, select
+
+# No other axis is likely to be a multiple of this prime, so an axis that is one holds the batch.
+_BATCH = 131
+
+
+class Activations(NamedTuple):
+    """What the interceptor must know about the layers' inputs and outputs.
+
+    Attributes:
+      rows: where a layer has the examples, if that is not simply on the first axis.
+      channels: the number of output channels of each layer whose output can be recorded.
+    """
+
+    rows: Mapping[Path, Rows] = {}
+    channels: Mapping[Path, int] = {}
+
+
+def survey(
+    framework: Framework, module: Any, variables: Variables, example: Any
+) -> tuple[Layers, tuple[int, ...], Activations]:
+    """Returns the layers, the shape of one example's output, and how the activations are laid out.
+
+    It only traces the model, unless that folds the batch with another axis.
+    """
+    seen, again = _Watcher(), _Watcher()
+    jaxpr, output = _trace(framework, module, variables, example, seen)
+    _trace(framework, module, variables, example, again)
+    for path in seen.frozen.keys() - again.frozen.keys():
+        raise _refuse(path, "is a batch norm under nn.jit inside a transform. Remove nn.jit")
+    for key in select(variables, "batch_stats"):
+        if key[1:-1] in seen.calls and key[1:-1] not in seen.frozen:
+            raise _refuse(
+                key[1:-1], f"keeps {key[-1]!r} in batch_stats, but is no BatchNorm of Flax or normfed"
+            )
+
+    norms = tuple(path for path in seen.calls if path in seen.norms)
+    owners = dict.fromkeys(key[1:-1] for key in select(variables, "params"))
+    weights = tuple(path for path in seen.calls | owners if path in owners and path not in norms)
+    updating = {path: seen.calls[path] for path, frozen in seen.frozen.items() if not frozen}
+    followed, runs = seen.marks.normalized_by(jaxpr), seen.marks.runs(jaxpr)
+    linear = [path for path in weights if path not in seen.nonlinear]
+    times = {path: runs["input", path].times for path in updating}
+    stacked = {p: variables["batch_stats", *p, "mean"].size // seen.sizes[p] for p in updating}
+    layers = Layers(
+        weights=weights,
+        norms=norms,
+        momentum={path: layer.momentum for path, layer in updating.items()},
+        renormalized=tuple(path for path, layer in updating.items() if kinds.is_renorm(layer)),
+        normalized_by={path: followed[path] for path in linear if path in followed},
+        batch_only=tuple(path for path in norms if kinds.mixes_examples(seen.calls[path])),
+        one_value_per_example=tuple(dict.fromkeys(seen.one_value_per_example)),
+        head=tuple(path for path in weights if path in seen.calls)[-1:],
+        stacked={path: count for path, count in stacked.items() if count > 1},
+        reused={p: times[p] // stacked[p] for p in updating if times[p] > stacked[p]},
+    )
+
+    recorded = {
+        path: shape
+        for path, shape in seen.outputs.items()
+        if path in weights + norms and runs["output", path].is_plain and shape[0] % _BATCH == 0
+    }
+    rows = {path: Rows(inner=shape[0] // _BATCH) for path, shape in recorded.items()} | seen.rows
+    if folded := {path: each for path, each in rows.items() if each.inner > 1}:
+        rows = {path: each for path, each in rows.items() if path not in folded}
+        rows |= folds.unfold(framework, module, variables, example, folded)
+    for path in seen.rows.keys() - rows.keys():
+        raise _refuse(path, "gets the batch folded into rows that do not each follow one example")
+    channels = {
+        path: shape[-1] for path, shape in recorded.items() if path in rows and rows[path].axis == 0
+    }
+    return layers, output.shape[1:], Activations(rows, channels)
+
+
+@dataclasses.dataclass
+class _Watcher:
+    """An interceptor that notes what the model calls.
+
+    Attributes:
+      calls: each module that was called, in order.
+      norms: those that are norms.
+      nonlinear: those that ran any method besides that of a known linear layer.
+      frozen: for each batch norm, whether the model keeps it in inference mode while training.
+      sizes: for each batch norm, the size of the running mean that one call works with.
+      rows: where each norm over the batch has the examples. Any fold is still taken to be inner.
+      outputs: the shape of each module's last output.
+      one_value_per_example: as in `Layers`.
+      marks: on the outputs of linear layers, and on the inputs of scale-invariant norms.
+    """
+
+    calls: dict[Path, Any] = dataclasses.field(default_factory=dict)
+    norms: set[Path] = dataclasses.field(default_factory=set)
+    nonlinear: set[Path] = dataclasses.field(default_factory=set)
+    frozen: dict[Path, bool] = dataclasses.field(default_factory=dict)
+    sizes: dict[Path, int] = dataclasses.field(default_factory=dict)
+    rows: dict[Path, Rows] = dataclasses.field(default_factory=dict)
+    outputs: dict[Path, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+    one_value_per_example: list[Path] = dataclasses.field(default_factory=list)
+    marks: Marks = dataclasses.field(default_factory=Marks)
+
+    def __call__(self, call: Call) -> Any:
+        layer, path, args = call.layer, call.path, call.args
+        if call.is_main:
+            self.calls[path] = layer
+            if kinds.is_norm(layer):
+                self.norms.add(path)
+        if not kinds.is_linear(call):
+            self.nonlinear.add(path)
+        if not call.is_main:
+            return call.unchanged()
+
+        fields = {}
+        if kinds.is_batch_norm(call):
+            self._note_batch_norm(call)
+            fields = {"axis_name": None, "axis_index_groups": None}
+        elif kinds.mixes_examples(layer):
+            if not kinds.takes_mask(layer):
+                raise _refuse(path, "has mixes_examples = True, so it must take `mask=None` too")
+            self._note_rows(call)
+        if kinds.is_scale_invariant(call) and args and not self.frozen.get(path):
+            args = self.marks.norm_input(path, args[0]), *args[1:]
+        with call.fields(**fields):
+            y = call.proceed(*args, **call.kwargs)
+        if isinstance(y, jax.Array) and y.ndim > 1 and y.size:
+            self.outputs[path] = y.shape
+            self.marks.count(("output", path), y)
+        return self.marks.layer_output(path, y) if kinds.is_linear(call) else y
+
+    def _note_batch_norm(self, call: Call) -> None:
+        path, frozen = call.path, kinds.is_in_inference(call)
+        if self.frozen.setdefault(path, frozen) != frozen:
+            raise _refuse(
+                path, "is one batch norm called in both modes. Give each call its own layer"
+            )
+        if frozen:
+            return
+        if call.get("mean") is None:
+            raise _refuse(path, "is a batch norm under a transform that leaves out batch_stats")
+        if any(map(_is_bound, jax.tree.leaves(call.layer.axis_name))):
+            raise _refuse(
+                path, "has the axis_name of a vmap inside the model. Give it the whole array instead"
+            )
+        self._note_rows(call)
+        self.sizes[path] = call.get("mean").size
+        self.marks.count(("input", path), call.x)
+
+    def _note_rows(self, call: Call) -> None:
+        path, shape, channels = call.path, call.x.shape, kinds.channel_axes(call)
+        axes = [a for a, size in enumerate(shape) if size % _BATCH == 0 and a not in channels]
+        if not axes:
+            raise _refuse(path, "normalizes over the batch, but no axis of its input is the batch")
+        rows = Rows(axes[0], inner=shape[axes[0]] // _BATCH)
+        if self.rows.setdefault(path, rows) != rows:
+            raise _refuse(
+                path, "is called on batches that are laid out differently. Give each its own layer"
+            )
+        if math.prod(shape) == _BATCH * math.prod(shape[axis] for axis in channels):
+            self.one_value_per_example.append(path)
+
+
+def _trace(
+    framework: Framework, module: Any, variables: Variables, example: Any, watcher: _Watcher
+) -> tuple[Any, jax.ShapeDtypeStruct]:
+    """Returns the jaxpr of one call in training mode, and the shape of its output."""
+
+    def forward(variables: Variables, x: Any) -> Any:
+        return framework.forward(module, variables, x, True, jax.random.key(0), watcher)[0]
+
+    x = batch_like(example, _BATCH)
+    traced, output = jax.make_jaxpr(forward, return_shape=True)(variables, x)
+    if getattr(output, "shape", ())[:1] != (_BATCH,):
+        raise InputError("The model must return one array with a row for each example.")
+    return traced.jaxpr, output
+
+
+def _is_bound(axis_name: str) -> bool:
+    try:
+        jax.lax.axis_size(axis_name)
+    except NameError:
+        return False
+    return True
+
+
+def _refuse(path: Path, reason: str) -> InputError:
+    return InputError(f"The model's layer {layer_name(path)} {reason}.")
