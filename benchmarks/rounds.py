@@ -118,7 +118,9 @@ def write_work(folder: Path, model: str, norm: str, changes: dict | None = None)
 
     init = jax.jit(models.create(model, classes, models.Norm(norm)).init, static_argnums=2)
     with nn.intercept_methods(count_products):
-        params = init(jax.random.key(0), x[:2] if model == "transformer" else x[:2] / 1, True)["params"]
+        params = init(jax.random.key(0), x[:2] if model == "transformer" else x[:2] / 1, True)[
+            "params"
+        ]
     np.savez(folder / "params.npz", **traverse_util.flatten_dict(params, sep="/"))
     # Forward and two gradients, but none for the images. Products with padding count, and those
     # within attention do not.

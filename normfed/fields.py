@@ -84,11 +84,11 @@ FIELDS = {
 
     "model.name": Field("small_cnn", "A built-in model, or your own as package.module:name or "
                         "file.py:name."),
+    "model.norm": Field("batch", "The normalization."),
     "model.replace_norms": Field(False, "Whether every norm layer of your own model becomes "
                                  "model.norm."),
     "model.pretrained": Field("", "timm's weights for resnet18 or vit: a Hugging Face name, a "
                               "folder or a .safetensors file.", may_change=True),
-    "model.norm": Field("batch", "The normalization."),
     "model.trainable": Field("", "The parameters that train, comma-separated: norms, head, or "
                              "patterns of paths such as conv8_*. By default all."),
     "model.private": Field("", "Likewise, the layers that each client keeps to itself, besides "

@@ -29,7 +29,7 @@ REGISTRY: dict[str, dict[str, Callable[..., Any]]] = {
 }
 
 # The run passes these to a factory that takes them. Flax sets a module's `name` and `parent`.
-_SUPPLIED = {"planned_rounds", "num_classes", "norm"}
+_SUPPLIED = {"planned_rounds", "num_classes", "norm", "rngs"}
 _SET_BY_FLAX = {"name", "parent"}
 _PLAIN_TYPES = (bool, int, float, str)
 
@@ -63,7 +63,7 @@ def register(field: str, name: str, factory: Factory) -> Factory:
       field: `statistics.policy`, `model.norm`, `model.name`, `client.correction`,
         `server.aggregator`, `compression.kind` or `task.kind`.
       name: the new value of that field, which is also the method's label in reports.
-      factory: makes the method: a `Policy`, a norm layer or `NormMethod`, a Linen model, a
+      factory: makes the method: a `Policy`, a norm layer or `NormMethod`, a Flax model, a
         `Correction`, an `Aggregator`, a `Transform` or a `Task`, in the order of the fields above.
 
     Returns:
@@ -90,7 +90,7 @@ def register(field: str, name: str, factory: Factory) -> Factory:
 def make(field: str, values: Mapping[str, Any], **supplied: Any) -> Any:
     """Makes the method that `values`, a config by dotted field name, chooses in `field`."""
     factory = look_up(field, values[field], REGISTRY[field])
-    taken = inspect.signature(factory).parameters
+    taken = signature(factory).parameters
     return factory(**options(field, values), **{k: v for k, v in supplied.items() if k in taken})
 
 
@@ -148,6 +148,13 @@ def summary(field: str, name: str) -> str:
     return (inspect.getdoc(REGISTRY[field][name]) or name).partition("\n")[0]
 
 
+def signature(factory: Callable[..., Any], eval_str: bool = False) -> inspect.Signature:
+    """Like `inspect.signature`, which for an NNX class gives only that of its metaclass."""
+    if isinstance(factory, type) and type(factory).__module__.startswith("flax.nnx"):
+        factory = functools.partial(factory.__init__, None)  # type: ignore[misc]
+    return inspect.signature(factory, eval_str=eval_str)
+
+
 def _source(factory: Callable[..., Any]) -> str:
     function = getattr(factory, "func", factory)  # A `functools.partial` has no name.
     return f"{function.__module__}.{function.__qualname__}"
@@ -156,7 +163,7 @@ def _source(factory: Callable[..., Any]) -> str:
 def _parameters(factory: Callable[..., Any]) -> list[inspect.Parameter]:
     return [
         parameter
-        for parameter in inspect.signature(factory).parameters.values()
+        for parameter in signature(factory).parameters.values()
         if parameter.name not in _SUPPLIED | _SET_BY_FLAX | inherited_attributes(factory)
         and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     ]
@@ -211,7 +218,7 @@ def _annotated_type(
     """The plain type in an annotation such as `Annotated[float | None, Range(0)]`, if any."""
     annotation, valid = parameter.annotation, Range()
     if isinstance(annotation, str):  # The file has `from __future__ import annotations`.
-        annotation = inspect.signature(factory, eval_str=True).parameters[parameter.name].annotation
+        annotation = signature(factory, eval_str=True).parameters[parameter.name].annotation
     if typing.get_origin(annotation) is typing.Annotated:
         annotation, *extras = typing.get_args(annotation)
         valid = next((extra for extra in extras if isinstance(extra, Range)), valid)

@@ -6,9 +6,20 @@ result = experiment.run(config, "runs/layer")
 """
 
 from normfed.experiment.config import default_config
+from normfed.experiment.replacement import replace_norms
 from normfed.experiment.results import DivergedError, Result, load
 from normfed.experiment.runner import run
 from normfed.experiment.sweeps import sweep
 from normfed.methods import Range, register
 
-__all__ = ["DivergedError", "Range", "Result", "default_config", "load", "register", "run", "sweep"]
+__all__ = [
+    "DivergedError",
+    "Range",
+    "Result",
+    "default_config",
+    "load",
+    "register",
+    "replace_norms",
+    "run",
+    "sweep",
+]

@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from normfed import data, federated, methods
+from normfed import data, federated, methods, models
 from normfed.errors import InputError
-from normfed.experiment import fingerprints, initial_variables, inputs
+from normfed.experiment import fingerprints, initial_variables, inputs, pretrained
 from normfed.experiment import model as model_building
 from normfed.experiment.algorithm import make_algorithm, traced_numbers
 from normfed.experiment.config import values_of
@@ -28,16 +28,18 @@ class Programs(NamedTuple):
       federation: trains.
       evaluator: scores.
       traits: what a reader of the workdir must know about the methods.
-      own_model: the class and fields of a model that ignores `model.norm`, or else None.
+      own_model: the class and fields of a model that does not take `model.norm`, or else None.
       code: gives the fingerprint of the user's code. Only the process that writes needs it.
+      network: what `model.pretrained` names, if anything.
     """
 
-    initialize: Callable[[int], dict[str, Any]]
+    initialize: Callable[[int], Any]
     federation: federated.Federation
     evaluator: federated.Evaluator
     traits: Traits
     own_model: str | None
     code: Callable[[], dict[str, Any] | None]
+    network: models.Pretrained | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,8 +64,8 @@ class Setup:
 
     def first_variables(self) -> dict[str, Any]:
         """The model before the first round."""
-        initialize, seed = self.programs.initialize, self.config.seed
-        return initial_variables.complete(self.variables, initialize, seed)
+        model, initialize = self.programs.federation.model, self.programs.initialize
+        return initial_variables.complete(self.variables, model, initialize, self.config.seed)
 
     def fingerprints(self) -> dict[str, Any]:
         """What a resumed run must match besides its config."""
@@ -82,7 +84,7 @@ class Builder:
         self,
         module: Any = None,
         dataset: data.Dataset | None = None,
-        variables: Mapping[str, Any] | None = None,
+        variables: Any = None,
     ) -> None:
         if module is not None:
             model_building.check_given(module)
@@ -97,7 +99,13 @@ class Builder:
         run_data = divide(config, dataset)
         programs = self._programs(config, run_data, config.rounds)
         model = programs.federation.model
-        variables = initial_variables.load(values_of(config), self._variables, model)
+        variables = self._reuse(
+            "variables",
+            compiled_values(config),
+            lambda: initial_variables.load(
+                values_of(config), self._variables, programs.network, model
+            ),
+        )
         return Setup(config, config.rounds, run_data, programs, variables, data_fingerprint)
 
     def with_planned_rounds(self, setup: Setup, planned_rounds: int) -> Setup:
@@ -139,8 +147,11 @@ def build_programs(
     values, train, classes = values_of(config), run_data.train, len(run_data.class_names)
     if run_data.inputs == "tokens":
         check_token_ids(values, run_data.task, given_model=module is not None)
-    scaling = data.fit_scaling(train.x, config.data.scaling, run_data.inputs)
-    transform = inputs.make_transform(config, scaling)
+    network = pretrained.load(values, given_model=module is not None)
+    values = pretrained.with_settings(values, network)
+    scaling = network and pretrained.scaling(values, network, train.x)
+    scaling = scaling or data.fit_scaling(train.x, config.data.scaling, run_data.inputs)
+    transform = inputs.make_transform(config, scaling, len(network.mean) if network else 0)
     built = model_building.build(values, module, inputs.example(transform, train), classes)
     model, initialize = built.model, built.initialize
     check_model(values, run_data.task, model, train.y, classes)
@@ -166,6 +177,7 @@ def build_programs(
         federation,
         initialize,
         data.Split(train.x[:2], train.y[:2]),
+        is_nnx=built.is_nnx,
         own_model=built.is_users,
         own_methods=not all(
             methods.is_built_in(field, values[field])
@@ -177,6 +189,7 @@ def build_programs(
         has_global_model=not any(key in model.shapes for key in federation.roles.private),
         tests_with_batch_statistics=bool(model.layers.batch_only),
         depends_on_planned_rounds=get_planned_rounds.cache_info().currsize > 0,
+        is_nnx=built.is_nnx,
     )
     return Programs(
         initialize=initialize,
@@ -185,4 +198,5 @@ def build_programs(
         traits=traits,
         own_model=built.description,
         code=functools.cache(code),
+        network=network,
     )

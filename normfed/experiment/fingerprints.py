@@ -16,8 +16,9 @@ import optax
 import normfed
 from normfed import data, federated, models
 from normfed.experiment import user_code
+from normfed.federated.adapters.base import Model
 from normfed.federated.adapters.samples import sample_inputs, sample_variables
-from normfed.federated.variables import pick, unflatten
+from normfed.federated.variables import Variables, pick, unflatten
 from normfed.workdir import models as model_files
 
 _EXAMPLES, _MOST_OUTPUTS = 4, 40
@@ -47,6 +48,7 @@ def of_code(
     initialize: Callable[[int], Any],
     train: data.Split,
     *,
+    is_nnx: bool,
     own_model: bool,
     own_methods: bool,
 ) -> dict[str, Any] | None:
@@ -54,6 +56,8 @@ def of_code(
     if not own_model and not own_methods:
         return None
     model = federation.model
+    if is_nnx:
+        initialize = functools.partial(_summary, model.flatten(initialize(0)))
     # The default precision is part of a traced program, and differs between a user's programs.
     with jax.default_matmul_precision("highest"), user_code.explaining_errors("Training fails"):
         return {
@@ -63,6 +67,15 @@ def of_code(
             "shapes": _hash(str(sorted(jax.tree.map(_shape_and_type, model.shapes).items()))),
             "outputs": _outputs(model) if own_model else [],
         }
+
+
+def _summary(variables: Variables, seed: Any) -> np.ndarray:
+    """Stands for the initialization of an NNX module, which has already taken place.
+
+    It is one number for each variable, too coarse to show another CPU model's rounding.
+    """
+    leaves = [abs(np.asarray(x, float)).ravel() for _, x in sorted(variables.items())]
+    return np.array([float(f"{x @ np.linspace(1, 2, len(x)):.5g}") for x in leaves], np.float32)
 
 
 def _model_program(federation: federated.Federation, initialize: Callable[[int], Any]) -> str:
@@ -101,7 +114,7 @@ def _round_program(federation: federated.Federation, train: data.Split) -> str:
     return _hash(alone.lower(state, population).as_text().encode() + content)
 
 
-def _outputs(model: federated.Model) -> list[float]:
+def _outputs(model: Model) -> list[float]:
     def logits(variables: Any, x: jax.Array) -> jax.Array:
         return model.apply(variables, x, jnp.ones(len(x), bool)).logits
 

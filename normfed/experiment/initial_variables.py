@@ -1,30 +1,49 @@
 """The variables that a run starts from, if they are not random."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from absl import logging
 
-from normfed import federated
+from normfed import models
 from normfed.errors import InputError
-from normfed.federated.variables import flatten, unflatten
+from normfed.experiment import pretrained
+from normfed.federated.adapters.base import Model
+from normfed.federated.selection import is_inside
+from normfed.federated.variables import Variables, layer_name
 from normfed.workdir import files
 from normfed.workdir import models as model_files
 
 
 def load(
-    values: Mapping[str, Any], given: Mapping[str, Any] | None, model: federated.Model
+    values: Mapping[str, Any], given: Any, network: models.Pretrained | None, model: Model
 ) -> dict[str, Any] | None:
-    """The variables that were passed as an argument or are named in the config, if any."""
+    """The variables that were passed as an argument or are named in the config, if any.
+
+    They are in the model's own tree and types, and may be only some of its variables.
+    """
     if given is None and values["initial_variables"]:
         given = read_variables(values["initial_variables"])
-    return None if given is None else check_variables(given, model)
+    if network and given is not None:
+        raise InputError("Give either model.pretrained or initial variables, but not both.")
+    if network:
+        flat = pretrained.variables(values["model.pretrained"], network, model)
+    elif given is not None:
+        flat = check_variables(model.flatten(given), model)
+    else:
+        return None
+    shapes = {key: model.shapes[key] for key in flat}
+    return model.unflatten(jax.tree.map(lambda like, x: np.asarray(x, like.dtype), shapes, flat))
 
 
-def complete(loaded: Mapping[str, Any] | None, initialize: Any, seed: int) -> dict[str, Any]:
+def complete(loaded: Any, model: Model, initialize: Callable[[int], Any], seed: int) -> Any:
     """All the variables that a run starts from."""
-    return dict(loaded) if loaded else initialize(seed)
+    flat = model.flatten(loaded or {})
+    if flat.keys() != model.shapes.keys():
+        flat = model.flatten(initialize(seed)) | flat
+    return model.unflatten(flat)
 
 
 def read_variables(path: str) -> dict[str, Any]:
@@ -34,10 +53,21 @@ def read_variables(path: str) -> dict[str, Any]:
         raise InputError(f"initial_variables={path!r} is no readable msgpack: {error}") from error
 
 
-def check_variables(given: Mapping[str, Any], model: federated.Model) -> dict[str, Any]:
-    """Pretrained variables in the model's dtypes, or an error that names one that does not fit."""
-    flat = flatten(given)
-    for key in sorted(flat.keys() | model.shapes.keys()):
+def check_variables(flat: Variables, model: Model) -> Variables:
+    """The variables that fit the model, or an error that names one that does not.
+
+    The head is left out if it is missing, or if it has another number of outputs.
+    """
+    in_head = [key for key in model.shapes if is_inside(key[1:], model.layers.head)]
+    lacks_head = not any(key in flat for key in in_head)
+    has_other_head = all(
+        key in flat and _differs_in_outputs(np.shape(flat[key]), model.shapes[key].shape)
+        for key in in_head
+    )
+    fresh = set(in_head) if lacks_head or has_other_head else set()
+    if fresh == model.shapes.keys():  # Nothing at all would be loaded.
+        fresh = set()
+    for key in sorted((flat.keys() | model.shapes.keys()) - fresh):
         has, needs = (
             jax.tree.map(np.shape, each[key]) if key in each else "nothing"
             for each in (flat, model.shapes)
@@ -45,5 +75,14 @@ def check_variables(given: Mapping[str, Any], model: federated.Model) -> dict[st
         if has != needs:
             name = "/".join(key)
             raise InputError(f"The initial variables have {has} at {name}; the model has {needs}.")
-    cast = jax.tree.map(lambda like, value: np.asarray(value, like.dtype), model.shapes, flat)
-    return unflatten(cast)
+    if fresh:
+        logging.info(
+            "Loaded the initial variables. The head (%s) is fresh, since they have %s.",
+            layer_name(model.layers.head[0]),
+            "none" if lacks_head else "one for another number of outputs",
+        )
+    return {key: value for key, value in flat.items() if key not in fresh}
+
+
+def _differs_in_outputs(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+    return a != b and a[:-1] == b[:-1]

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from normfed import data, federated
+from normfed.data.resizing import resize
 
 
-def make_transform(config: ConfigDict, scaling: data.Scaling) -> Callable:
-    """The `transform` of a run's algorithm."""
+def make_transform(config: ConfigDict, scaling: data.Scaling, channels: int = 0) -> Callable:
+    """The `transform` of a run's algorithm. With `channels`, grey images are repeated to those."""
     shift = functools.partial(
         data.feature_shift,
         kind=config.partition.feature_shift,
@@ -20,10 +21,15 @@ def make_transform(config: ConfigDict, scaling: data.Scaling) -> Callable:
     augment = functools.partial(
         data.crop_and_flip, padding=config.data.crop_padding, flip=config.data.flip
     )
-    shifted = config.partition.feature_shift != "none"
+    shifted, side = config.partition.feature_shift != "none", config.data.resize
 
     def transform(x: jax.Array, context: federated.Context) -> jax.Array:
         crop_key, shift_key = jax.random.split(context.key)
+        # Images are resized first, so that the augmentation's pixels are those of the model.
+        if side and x.shape[1:-1] != (side, side):
+            x = resize(x, side)
+        if channels:
+            x = jnp.broadcast_to(x, (*x.shape[:-1], channels))
         x = data.scale(augment(x, crop_key) if context.train else x, scaling)
         if shifted:  # Data that belongs to no client, such as the global test set, is not shifted.
             own = shift(x, context.client, shift_key, seed=context.seed)

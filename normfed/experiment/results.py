@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from normfed.errors import InputError
 from normfed.experiment.config import as_config
+from normfed.federated.adapters.nnx import with_index_keys
 from normfed.workdir import files, metrics, models, record
 
 
@@ -41,8 +42,8 @@ class Result:
     """A finished run.
 
     Attributes:
-      variables: the final model, in the tree that `model.init` gives. Variables that the clients
-        keep private appear as their weighted mean, for reporting only.
+      variables: the final model, in the tree that Linen's `init` gives or `nnx.update` takes.
+        Variables that the clients keep private appear as their weighted mean, for reporting only.
       metrics: the rows of `metrics.jsonl`, one for each round.
       config: the resolved config.
       client_variables: by client id, the part of the variables that the client kept.
@@ -72,15 +73,17 @@ def read_finished(folder: epath.Path) -> dict[str, Any]:
         raise InputError(f"The run in {folder} is {status['state']}, so it has no final model.")
     rows = metrics.read_metrics(folder)
     metrics.check_complete(folder, rows, status["round"])
-    return {"config": found["config"], "metrics": rows, **models.read(folder, status)}
+    content = {"config": found["config"], "traits": found["traits"], "metrics": rows}
+    return content | models.read(folder, status)
 
 
 def as_result(folder: epath.Path, content: Mapping[str, Any]) -> Result:
     clients = models.from_bytes(content[models.CLIENTS]) if models.CLIENTS in content else {}
+    from_file = with_index_keys if record.Traits(**content["traits"]).is_nnx else dict
     return Result(
-        variables=models.from_bytes(content[models.MODEL]),
+        variables=from_file(models.from_bytes(content[models.MODEL])),
         metrics=content["metrics"],
         config=as_config(record.by_dotted_name(content["config"])),
-        client_variables={int(client): own for client, own in clients.items()},
+        client_variables={int(client): from_file(own) for client, own in clients.items()},
         workdir=folder,
     )

@@ -15,12 +15,15 @@ from normfed.errors import InputError
 from normfed.experiment.build import Setup
 from normfed.experiment.config import all_fields, values_of
 from normfed.experiment.unused import unused_fields
-from normfed.federated.variables import flatten
 from normfed.workdir import checkpoints, diagnostics, files, metrics, models, partition, record
-from normfed.workdir.fingerprints import changed_code
+from normfed.workdir.fingerprints import changed_code, describes
 
 _LIBRARIES = ("normfed", "jax", "jaxlib", "flax", "optax", "numpy")
-_CONTENT = {"data": "data.name", "model": "model", "initial_variables": "initial_variables"}
+_CONTENT = {
+    "data": "data.name",
+    "model": "model",
+    "initial_variables": "initial_variables or model.pretrained",
+}
 
 
 def planned_rounds(folder: epath.Path, rounds: int) -> int:
@@ -101,7 +104,7 @@ def _check_same_config(folder: epath.Path, old: Mapping[str, Any], setup: Setup)
     own_model = setup.programs.own_model is not None
     of_other_methods = unused_fields(now).keys() & methods.method_fields().keys()
     for name, field in all_fields().items():
-        ignored = field.may_change or (own_model and name.startswith("model."))
+        ignored = field.may_change or (own_model and describes(name, now))
         if not ignored and name not in of_other_methods and before[name] != now[name]:
             raise _refusal(folder, f"{name}={before[name]!r}, not {now[name]!r}")
 
@@ -151,7 +154,8 @@ def _check_finished_files(folder: epath.Path, status: Mapping[str, Any], setup: 
         raise files.DamagedError(folder / partition.FILE_NAME, "it is missing")
     metrics.check_complete(folder, metrics.read_intact_metrics(folder), status["round"])
     # This catches some edits to the model of a run of format 1, which has no fingerprint of code.
-    saved, expected = flatten(models.from_bytes(contents[models.MODEL])), federation.model.shapes
+    saved = federation.model.flatten(models.from_bytes(contents[models.MODEL]))
+    expected = federation.model.shapes
     parameters = [{k: v for k, v in each.items() if k[0] == "params"} for each in (saved, expected)]
     if jax.tree.map(np.shape, parameters[0]) != jax.tree.map(np.shape, parameters[1]):
         raise _refusal(folder, "different content in model: it has other layers")

@@ -10,6 +10,7 @@ import flax.linen as nn
 import jax
 from absl import logging
 from etils import epath
+from flax import nnx
 from ml_collections import ConfigDict
 
 from normfed import data, federated
@@ -19,7 +20,7 @@ from normfed.experiment.config import resolve
 from normfed.experiment.recorder import Recorder
 from normfed.experiment.results import DivergedError, Result
 from normfed.experiment.saved_state import restore_state
-from normfed.federated.variables import unflatten
+from normfed.federated.adapters.nnx import with_text_keys
 from normfed.workdir import checkpoints, files, models, partition, record
 
 _GRACE_SECONDS = 10  # The other processes outlive SIGTERM by this long, while the leader saves.
@@ -29,7 +30,7 @@ def run(
     config: ConfigDict,
     workdir: str | os.PathLike,
     *,
-    model: nn.Module | None = None,
+    model: nn.Module | nnx.Module | None = None,
     dataset: data.Dataset | None = None,
     variables: Mapping[str, Any] | None = None,
     report: bool = True,
@@ -39,10 +40,11 @@ def run(
     Args:
       config: from `default_config`.
       workdir: the folder for the run's files; may be a `gs://` path.
-      model: any Linen module that is called as `model(x, train=...)` and returns logits. It takes
-        the place of `config.model`.
+      model: in place of `config.model.name`, a module that returns logits. A Linen module is
+        called as `model(x, train=...)`. An NNX module is called as `model(x)` after `train()` or
+        `eval()`; training starts from its own weights, and leaves the module as it is.
       dataset: in place of `config.data.name`; see `normfed.data.from_arrays`.
-      variables: pretrained variables to start from.
+      variables: pretrained variables to start from. They may leave out the head.
       report: whether to write `report.html`.
 
     Raises:
@@ -152,9 +154,20 @@ def _train_and_write(
             error.checkpoint = checkpoints.newest_round(folder)
             raise
 
-        final = {models.MODEL: setup.programs.federation.variables(state, population)}
-        if state.newcomer.variables:
-            kept = sorted(state.clients.items())
-            final[models.CLIENTS] = {str(i): unflatten(own.variables) for i, own in kept}
-        checksums = models.write(folder, final)
+        checksums = models.write(folder, _final_models(setup, population, state))
         record.write_status(folder, "finished", round=state.round, checksums=checksums)
+
+
+def _final_models(
+    setup: Setup, population: federated.Population, state: federated.State
+) -> dict[str, Any]:
+    """The content of the model's files, by their names."""
+    federation = setup.programs.federation
+    for_file = with_text_keys if setup.programs.traits.is_nnx else dict
+    final = {models.MODEL: for_file(federation.variables(state, population))}
+    if state.newcomer.variables:
+        final[models.CLIENTS] = {
+            str(i): for_file(federation.model.unflatten(own.variables))
+            for i, own in sorted(state.clients.items())
+        }
+    return final

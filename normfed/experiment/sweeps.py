@@ -11,6 +11,7 @@ from typing import Any
 import flax.linen as nn
 from absl import logging
 from etils import epath
+from flax import nnx
 from ml_collections import ConfigDict
 
 from normfed import data
@@ -29,10 +30,11 @@ def sweep(
     workdir: str | os.PathLike,
     values: Mapping[str, Sequence[Any]],
     *,
-    model: nn.Module | None = None,
+    model: nn.Module | nnx.Module | None = None,
     dataset: data.Dataset | None = None,
     index: int | None = None,
     report: bool = True,
+    variables: Mapping[str, Any] | None = None,
 ) -> list[epath.Path]:
     """Runs the grid, and returns the runs' folders.
 
@@ -47,8 +49,9 @@ def sweep(
       dataset: as in `run`.
       index: runs only this one of the grid, from 0, and writes no report: for job arrays.
       report: whether to write `report.html`.
+      variables: as in `run`.
     """
-    root, builder = files.as_path(workdir), Builder(model, dataset)
+    root, builder = files.as_path(workdir), Builder(model, dataset, variables)
     # The seed varies fastest. Job arrays depend on this order, through `index`.
     names = sorted(values, key=lambda name: name == "seed")
     combinations = itertools.product(*(values[name] for name in names))

@@ -11,6 +11,7 @@ import numpy as np
 from normfed import federated, methods
 from normfed.errors import InputError
 from normfed.experiment import user_code
+from normfed.experiment.modules import make_norm
 from normfed.metric import Metric
 from normfed.tasks import Task
 
@@ -75,6 +76,12 @@ def check_token_ids(values: Mapping[str, Any], task: Task, given_model: bool) ->
     """Raises if a run on token ids would compute with them as if they were quantities."""
     if values["partition.feature_shift"] != "none":
         raise InputError("Token ids cannot be shifted. Set partition.feature_shift=none.")
+    sees_future = values["model.replace_norms"] and make_norm(values).method.sequences == "mixed"
+    if task.labels == "tokens" and sees_future:
+        raise InputError(
+            f"model.norm={values['model.norm']} mixes the time steps even in evaluation, so each "
+            "would see the token that it has to predict. Choose another, such as layer or batch."
+        )
     built_in = not given_model and methods.is_built_in("model.name", values["model.name"])
     if built_in and task.labels not in ("tokens", "arrays"):
         raise InputError(

@@ -11,6 +11,7 @@ from normfed.errors import InputError
 from normfed.experiment import model as model_building
 from normfed.experiment.config import all_fields, values_of
 from normfed.experiment.data import SOURCE_FIELDS
+from normfed.experiment.modules import make_norm
 from normfed.experiment.task import make_task
 from normfed.fields import FIELDS
 
@@ -54,9 +55,8 @@ def check_settings(
             continue
         if reason == _OWN_MODEL and len(values) > 1:
             raise InputError(
-                f"Sweeping {name} would train the same model each time, because {reason}. Give it "
-                "a `norm` argument and register it under model.name (see docs/methods.md), or "
-                "sweep model.name over your variants."
+                f"Sweeping {name} would train the same model each time, because {reason}. Set "
+                "model.replace_norms=true to swap them."
             )
         if name not in built_in or name in _REFUSED:
             raise InputError(f"{name} is set, but would have no effect: {reason}.")
@@ -95,7 +95,7 @@ def unused_fields(
             for key in methods.arguments(field, name).keys() & values.keys() - FIELDS.keys() - used:
                 unused[key] = f"it belongs to {field}={name}, which no run uses"
     if "model.norm" in chosen:
-        settings = model_building.make_norm(values).method.settings
+        settings = make_norm(values).method.settings
         for name, setting in _NORM_SETTINGS.items():
             if setting not in settings and name not in used:
                 unused[name] = f"model.norm={values['model.norm']} does not use it"

@@ -10,6 +10,7 @@ from normfed.models.transformer import Transformer
 
 from normfed.models.catalogue import MODELS, create
 from normfed.models.norms.base import NORMS, Norm, NormMethod, Site
+from normfed.models.pretrained import Pretrained, load_pretrained
 
 __all__ = [
     "CNN",
@@ -19,6 +20,7 @@ __all__ = [
     "VGG11",
     "Norm",
     "NormMethod",
+    "Pretrained",
     "ResNet18",
     "ResNet20",
     "Site",
@@ -26,4 +28,5 @@ __all__ = [
     "Transformer",
     "ViT",
     "create",
+    "load_pretrained",
 ]

@@ -1,6 +1,5 @@
 """Makes a model from its name."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -20,17 +19,17 @@ def create(name: str, num_classes: int, norm: Norm, **options: Any) -> nn.Module
     if _is_positional(name):
         return factory(num_classes, norm, **options)
     supplied = {"num_classes": num_classes, "norm": norm}
-    taken = inspect.signature(factory).parameters
+    taken = methods.signature(factory).parameters
     return factory(**{key: value for key, value in supplied.items() if key in taken}, **options)
 
 
 def takes_norm(name: str) -> bool:
     """Whether `model.norm` decides anything in the model of that name."""
-    return _is_positional(name) or "norm" in inspect.signature(MODELS[name]).parameters
+    return _is_positional(name) or "norm" in methods.signature(MODELS[name]).parameters
 
 
 def _is_positional(name: str) -> bool:
     """A factory that is put straight into `MODELS` may call its two arguments anything."""
-    parameters = list(inspect.signature(MODELS[name]).parameters.values())[:2]
+    parameters = list(methods.signature(MODELS[name]).parameters.values())[:2]
     required = [p.name for p in parameters if p.default is p.empty]
     return len(required) == 2 and set(required) != {"num_classes", "norm"}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from normfed.plotting import colours
-from normfed.workdir.fingerprints import same_code
+from normfed.workdir.fingerprints import describes, same_code
 from normfed.workdir.record import Traits
 from normfed.workdir.runs import Run
 
@@ -76,10 +76,10 @@ def norm_colours(groups: Sequence[SeedGroup]) -> dict[str, str]:
 
 
 def effective_fields(run: Run) -> dict[str, Any]:
-    """Returns the config without the seed. `model.*` has no effect on the user's own model."""
+    """Returns the config without the seed. Most of `model.*` has no effect on an own model."""
     fields = {name: value for name, value in run.config.items() if name != "seed"}
     if own := fingerprint(run, "model"):
-        fields = {name: value for name, value in fields.items() if not name.startswith("model.")}
+        fields = {name: value for name, value in fields.items() if not describes(name, run.config)}
         fields["model.name"] = own.partition("(")[0]
     return fields
 

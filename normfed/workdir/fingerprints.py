@@ -23,6 +23,14 @@ import numpy as np
 _ROUNDING = 0.02
 
 
+def describes(field: str, config: Mapping[str, Any]) -> bool:
+    """Whether, in a run that has the fingerprint `model`, that takes the place of this field."""
+    if config.get("model.replace_norms"):
+        return field == "model.name"
+    still_apply = "model.trainable", "model.private", "model.replace_norms"
+    return field.startswith("model.") and field not in still_apply
+
+
 def changed_code(a: Mapping[str, Any], b: Mapping[str, Any]) -> str | None:
     """Returns `model` or `methods` if that part of the user's code differs between two runs."""
     first, second = a.get("code"), b.get("code")

@@ -33,11 +33,13 @@ class Traits(NamedTuple):
       tests_with_batch_statistics: whether the model uses each test batch's own statistics even in
         inference mode.
       depends_on_planned_rounds: whether the rounds of the first launch decide anything in training.
+      is_nnx: whether the model's files hold the tree of an NNX module, and not Linen's variables.
     """
 
     has_global_model: bool
     tests_with_batch_statistics: bool
     depends_on_planned_rounds: bool
+    is_nnx: bool = False
 
 
 def is_record(content: Any) -> bool:

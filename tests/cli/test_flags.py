@@ -99,6 +99,10 @@ def test_without_a_config_five_norms_are_compared(launch, monkeypatch, tmp_path)
 
 PRESETS = {  # The rounds, data, model, local epochs and learning rate of the published protocols.
     "default": (40, "digits", "small_cnn", 1, 0.05),
+    "hospitals": (20, "heart-disease.csv", "mlp", 1, 0.01),
+    "mnist_writers": (100, "./mnist", "small_cnn", 1, 0.02),
+    "office_caltech": (10, "office-caltech10.npz", "resnet18", 1, 0.01),
+    "shakespeare": (200, "shakespeare.tsv.gz", "transformer", 1, 0.003),
     "mcmahan_iid": (150, "mnist", "mlp", 1, 0.1),
     "mcmahan_shards": (1000, "mnist", "mlp", 1, 0.1),
     "niid_classes": (50, "cifar10", "cnn", 10, 0.01),

@@ -53,7 +53,7 @@ def test_an_index_picks_one_run_and_values_cannot_leave_the_workdir(tmp_path):
     "values", [{"model.norm": ["batch", "layer"]}, {"model.num_groups": [2, 4]}]
 )
 def test_sweeping_the_norm_of_an_own_model_is_refused(model, values, tmp_path):
-    with pytest.raises(InputError, match=r"same model each time.*register it under model\.name"):
+    with pytest.raises(InputError, match=r"same model each time.*model\.replace_norms=true"):
         experiment.sweep(tiny.config(), tmp_path, values, model=model)
     assert not tiny.files(tmp_path)
 

@@ -58,7 +58,9 @@ def test_the_trained_variables_update_the_module_and_equal_a_plain_linen_loop():
 
 
 _ALGORITHMS = {
-    **{name: {"policy": policies.POLICIES[name]()} for name in ("local", "fedbn", "sync", "shared")},
+    **{
+        name: {"policy": policies.POLICIES[name]()} for name in ("local", "fedbn", "sync", "shared")
+    },
     **{name: {"policy": policies.POLICIES[name]()} for name in ("pooled", "recompute", "hybrid")},
     "freeze": {"policy": policies.freeze(2)},
     "fine-tuning": {"trainable": "norms,head", "private": "head"},
@@ -213,7 +215,7 @@ def test_what_cannot_be_exact_is_refused_by_name(layer, message):
 
 
 def test_variables_of_another_model_are_refused():
-    with pytest.raises(InputError, match="differ at BatchNorm_0/bias"):
+    with pytest.raises(InputError, match="differ at alpha/mean"):
         federated.adapt(Twin(), {}, (5,))
     with pytest.raises(InputError, match="instance of a Linen module or an NNX module"):
         federated.adapt(nn.Dense, {}, (5,))

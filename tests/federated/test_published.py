@@ -168,8 +168,12 @@ def test_each_layer_of_a_stack_has_its_own_part_of_a_policys_values():
         }
 
     model = federated.adapt(Net(unrolled), unstacked(start), (5,), check_padding=False)
-    federation = federated.Federation(model, federated.Algorithm(toy.RATE, policy=policies.hybrid()))
-    toy.assert_close(unstacked(stacked), toy.train(federation, 1, unstacked(start), batch_size=4)[0])
+    federation = federated.Federation(
+        model, federated.Algorithm(toy.RATE, policy=policies.hybrid())
+    )
+    toy.assert_close(
+        unstacked(stacked), toy.train(federation, 1, unstacked(start), batch_size=4)[0]
+    )
 
 
 @pytest.mark.slow

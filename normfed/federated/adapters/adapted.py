@@ -135,7 +135,7 @@ def adapt(
     if fast_convolutions is None:
         fast_convolutions = jax.default_backend() == "cpu"
     flat = framework.flatten(module, variables)
-    if framework is nnx:
+    if isinstance(module, NNXModule):
         for key in sorted(flat.keys() ^ nnx.flatten(module, module).keys()):
             raise InputError(f"The variables and the module's state differ at {'/'.join(key[1:])}.")
     shapes = jax.eval_shape(lambda variables: variables, flat)

@@ -10,6 +10,12 @@ import jax
 
 from normfed.federated.variables import Path, Variables
 
+# The usual names of the argument that sets a module's mode, each with its value in training.
+MODE_NAMES = {
+    **dict.fromkeys(["train", "training", "is_training"], True),
+    **dict.fromkeys(["deterministic", "use_running_average"], False),
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Call:
@@ -93,7 +99,5 @@ def is_transparent(layer: Any) -> bool:
 
 def mode_arguments(module: Any, train: bool) -> dict[str, bool]:
     """The mode, under each of the usual names that the module's call takes."""
-    modes = dict.fromkeys(["train", "training", "is_training"], train)
-    modes |= dict.fromkeys(["deterministic", "use_running_average"], not train)
     takes = inspect.signature(module.__call__).parameters
-    return {name: value for name, value in modes.items() if name in takes}
+    return {name: train == training for name, training in MODE_NAMES.items() if name in takes}

@@ -22,7 +22,11 @@ _BATCH = 3
 
 
 def unfold(
-    framework: Framework, module: Any, variables: Variables, example: Any, folded: Mapping[Path, Rows]
+    framework: Framework,
+    module: Any,
+    variables: Variables,
+    example: Any,
+    folded: Mapping[Path, Rows],
 ) -> dict[Path, Rows]:
     """Returns the rows of those layers for which exactly one way to unfold them fits.
 
@@ -61,7 +65,8 @@ def unfold(
         fitting = [
             Rows(axis, size // step, step)
             for step in range(1, size + 1)
-            if size % step == 0 and all(np.all(r // step % _BATCH == i) for i, r in enumerate(moved))
+            if size % step == 0
+            and all(np.all(r // step % _BATCH == i) for i, r in enumerate(moved))
         ]
         if len(fitting) == 1:
             found[path] = fitting[0]

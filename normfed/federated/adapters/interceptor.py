@@ -128,7 +128,9 @@ class Pass:
         _put(call, ("mean", "var"), used[1:])
         with call.fields(use_running_average=True, axis_name=None, axis_index_groups=None):
             y = call.proceed(x)
-        _put(call, ("mean", "var"), (running.mean.astype(mean.dtype), running.var.astype(var.dtype)))
+        _put(
+            call, ("mean", "var"), (running.mean.astype(mean.dtype), running.var.astype(var.dtype))
+        )
         return y
 
     def _ask(
@@ -167,8 +169,9 @@ class Pass:
                 f"of its input {shape} has the {self.mask.shape[1]} time steps, so it is unknown "
                 "which values are padding. Pass it a `mask`, or use a norm such as layer."
             )
-        if mask is None:
+        if mask is None:  # The model's own mask has the time steps, and ours only the examples.
             mask = masks.spread(self.mask.any(1), shape, rows, ())
+        assert mask is not None
         return mask if own is None else mask & jnp.broadcast_to(own, shape).astype(bool)
 
     def _record_input(self, call: Call, moments: ops.Moments) -> None:

@@ -45,17 +45,21 @@ _LINEAR_CALLS = _calls_of(_LINEAR + _STANDARDIZED)
 
 def is_known(method: Any) -> bool:
     """Whether this is the `__call__` of a norm or a linear layer of Flax or normfed."""
-    return method in _NORM_CALLS or method in _LINEAR_CALLS
+    return method is not None and inspect.unwrap(method) in _NORM_CALLS | _LINEAR_CALLS
 
 
 def is_norm(layer: Any) -> bool:
     return isinstance(layer, _NORMS) or mixes_examples(layer) or getattr(layer, "is_norm", False)
 
 
+def is_own_norm(layer: Any) -> bool:
+    """Whether the layer is a norm only because it declares itself one."""
+    return is_norm(layer) and not isinstance(layer, _NORMS)
+
+
 def only_normalizes(call: Call) -> bool:
     """Whether the call is a norm's, and not that of a subclass which adds to a known norm."""
-    is_own = call.is_main and is_norm(call.layer) and not isinstance(call.layer, _NORMS)
-    return is_own or call.method in _NORM_CALLS
+    return (call.is_main and is_own_norm(call.layer)) or call.method in _NORM_CALLS
 
 
 def mixes_examples(layer: Any) -> bool:

@@ -66,12 +66,16 @@ def unflatten(variables: Variables) -> dict[str, Any]:
 
 
 def rngs(key: jax.Array) -> dict[str, jax.Array]:
-    """Flax derives every stream that a model asks for from that of "params".
+    """Flax derives every stream that a model asks for from that of "params"."""
+    return {"params": key} | unseen_stream(key)
 
-    `nn.jit` would replay an earlier trace of its module, out of the interceptor's reach. A stream
-    with a name that it has never seen makes it trace again.
+
+def unseen_stream(key: jax.Array) -> dict[str, jax.Array]:
+    """`nn.jit` would replay an earlier trace of its module, out of an interceptor's reach.
+
+    A random stream with a name that it has never seen makes it trace again.
     """
-    return {"params": key, f"unused {next(_passes)}": key}
+    return {f"unused {next(_passes)}": key}
 
 
 def mode(module: nn.Module | Wrapper, train: bool) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def forward(
     for name, value in variables.items():
         if name[1:] in nodes:
             nnx.update(nodes[name[1:]], value)
-        elif name[0] == "batch_stats":
+        elif name[0] == "batch_stats" and name[1:-1] in nodes:
             setattr(nodes[name[1:-1]], name[-1], nnx.BatchStat(value))
 
     arguments: dict[str, Any] = mode_arguments(copy, train)
@@ -84,6 +84,18 @@ def unflatten(variables: Variables) -> dict[str, Any]:
         tuple(map(_as_nnx_key, key if key[0] == LEARNED else key[1:])): value
         for key, value in variables.items()
     }
+    return traverse_util.unflatten_dict(by_path)
+
+
+def with_text_keys(tree: Mapping) -> dict[str, Any]:
+    """A pure dict as a file can hold it: each index as text, apart from any name like it."""
+    flat = traverse_util.flatten_dict(tree)
+    return traverse_util.unflatten_dict({as_path(key): value for key, value in flat.items()})
+
+
+def with_index_keys(tree: Mapping[str, Any]) -> dict:
+    """The inverse of `with_text_keys`."""
+    by_path = {tuple(_as_nnx_key(str(part)) for part in key): x for key, x in _leaves(tree)}
     return traverse_util.unflatten_dict(by_path)
 
 

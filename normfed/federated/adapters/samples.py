@@ -10,7 +10,7 @@ import numpy as np
 
 from normfed.federated.variables import Variables
 
-# A check's program runs a few times and never again, so optimizing it would cost more than it saves.
+# A check's program runs only a few times, so optimizing it would cost more than it saves.
 QUICK_COMPILATION = {"xla_backend_optimization_level": 0}
 
 

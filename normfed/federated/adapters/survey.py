@@ -47,7 +47,8 @@ def survey(
     for key in select(variables, "batch_stats"):
         if key[1:-1] in seen.calls and key[1:-1] not in seen.frozen:
             raise _refuse(
-                key[1:-1], f"keeps {key[-1]!r} in batch_stats, but is no BatchNorm of Flax or normfed"
+                key[1:-1],
+                f"keeps {key[-1]!r} in batch_stats, but is no BatchNorm of Flax or normfed",
             )
 
     norms = tuple(path for path in seen.calls if path in seen.norms)
@@ -154,7 +155,8 @@ class _Watcher:
             raise _refuse(path, "is a batch norm under a transform that leaves out batch_stats")
         if any(map(_is_bound, jax.tree.leaves(call.layer.axis_name))):
             raise _refuse(
-                path, "has the axis_name of a vmap inside the model. Give it the whole array instead"
+                path,
+                "has the axis_name of a vmap inside the model. Give it the whole array instead",
             )
         self._note_rows(call)
         self.sizes[path] = call.get("mean").size

@@ -1,0 +1,99 @@
+"""From `model.name` to a module: one that is registered, or one from the user's file."""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+from flax import nnx
+
+from normfed import methods, models
+from normfed.errors import InputError
+from normfed.experiment import user_code
+from normfed.models import catalogue
+
+
+def make_norm(values: Mapping[str, Any]) -> models.Norm:
+    settings = {"momentum": values["model.norm_momentum"], "epsilon": values["model.norm_epsilon"]}
+    return models.Norm(
+        values["model.norm"],
+        num_groups=values["model.num_groups"],
+        options=tuple(methods.options("model.norm", values).items()),
+        **{name: value for name, value in settings.items() if value is not None},
+    )
+
+
+def make_module(values: Mapping[str, Any], num_classes: int, seed: int = 0) -> Any:
+    """The module that the config names. An NNX module draws its weights here, from the seed."""
+    name, norm = values["model.name"], make_norm(values)
+    found = models.MODELS[name] if name in models.MODELS else _find(name)
+    taken = _parameters(found)
+    supplied: dict[str, Any] = {"rngs": nnx.Rngs(seed)} if "rngs" in taken else {}
+    with user_code.explaining_errors(f"Making model.name={name} fails"):
+        if name in models.MODELS:
+            options = methods.options("model.name", values)
+            found = models.create(name, num_classes, norm, **options | supplied)
+        elif callable(found) and not is_module(found):
+            if "num_classes" in taken:
+                supplied["num_classes"] = num_classes
+            if _gets_norm(taken, values):
+                supplied["norm"] = norm.kind if _wants_name(taken["norm"]) else norm
+            found = found(**supplied)
+    if not is_module(found):
+        raise InputError(
+            f"model.name={name!r} gives a {type(found).__name__}, not a Linen module or an NNX "
+            "module."
+        )
+    return found
+
+
+def is_module(value: Any) -> bool:
+    return isinstance(value, nn.Module | nnx.Module)
+
+
+def takes_norm(values: Mapping[str, Any]) -> bool:
+    """Whether the factory that the config names gets `model.norm`, and places it itself."""
+    name = values["model.name"]
+    if name in models.MODELS:
+        return catalogue.takes_norm(name)
+    path = Path(name.rpartition(":")[0]).expanduser()
+    version = (path.resolve(), path.read_bytes()) if path.is_file() else None
+    return _gets_norm(_parameters_by_name(name, version), values)
+
+
+def _gets_norm(taken: Mapping[str, inspect.Parameter], values: Mapping[str, Any]) -> bool:
+    """An argument with a default keeps it, as it always has, unless `replace_norms` is set.
+
+    If that default is a layer's class, the model is given none of ours: its layers are swapped.
+    """
+    if "norm" not in taken:
+        return False
+    default = taken["norm"].default
+    if default is inspect.Parameter.empty:
+        return True
+    return values["model.replace_norms"] and isinstance(default, models.Norm | str | None)
+
+
+def _wants_name(parameter: inspect.Parameter) -> bool:
+    return isinstance(parameter.default, str) or parameter.annotation in (str, "str")
+
+
+def _parameters(found: Any) -> Mapping[str, inspect.Parameter]:
+    return methods.signature(found).parameters if callable(found) and not is_module(found) else {}
+
+
+@functools.lru_cache(maxsize=16)
+def _parameters_by_name(name: str, version: Any) -> Mapping[str, inspect.Parameter]:
+    """Checking a config asks several times, and the user's file may be slow to run."""
+    return _parameters(_find(name))
+
+
+def _find(name: str) -> Any:
+    place, _, attributes = name.rpartition(":")
+    first, *rest = attributes.split(".")
+    try:
+        return functools.reduce(getattr, rest, user_code.namespace(place)[first])
+    except (ImportError, OSError, AttributeError, KeyError, ValueError, SyntaxError) as error:
+        raise InputError(f"model.name={name!r} cannot be loaded: {error!r}") from error

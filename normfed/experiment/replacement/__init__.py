@@ -1,0 +1,63 @@
+"""Swaps the norm layers of someone's unedited model for another norm."""
+
+import collections
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from absl import logging
+from flax.nnx import Module as NNXModule
+from jax.typing import DTypeLike
+
+from normfed import models
+from normfed.errors import InputError
+from normfed.experiment.replacement import linen, nnx
+from normfed.experiment.replacement.stand_in import Swaps, check_norm
+from normfed.federated.variables import layer_name
+
+
+def replace_norms(
+    module: Any,
+    norm: models.Norm,
+    example_shape: tuple[int, ...],
+    *,
+    input_dtype: DTypeLike = jnp.float32,
+) -> Any:
+    """Returns the model with `norm` in place of each norm layer, as `model.replace_norms` makes it.
+
+    A new layer has the path of the old one. `module` itself stays as it is.
+
+    Args:
+      module: a Linen or an NNX module.
+      norm: such as `models.Norm("group")`.
+      example_shape: the shape of one input, without the batch axis.
+      input_dtype: its type.
+
+    Returns:
+      For NNX, a new module. For Linen, an object with `init(rngs, x, train)` and
+      `apply(variables, x, train, ...)`, which `federated.adapt` takes too.
+
+    Raises:
+      InputError: if the model calls no norm layer, or if a swap would change more than the norm.
+    """
+    check_norm(norm)
+    x = jax.ShapeDtypeStruct((2, *example_shape), input_dtype)
+    replaced, swaps = (nnx if isinstance(module, NNXModule) else linen).replace(module, norm, x)
+    if not swaps:
+        raise InputError(
+            "model.replace_norms would have no effect: the model calls no norm layer. One of your "
+            "own needs the class attribute `is_norm = True`."
+        )
+    _log(norm, swaps)
+    return replaced
+
+
+def _log(norm: models.Norm, swaps: Swaps) -> None:
+    paths = collections.defaultdict(list)
+    for path, classes in swaps.items():
+        paths[classes].append(layer_name(path))
+    for (old, new), names in paths.items():
+        change = f"swapped {old} for {new}" if new else f"removed {old}"
+        logging.info("model.norm=%s: %s at %s.", norm.kind, change, ", ".join(names))
+    if norm.kind != "none" and not any(new for _, new in paths):
+        logging.warning("model.norm=%s fits none of these places, so no norm is left.", norm.kind)

@@ -1,0 +1,128 @@
+"""The module that runs a chosen norm in the place of an old norm layer, in Linen and in NNX."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from normfed import models
+from normfed.errors import InputError
+from normfed.federated.adapters import kinds
+from normfed.federated.adapters.calls import MODE_NAMES, Call
+from normfed.federated.variables import Path, layer_name
+
+# By path, the class names of the old layer and of the new one, which is None if there is none.
+Swaps = dict[Path, tuple[str, str | None]]
+
+# These attributes are choices of the architecture, such as a residual branch that starts at zero.
+_KEPT = "use_scale", "use_bias", "scale_init", "bias_init", "dtype", "param_dtype"
+_MOST_GROUPS, _FEWEST_IN_GROUP = 32, 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """What a new norm takes over from the old layer.
+
+    Attributes:
+      name: the layer's path, for messages.
+      channel_axis: the axis of its input that has the channels.
+      by_position: whether it normalized each position by itself, as a transformer's norms do.
+      groups: the groups for group norm, unless `model.num_groups` is set.
+      kept: (name, value) pairs of the attributes that a new layer gets too, if it has them.
+    """
+
+    name: str
+    channel_axis: int
+    by_position: bool
+    groups: int
+    kept: tuple[tuple[str, Any], ...]
+
+
+class StandIn(nn.Module):
+    """Applies `norm`. The new layer's variables are this module's own, and so keep their path."""
+
+    norm: models.Norm
+    place: Place
+    made: Callable[[str | None], None] = lambda name: None  # Is told the new layer's class.
+    is_transparent = True
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool, mask: Any = None) -> jax.Array:
+        place = self.place
+        if mask is not None:
+            mask = jnp.moveaxis(jnp.broadcast_to(mask, x.shape), place.channel_axis, -1)
+            mask = mask.any(-1, keepdims=True)
+        x = jnp.moveaxis(x, place.channel_axis, -1)
+        shape = x.shape
+        if place.by_position and x.ndim > 3:  # The norms keep the steps of a sequence apart.
+            x = x.reshape(len(x), -1, shape[-1])
+            mask = None if mask is None else mask.reshape(len(x), -1, 1)
+        norm = _NormInPlace(**vars(self.norm), holder=self)
+        y = norm(x, train, groups=place.groups, name=place.name, mask=mask)
+        return jnp.moveaxis(y.reshape(shape), -1, place.channel_axis)
+
+
+@dataclasses.dataclass(frozen=True)
+class _NormInPlace(models.Norm):
+    holder: Any = None
+
+    @property
+    def method(self) -> models.NormMethod:
+        method = super().method
+
+        def make_layer(site: models.Site) -> nn.Module | None:
+            layer = method.layer(site)
+            self.holder.made(None if layer is None else type(layer).__name__)
+            if layer is not None:
+                vars(layer).update({k: v for k, v in self.holder.place.kept if k in vars(layer)})
+                nn.share_scope(self.holder, layer)
+            return layer
+
+        return method._replace(layer=make_layer)
+
+
+def check_norm(norm: models.Norm) -> None:
+    method, neutral = norm.method, models.NormMethod()
+    if (method.conv, method.dense, method.features) != (nn.Conv, nn.Dense, neutral.features):
+        raise InputError(
+            f"model.replace_norms cannot put in model.norm={norm.kind}, which changes other layers "
+            "than the norms. Give your model a `norm` argument instead: see docs/methods.md."
+        )
+
+
+def place_of(call: Call) -> Place:
+    """The place of the norm layer that gets this call."""
+    layer, ndim, name = call.layer, call.x.ndim, layer_name(call.path)
+    if others := list(_arguments(call).keys() - {"mask", *MODE_NAMES}):
+        raise InputError(
+            f"model.replace_norms cannot swap the layer {name}, whose argument {min(others)!r} "
+            "would be lost."
+        )
+    channels = kinds.channel_axes(call)
+    reduced = {axis % ndim for axis in jax.tree.leaves(getattr(layer, "reduction_axes", None))}
+    count = call.x.shape[max(channels)]
+    most = min(_MOST_GROUPS, max(count // _FEWEST_IN_GROUP, 1))
+    groups = max(each for each in range(1, most + 1) if count % each == 0)
+    if size := getattr(layer, "group_size", None):
+        groups = count // size
+    return Place(
+        name=name,
+        channel_axis=max(channels) - ndim,
+        by_position=bool(reduced) and reduced <= {max(channels)},
+        groups=getattr(layer, "num_groups", None) or groups,
+        kept=tuple((each, getattr(layer, each)) for each in _KEPT if hasattr(layer, each)),
+    )
+
+
+def mask_of(call: Call) -> Any:
+    return _arguments(call).get("mask")
+
+
+def _arguments(call: Call) -> dict[str, Any]:
+    """The call's arguments by name, without the layer and its input."""
+    bound = inspect.signature(call.method).bind(call.layer, *call.args, **call.kwargs)
+    return dict(list(bound.arguments.items())[2:])
