@@ -1,4 +1,4 @@
-"""Convolution and pooling in forms that stay fast inside a loop on CPU.
+"""Convolution, pooling and dense products in forms that stay fast inside a loop on CPU.
 
 XLA's CPU back end computes a convolution's gradients up to 40 times slower inside a loop, such as
 a client's local steps, than outside one (jax issue 12868). Matrix products and forward convolutions

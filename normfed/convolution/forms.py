@@ -79,14 +79,8 @@ def by_patches(x: jax.Array, kernel: jax.Array, strides: tuple[int, ...]) -> jax
         (batch, rows // down, columns // across, size[0] + extra[0]), sparse=True
     )
     starts = (image * height + top * down * strides[0] + row) * width + left * across * strides[1]
-    gather_rows = functools.partial(
-        lax.gather,
-        start_indices=starts.reshape(-1, 1) * channels,
-        dimension_numbers=lax.GatherDimensionNumbers((1,), (), (0,)),
-        slice_sizes=((size[1] + extra[1]) * channels,),
-        mode="promise_in_bounds",
-    )
-    y = fenced(lambda x: gather_rows(x.reshape(-1)), x).reshape(-1, matrix.shape[1]) @ matrix.T
+    patches = _slices(x, starts * channels, (size[1] + extra[1]) * channels)
+    y = patches.reshape(-1, matrix.shape[1]) @ matrix.T
     if down > 1:
         tiles = y.reshape(-1, columns // across, down, across * filters)
         y = fenced(lambda tiles: tiles.swapaxes(1, 2), tiles)
@@ -149,7 +143,7 @@ def _reach(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def by_forward_convolutions(x: jax.Array, kernel: jax.Array, padding: Padding) -> jax.Array:
-    """Uses XLA's convolution at stride 1, and computes both gradients as forward convolutions.
+    """Uses XLA's convolution at stride 1, also for the input's gradient.
 
     This form is the fastest for many channels on large feature maps, where the matrix of patches
     would not fit into the CPU's cache.
@@ -166,9 +160,26 @@ def _backward(padding: Padding, saved: tuple, dy: jax.Array) -> tuple[jax.Array,
     edges = zip(kernel.shape, padding, strict=False)
     full = tuple((size - 1 - low, size - 1 - high) for size, (low, high) in edges)
     dx = _xla_convolution(dy, kernel[::-1, ::-1].swapaxes(2, 3), full)
-    # With batch and channels swapped, dy is a kernel that slides over x.
-    dkernel = _xla_convolution(x.transpose(3, 1, 2, 0), dy.transpose(1, 2, 0, 3), padding)
-    return dx, dkernel.transpose(1, 2, 0, 3)
+    return dx, _kernel_gradient(x, dy, kernel.shape[:2], (padding[0], full[1]))
+
+
+def _kernel_gradient(x: jax.Array, dy: jax.Array, size: tuple, padding: Padding) -> jax.Array:
+    """One matrix product of `x`, shifted for each row of the kernel, with `dy`, for each column.
+
+    A 3x3 kernel then needs three copies of each, where a matrix of patches has nine of `x`.
+    `padding` is that of the rows of `x`, and of the columns of `dy`.
+    """
+    (batch, _, width, channels), (_, height, _, filters) = x.shape, dy.shape
+    x, dy = _pad(x, (padding[0], (0, 0))), _pad(dy, ((0, 0), padding[1]))
+
+    row, plane = jnp.indices((size[0], channels * batch), sparse=True)
+    planes = fenced(jnp.transpose, x.reshape(-1, channels))
+    left = _slices(planes, (plane * x.shape[1] + row) * width, height * width)
+    line, column = jnp.indices((batch * height, width), sparse=True)
+    right = _slices(dy, (line * dy.shape[2] + column) * filters, size[1] * filters)
+
+    blocks = (left.reshape(size[0] * channels, -1) @ right).reshape(size[0], channels, size[1], -1)
+    return fenced(lambda blocks: blocks.swapaxes(1, 2)[:, ::-1], blocks)
 
 
 by_forward_convolutions.defvjp(_forward, _backward)
@@ -199,6 +210,18 @@ def _grouped_product(x: jax.Array, matrix: jax.Array) -> jax.Array:
     x = x.reshape(len(x), -1, len(matrix))
     matrix = matrix.reshape(len(matrix), x.shape[1], -1)
     return x * matrix if len(matrix) == 1 else jnp.einsum("ngc,cgf->ngf", x, matrix)
+
+
+def _slices(x: jax.Array, starts: jax.Array, length: int) -> jax.Array:
+    """For each start, a row with that many of the values of `x` as they lie in memory."""
+    gather = functools.partial(
+        lax.gather,
+        start_indices=starts.reshape(-1, 1),
+        dimension_numbers=lax.GatherDimensionNumbers((1,), (), (0,)),
+        slice_sizes=(length,),
+        mode="promise_in_bounds",
+    )
+    return fenced(lambda x: gather(x.reshape(-1)), x)
 
 
 def _pad(x: jax.Array, padding: Padding) -> jax.Array:

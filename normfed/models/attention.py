@@ -68,7 +68,9 @@ class Blocks:
             if real is not None:  # A padded step sees itself, so that its softmax is defined.
                 visible &= real[:, None, None] | (asked == asking)
             scores = jnp.where(visible, scores, -jnp.inf)
-        y = jnp.einsum("bhqk,bhkd->bhqd", nn.softmax(scores), value)
+        # The softmax divides after the product, where there are fewer values.
+        weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+        y = jnp.einsum("bhqk,bhkd->bhqd", weights, value) / weights.sum(-1, keepdims=True)
         return _dense(y.swapaxes(1, 2).reshape(x.shape), width, f"projection{block}")
 
     def _mlp(self, x: jax.Array, block: int) -> jax.Array:

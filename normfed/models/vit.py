@@ -1,6 +1,5 @@
 """The vision transformer of Dosovitskiy et al. 2021, in the form that timm gives it."""
 
-import functools
 from typing import Annotated
 
 import flax.linen as nn
@@ -40,9 +39,8 @@ class ViT(nn.Module):
         x = _patches(x, self.vit_patch or 4)
         x = nn.Dense(self.vit_width or 128, name="patches", **torch_default(x.shape[-1]))(x)
         x = Tokens(name="tokens")(x)
-        gelu = functools.partial(nn.gelu, approximate=False)
         layers, heads = self.vit_layers or 4, self.vit_heads or 4
-        x = Blocks("vit", self.norm, self.norm_position, layers, heads, gelu)(x, train)
+        x = Blocks("vit", self.norm, self.norm_position, layers, heads, _gelu)(x, train)
         return classify(x[:, 0], self.num_classes, self.norm, train)
 
 
@@ -56,6 +54,11 @@ class Tokens(nn.Module):
         positions = self.param("positions", nn.initializers.normal(0.02), (1 + count, width))
         token = jnp.broadcast_to(token.astype(x.dtype), (batch, 1, width))
         return jnp.concatenate([token, x], axis=1) + positions[None].astype(x.dtype)
+
+
+def _gelu(x: jax.Array) -> jax.Array:
+    """The exact GELU. `nn.gelu` computes it with `erfc`, which takes three times as long on CPU."""
+    return x * (0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5))
 
 
 def _patches(x: jax.Array, side: int) -> jax.Array:

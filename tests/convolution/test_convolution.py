@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from normfed import convolution
-from normfed.convolution import forms
+from normfed.convolution import dense, forms
 from tests.ops.reference import cheap_jit
 
 RNG = np.random.default_rng(0)
@@ -75,3 +75,13 @@ def test_max_pool_equals_the_stock_one_with_ties(shape):
     assert_same_with_gradients(
         convolution.max_pool_2x2, lambda x: nn.max_pool(x, (2, 2), (2, 2)), x
     )
+
+
+@pytest.mark.parametrize("shape", [(3, 50, 6), (5, 6)], ids=["many rows", "few rows"])
+def test_a_dense_layer_equals_the_stock_one_in_both_modes(shape):
+    x, kernel = (RNG.normal(size=s).astype("f4") for s in [shape, (6, 4)])
+    variables = {"params": {"kernel": kernel}}
+    fast, stock = (nn.Dense(4, False, dot_general=f).apply for f in (dense.dot_general, None))
+    assert_same_with_gradients(fast, stock, variables, x)
+    _, found = jax.jvp(fast, (variables, x), (variables, x))
+    np.testing.assert_allclose(found, 2 * x @ kernel, atol=1e-5)

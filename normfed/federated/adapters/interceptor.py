@@ -17,6 +17,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from normfed import convolution, ops
+from normfed.convolution import dense
 from normfed.errors import InputError
 from normfed.federated.adapters import kinds, masks
 from normfed.federated.adapters.base import Chooser
@@ -93,6 +94,9 @@ class Pass:
             is_stock = layer.conv_general_dilated in (None, lax.conv_general_dilated)
             if is_stock and getattr(layer, "preferred_element_type", None) is None:
                 fields["conv_general_dilated"] = _fast_convolution
+        is_dense = self.fast_convolutions and isinstance(layer, nn.Dense | nnx.Linear)
+        if is_dense and layer.dot_general in (None, lax.dot_general):
+            fields["dot_general"] = dense.dot_general
         if isinstance(layer, nnx.BatchNorm):
             # In inference mode it would round the chosen moments to its dtype.
             fields["promote_dtype"] = lambda arrays, **_: arrays
