@@ -13,6 +13,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import optax
+from flax import nnx
 
 from normfed import federated, models
 from normfed.federated import monitor, step_monitor
@@ -24,10 +25,12 @@ def examples(count: int, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray
     return RNG.integers(0, 256, (count, *shape), np.uint8), RNG.integers(0, 10, count, np.int32)
 
 
-def build(module: nn.Module, shape: tuple[int, ...], **options) -> tuple:
-    variables = jax.jit(module.init, static_argnums=2)(
-        jax.random.key(0), np.ones((2, *shape)), True
-    )
+def build(module: nn.Module | nnx.Module, shape: tuple[int, ...], **options) -> tuple:
+    if isinstance(module, nnx.Module):
+        variables = nnx.state(module)
+    else:
+        init = jax.jit(module.init, static_argnums=2)
+        variables = init(jax.random.key(0), np.ones((2, *shape)), True)
     algorithm = federated.Algorithm(0.01, transform=lambda x, context: x / 127.5 - 1, **options)
     model = federated.adapt(module, variables, shape)
     return federated.Federation(model, algorithm), variables
@@ -137,6 +140,21 @@ class Stock(nn.Module):
         return nn.Dense(10)(x.reshape(len(x), -1))
 
 
+class StockTwin(nnx.Module):
+    """`Stock` in NNX."""
+
+    def __init__(self, rngs: nnx.Rngs) -> None:
+        sizes = (3, 32), (32, 64), (64, 64)
+        self.convolutions = nnx.List([nnx.Conv(*size, (3, 3), rngs=rngs) for size in sizes])
+        self.norms = nnx.List([nnx.BatchNorm(channels, rngs=rngs) for _, channels in sizes])
+        self.head = nnx.Linear(4 * 4 * 64, 10, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for convolution, norm in zip(self.convolutions, self.norms, strict=True):
+            x = nnx.max_pool(nnx.relu(norm(convolution(x))), (2, 2), (2, 2))
+        return self.head(x.reshape(len(x), -1))
+
+
 def own_model() -> None:
     federation, variables = build(Stock(), (32, 32, 3))
     x, y = examples(32, (32, 32, 3))
@@ -157,6 +175,10 @@ def own_model() -> None:
     rounds = Rounds(federation, variables, [160] * 4, batch_size=32, probe_size=0)
     loop = functools.partial(functools.reduce, lambda v, _: step(v), range(20), variables)
     compare("a round of a stock Flax CNN against its jitted step in a Python loop", rounds, loop, 5)
+    twin = Rounds(
+        *build(StockTwin(nnx.Rngs(0)), (32, 32, 3)), [160] * 4, batch_size=32, probe_size=0
+    )
+    compare("a round of that CNN in NNX against in Linen", twin, rounds)
 
 
 if __name__ == "__main__":

@@ -87,11 +87,12 @@ def variables(source: str, found: models.Pretrained, model: Model) -> Variables:
                 f"where model.name={found.name} has {shapes[key].shape}."
             )
     logging.info(
-        "Loaded %d arrays with %s values from %s. Fresh: %s. Not used: %s.",
+        "Loaded %d arrays with %s values from %s. Fresh: %s.",
         *(len(loaded), f"{sum(value.size for value in loaded.values()):,}", source),
         _described(shapes.keys() - loaded.keys(), head),
-        _described(flatten(found.variables).keys() - loaded.keys(), head),
     )
+    if unused := given.keys() - loaded.keys():
+        logging.info("The model has no place for the pretrained %s.", _described(unused, head))
     return loaded
 
 
@@ -108,7 +109,7 @@ def _resized_positions(positions: Any, model: Model, found: models.Pretrained) -
 
 
 def _described(keys: set, head: tuple) -> str:
-    """Such as "the head, and mean, var of 20 other layers"."""
+    """Such as "the head (classifier), and mean, var of 20 layers"."""
     others = [key for key in keys if not is_inside(key[1:], head)]
     parts = [f"the head ({layer_name(head[0])})"] if len(others) < len(keys) else []
     if others:

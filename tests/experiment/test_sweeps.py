@@ -79,3 +79,11 @@ def test_runs_that_differ_in_plain_numbers_compile_once_and_train_with_their_own
     biases = [experiment.load(folder).variables["params"]["Dense_1"]["bias"] for folder in folders]
     np.testing.assert_allclose(biases[1:3], [0.25 * biases[0], 0.5 * biases[0]], rtol=1e-5)
     assert np.linalg.norm(biases[3]) < 0.8 * np.linalg.norm(biases[0])  # FedProx holds it back.
+
+
+def test_what_trains_tells_apart_the_runs_of_an_own_model(tmp_path):
+    config = tiny.config({"rounds": 0})
+    folders = experiment.sweep(config, tmp_path, {"model.trainable": ["head", "norms"]})
+    assert pd.read_csv(tmp_path / "table.csv")["model.trainable"].tolist() == ["head", "norms"]
+    with pytest.raises(InputError, match=r"holds a run with model\.trainable='head'"):
+        experiment.run(config, folders[0])
