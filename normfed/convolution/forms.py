@@ -14,6 +14,7 @@ from normfed.convolution.fence import fenced
 Padding = tuple[tuple[int, int], ...]
 
 _MIN_COLUMNS = 24  # A matrix product with fewer columns leaves the CPU's vector units partly idle.
+_CACHED_VALUES = 2**18  # The shifted copies of this many inputs still fit into the CPU's cache.
 
 
 def conv_general_dilated(
@@ -160,7 +161,12 @@ def _backward(padding: Padding, saved: tuple, dy: jax.Array) -> tuple[jax.Array,
     edges = zip(kernel.shape, padding, strict=False)
     full = tuple((size - 1 - low, size - 1 - high) for size, (low, high) in edges)
     dx = _xla_convolution(dy, kernel[::-1, ::-1].swapaxes(2, 3), full)
-    return dx, _kernel_gradient(x, dy, kernel.shape[:2], (padding[0], full[1]))
+    images = _largest_divisor(len(x), max(_CACHED_VALUES // x[0].size, 1))
+    parts = lax.map(
+        lambda part: _kernel_gradient(*part, kernel.shape[:2], (padding[0], full[1])),
+        (x.reshape(-1, images, *x.shape[1:]), dy.reshape(-1, images, *dy.shape[1:])),
+    )
+    return dx, parts.sum(0)
 
 
 def _kernel_gradient(x: jax.Array, dy: jax.Array, size: tuple, padding: Padding) -> jax.Array:

@@ -33,6 +33,7 @@ def assert_same_with_gradients(fast, stock, *inputs, jit=cheap_jit):
         ("by_patches", (5, 5, 2), 3, (3, 3), {"input_dilation": 2, "padding": ((2, 0), (-1, 1))}),
         ("by_forward_convolutions", (9, 12, 16), 5, (3, 2), {}),
         ("by_forward_convolutions", (8, 8, 16), 5, (3, 3), {"padding": ((4, 0), (-1, 1))}),
+        ("by_forward_convolutions", (96, 96, 16), 2, (3, 3), {}),  # One image at a time.
         ("by_taps", (1, 1, 128), 8, (3, 3), {}),
         ("by_taps", (2, 2, 128), 8, (3, 3), {}),
         ("by_taps", (4, 3, 128), 8, (3, 3), {"strides": 2, "padding": 1}),
