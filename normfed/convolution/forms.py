@@ -163,7 +163,7 @@ def _backward(padding: Padding, saved: tuple, dy: jax.Array) -> tuple[jax.Array,
     dx = _xla_convolution(dy, kernel[::-1, ::-1].swapaxes(2, 3), full)
     images = _largest_divisor(len(x), max(_CACHED_VALUES // x[0].size, 1))
     parts = lax.map(
-        lambda part: _kernel_gradient(*part, kernel.shape[:2], (padding[0], full[1])),
+        lambda part: _kernel_gradient(part[0], part[1], kernel.shape[:2], (padding[0], full[1])),
         (x.reshape(-1, images, *x.shape[1:]), dy.reshape(-1, images, *dy.shape[1:])),
     )
     return dx, parts.sum(0)
