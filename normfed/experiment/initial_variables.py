@@ -1,5 +1,6 @@
 """The variables that a run starts from, if they are not random."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from normfed.experiment import pretrained
 from normfed.federated.adapters.base import Model
 from normfed.federated.selection import is_inside
 from normfed.federated.variables import Variables, layer_name
-from normfed.workdir import files
+from normfed.workdir import files, record
 from normfed.workdir import models as model_files
 
 
@@ -22,16 +23,19 @@ def load(
 ) -> dict[str, Any] | None:
     """The variables that were passed as an argument or are named in the config, if any.
 
-    They are in the model's own tree and types, and may be only some of its variables.
+    They are in the model's own tree and types, and may be only some of its variables. They take the
+    place of the weights of `model.pretrained`, which then still gives the sizes and the scaling.
     """
     if given is None and values["initial_variables"]:
         given = read_variables(values["initial_variables"])
-    if network and given is not None:
-        raise InputError("Give either model.pretrained or initial variables, but not both.")
-    if network:
-        flat = pretrained.variables(values["model.pretrained"], network, model)
-    elif given is not None:
+        if not network:
+            _warn_if_fine_tuned(values["initial_variables"])
+    if given is not None:
         flat = check_variables(model.flatten(given), model)
+        if network:
+            logging.info("The initial variables replace the weights of model.pretrained.")
+    elif network:
+        flat = pretrained.variables(values["model.pretrained"], network, model)
     else:
         return None
     shapes = {key: model.shapes[key] for key in flat}
@@ -53,6 +57,18 @@ def read_variables(path: str) -> dict[str, Any]:
         raise InputError(f"initial_variables={path!r} is no readable msgpack: {error}") from error
 
 
+def _warn_if_fine_tuned(path: str) -> None:
+    """Neither the input scaling nor a ViT's number of heads shows in the variables."""
+    with contextlib.suppress(InputError):  # The file need not be in a workdir.
+        run = record.read_record(files.as_path(path).parent)
+        if source := run and run["config"]["model"].get("pretrained"):
+            logging.warning(
+                "%s was fine-tuned from model.pretrained=%s. Set that here too, to get the same "
+                "model and input scaling.",
+                *(path, source),
+            )
+
+
 def check_variables(flat: Variables, model: Model) -> Variables:
     """The variables that fit the model, or an error that names one that does not.
 
@@ -67,7 +83,9 @@ def check_variables(flat: Variables, model: Model) -> Variables:
     fresh = set(in_head) if lacks_head or has_other_head else set()
     if fresh == model.shapes.keys():  # Nothing at all would be loaded.
         fresh = set()
-    for key in sorted((flat.keys() | model.shapes.keys()) - fresh):
+    # A head that does not fit is mostly the consequence of another layer's size, so it comes last.
+    keys = (flat.keys() | model.shapes.keys()) - fresh
+    for key in sorted(keys, key=lambda key: (key in in_head, key)):
         has, needs = (
             jax.tree.map(np.shape, each[key]) if key in each else "nothing"
             for each in (flat, model.shapes)

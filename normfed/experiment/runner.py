@@ -21,6 +21,7 @@ from normfed.experiment.recorder import Recorder
 from normfed.experiment.results import DivergedError, Result
 from normfed.experiment.saved_state import restore_state
 from normfed.federated.adapters.nnx import with_text_keys
+from normfed.federated.parallel.feed import HostExamples
 from normfed.workdir import checkpoints, files, models, partition, record
 
 _GRACE_SECONDS = 10  # The other processes outlive SIGTERM by this long, while the leader saves.
@@ -105,6 +106,8 @@ def execute(builder: Builder, setup: Setup, folder: epath.Path) -> None:
             *(folder, state.round, jax.default_backend(), jax.device_count()),
             *(jax.devices()[0].device_kind, jax.process_count(), population.layout.in_flight),
         )
+        if isinstance(population.examples, HostExamples):
+            logging.info("The examples stay on the host, and each round gets its cohort's.")
         if processes.is_leader():
             _write_first_files(folder, setup, new_record)
             _train_and_write(folder, setup, population, state, start["metrics"])

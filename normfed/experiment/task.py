@@ -1,5 +1,6 @@
 """From a config to its task, and the checks that the task, the data and the model fit together."""
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from normfed import federated, methods
 from normfed.errors import InputError
 from normfed.experiment import user_code
 from normfed.experiment.modules import make_norm
+from normfed.federated.adapters.samples import batch_like
 from normfed.metric import Metric
 from normfed.tasks import Task
 
@@ -111,6 +113,11 @@ def check_model(
         failure = f"{name} fails on outputs of shape {shape} and labels of shape {y.shape[1:]}"
         with user_code.explaining_errors(failure):
             _check_functions(name, task, shape, y, classes)
+    if task.valid and (model.layers.momentum or model.layers.batch_only):
+        # This raises for a norm over the batch whose input the mask of padding cannot be fitted to.
+        mask = jax.eval_shape(task.valid, y[:1].repeat(_BATCH, 0))
+        apply = functools.partial(model.apply, train=True)
+        jax.eval_shape(apply, model.shapes, batch_like(model.example, _BATCH), mask)
 
 
 def _check_functions(

@@ -59,19 +59,20 @@ class Sheet:
             handles = [Line2D([], [], **line) for line in legend.values()]
             self.figure.legend(handles, list(legend), loc="lower center", ncols=legend_columns)
 
-    def panel(self, title: str, xlabel: str, ylabel: str) -> Axes:
-        """Adds the next panel."""
+    def panel(self, title: str, xlabel: str, ylabel: str, indent: float = 0.0) -> Axes:
+        """Adds the next panel. `indent` is more room for the labels of its y ticks, in inches."""
+        left = _LEFT + indent
         row, column = divmod(len(self._panels), self._columns)
         (width, height), (sheet_width, sheet_height) = self._size, self.figure.get_size_inches()
         box = (
-            (column * width + _LEFT) / sheet_width,
+            (column * width + left) / sheet_width,
             1 - ((row + 1) * height - self._bottom) / sheet_height,
-            (width - _LEFT - _RIGHT) / sheet_width,
+            (width - left - _RIGHT) / sheet_width,
             (height - _TOP - self._bottom) / sheet_height,
         )
         axes = self.figure.add_axes(box, title=title, xlabel=xlabel, ylabel=ylabel)
         axes.xaxis.set_label_coords(0.5, -(self._bottom - 0.22) / (box[3] * sheet_height))
-        axes.yaxis.set_label_coords(-(_LEFT - 0.19) / (box[2] * sheet_width), 0.5)
+        axes.yaxis.set_label_coords(-(left - 0.19) / (box[2] * sheet_width), 0.5)
         axes.locator_params(nbins=5)
         axes.grid(axis="y")
         axes.set_axisbelow(True)

@@ -22,6 +22,7 @@ from normfed.workdir import partition as partition_file
 from normfed.workdir.runs import Run
 
 _MOST_PARTITIONS, _MOST_CLIENTS = 6, 100
+_MOST_NAMED_CLIENTS = 6  # More names would not fit side by side.
 
 
 class Drawing(NamedTuple):
@@ -175,15 +176,21 @@ def _partitions(groups: Sequence[SeedGroup]) -> Iterator[Drawing]:
         title = [f"Examples held, seed {run.config['seed']}", shorten(printable(" ".join(own)), 36)]
         heading, names = "\n".join(filter(None, title)), partition["class_names"]
         if len(names) > 1:
-            axes = sheet.panel(heading, clients, printable(partition.get("class_title", "class")))
+            length = min(max(map(len, names)), 16 if len(shown) == 1 else 10)
+            kind = printable(partition.get("class_title", "class"))
+            axes = sheet.panel(heading, clients, kind, indent=0.07 * max(length - 5, 0))
             image = axes.imshow(counts.T, "Greys", vmin=0, aspect="auto", interpolation="nearest")
             axes.grid(False)
-            name_ticks(axes.yaxis, list(map(printable, names)), most=12, length=7)
+            name_ticks(axes.yaxis, list(map(printable, names)), most=12, length=max(length, 7))
             sheet.figure.colorbar(image, ax=axes, fraction=0.12, pad=0.03)
         else:
             axes = sheet.panel(heading, clients, "examples")
             axes.bar(np.arange(len(ids)), counts[:, 0], color=GREY)
-        name_ticks(axes.xaxis, list(map(str, ids)), most=10 if len(ids) <= 100 else 5, length=6)
+        named = partition.get("client_names")
+        if named and count <= _MOST_NAMED_CLIENTS and len(shown) == 1:
+            name_ticks(axes.xaxis, list(map(printable, named)), most=count, length=48 // count)
+        else:
+            name_ticks(axes.xaxis, list(map(str, ids)), most=10, length=6)
 
     heading = "Who holds which classes"
     caption = (

@@ -142,7 +142,9 @@ def by_name(
                 axes.plot(x[hollow], y, **style, linestyle="", markerfacecolor="white")
     if log:
         ticks.log_scale_if_wide(axes)
-    ticks.name_ticks(axes.xaxis, list(map(printable, names)), most_names, length=12)
+    ticks.name_ticks(
+        axes.xaxis, list(map(printable, names)), most_names, length=12 if joined else 16
+    )
     for label in axes.get_xticklabels():
         label.set(rotation=30, horizontalalignment="right", rotation_mode="anchor")
 

@@ -91,7 +91,7 @@ def _by_decile(y: np.ndarray, names: Sequence[str]) -> Strata:
     return Strata(
         lambda labels: np.searchsorted(starts[1:], first(labels), side="right"),
         tuple(f"{start:.3g}" for start in starts),
-        "target, from",
+        f"{names[0]}, from" if names else "target, from",
     )
 
 

@@ -111,6 +111,17 @@ def test_a_run_gets_the_weights_a_fresh_head_and_the_input_scaling(folder, caplo
     toy.assert_close(x, np.broadcast_to([0.2, 0.0, -1.0], (1, 8, 8, 3)))  # From a grey of 0.2.
 
 
+def test_a_fine_tuned_run_goes_on_with_the_pretrained_sizes_or_gets_a_warning(folder, caplog):
+    config = setup_from(folder, rounds=0, seed=1).config
+    first = experiment.run(config, folder / "run", dataset=GREY, report=False)
+    start = {"initial_variables": str(folder / "run/model.msgpack")}
+    toy.assert_close(setup_from(folder, **start).first_variables(), first.variables, atol=0)
+    assert "was fine-tuned" not in caplog.text
+    with pytest.raises(InputError, match="at params/dense1_1/bias"):
+        setup_from("", **start)
+    assert f"was fine-tuned from model.pretrained={folder}" in caplog.text
+
+
 def test_other_sizes_and_norms_take_what_fits(folder, caplog):
     tensors = vit_tensors()
     tensors["pos_embed"][0, 1:] = 3

@@ -119,6 +119,15 @@ def test_group_norm_keeps_the_steps_apart_and_the_models_own_groups():
     )
 
 
+def test_batch_norm_in_attention_leaves_out_the_padded_steps():
+    replaced = experiment.replace_norms(One(nn.RMSNorm), models.Norm("batch"), IMAGES.shape[1:])
+    variables = replaced.init(KEY, IMAGES, True)
+    model = federated.adapt(replaced, variables, IMAGES.shape[1:], check_padding=False)
+    real = np.broadcast_to(np.arange(4) < 3, (6, 4))
+    found = model.apply(model.flatten(variables), IMAGES, real, train=True).logits
+    toy.assert_close(found[:, :3], standardized(IMAGES[:, :3], (0, 1, 2)))
+
+
 class OwnNorm(nn.Module):
     is_norm = True
 
@@ -235,3 +244,16 @@ def test_a_built_in_model_and_a_norm_that_sees_the_future_are_refused(tmp_path):
     changes = {"task.kind": "next_token", "model.replace_norms": True, "model.norm": "instance"}
     with pytest.raises(InputError, match="see the token that it has to predict"):
         tiny.run(tmp_path, changes, dataset=text)
+
+
+def test_a_norm_that_cannot_be_given_the_padding_is_refused_before_a_sweep_trains(tmp_path):
+    def pairs_of_steps(x):
+        x = nn.Embed(8, 8)(x)
+        return nn.LayerNorm()(x.reshape(len(x), -1, 16)).reshape(x.shape)
+
+    text = data.from_arrays(np.arange(440).reshape(40, 11) % 7 + 1, None, labels="tokens")
+    config = tiny.config({"task.kind": "next_token", "model.replace_norms": True})
+    options = {"model": One(lambda: pairs_of_steps), "dataset": text}
+    with pytest.raises(InputError, match=r"model\.norm=batch.*LayerNorm_0.*10 time steps"):
+        experiment.sweep(config, tmp_path, {"model.norm": ["layer", "batch"]}, **options)
+    assert not tiny.files(tmp_path)

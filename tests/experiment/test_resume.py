@@ -142,7 +142,9 @@ def test_a_workdir_of_every_released_format_opens_and_goes_on(fixture, tmp_path)
     old = experiment.load(folder)
     first_layer = {"1": ("conv1", (3, 3, 1, 16)), "1-own-model": ("Dense_0", (64, 12))}
     name, shape = first_layer.get(fixture.name, first_layer["1-own-model"])
-    assert old.variables["params"][name]["kernel"].shape == shape
+    is_nnx = fixture.name == "3-nnx"
+    layer = old.variables["body"]["layers"][0] if is_nnx else old.variables["params"][name]
+    assert layer["kernel"].shape == shape
     assert old.client_variables
 
     before = tiny.files(folder)

@@ -58,12 +58,17 @@ class StandIn(nn.Module):
             mask = mask.any(-1, keepdims=True)
         x = jnp.moveaxis(x, place.channel_axis, -1)
         shape = x.shape
-        if place.by_position and x.ndim > 3:  # The norms keep the steps of a sequence apart.
+        # The norms keep a sequence's steps apart. One over the batch takes all positions anyway.
+        if place.by_position and x.ndim > 3 and not self._is_over_batch(shape):
             x = x.reshape(len(x), -1, shape[-1])
             mask = None if mask is None else mask.reshape(len(x), -1, 1)
         norm = _NormInPlace(**vars(self.norm), holder=self)
         y = norm(x, train, groups=place.groups, name=place.name, mask=mask)
         return jnp.moveaxis(y.reshape(shape), -1, place.channel_axis)
+
+    def _is_over_batch(self, shape: tuple[int, ...]) -> bool:
+        layer = self.norm.method.layer(models.Site("unused", shape, True, 0.0, 0.0, 1))
+        return isinstance(layer, nn.BatchNorm) or kinds.mixes_examples(layer)
 
 
 @dataclasses.dataclass(frozen=True)
