@@ -94,7 +94,7 @@ def setup_from(source, dataset=GREY, **changes):
 
 
 def test_a_run_gets_the_weights_a_fresh_head_and_the_input_scaling(folder, caplog):
-    with caplog.at_level(logging.INFO):
+    with caplog.at_level(logging.INFO, "absl"):
         setup = setup_from(folder)
     assert "Loaded 18 arrays" in caplog.text and "Fresh: the head (classifier)." in caplog.text
     params, tensors = setup.first_variables()["params"], vit_tensors()
@@ -129,7 +129,7 @@ def test_other_sizes_and_norms_take_what_fits(folder, caplog):
         {f"module.{k}": v.astype("f2") for k, v in tensors.items()}, folder / "half.safetensors"
     )
     changes = {"data.resize": 12, "model.norm": "rms"}
-    with caplog.at_level(logging.INFO):
+    with caplog.at_level(logging.INFO, "absl"):
         params = setup_from(folder / "half.safetensors", **changes).first_variables()["params"]
     toy.assert_close(params["tokens"]["positions"][1:], np.full((9, 8), 3.0))
     assert "trained with model.norm=layer" in caplog.text

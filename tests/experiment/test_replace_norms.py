@@ -203,7 +203,7 @@ def test_an_nnx_subclass_that_adds_to_a_norm_is_refused():
 
 def test_a_sweep_swaps_logs_and_reports_each_norm(tmp_path, caplog):
     config = tiny.config({"rounds": 0, "model.replace_norms": True})
-    with caplog.at_level(logging.INFO):
+    with caplog.at_level(logging.INFO, "absl"):
         folders = experiment.sweep(config, tmp_path, {"model.norm": ["none", "rms"]}, report=False)
     assert "swapped BatchNorm for RMSNorm at BatchNorm_0" in caplog.text
     assert "removed BatchNorm at BatchNorm_0" in caplog.text and "no effect" not in caplog.text

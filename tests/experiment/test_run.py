@@ -132,7 +132,7 @@ class Centering(nn.Module):
         ({"initial_variables": "missing.msgpack"}, {}, "no readable msgpack"),
         ({"partition.centralized": True, "partition.feature_shift": "noise"}, {}, "one client"),
         ({}, {"model": tiny.Tiny(num_classes=3)}, r"\(3,\) for 10 classes"),
-        ({}, {"model": nn.Dense(10)}, "unexpected keyword argument 'train'"),
+        ({}, {"model": nn.GRUCell(10)}, "unexpected keyword argument 'train'"),
         ({}, {"model": tiny.Tiny}, "instance of a Linen module"),
         ({"client.epochs": 10**9}, {}, "at most 10,000"),
         ({"data.crop_padding": 10**9}, {}, "at most 1,000"),
