@@ -261,7 +261,9 @@ def test_more_padding_changes_no_weight_statistic_score_or_diagnostic(model, cha
         pd.testing.assert_frame_equal(table, padded, rtol=1e-3, atol=1e-4)
     scores, diagnostics = tables
     assert scores["test/perplexity"].iloc[-1] < 7  # That of guessing among the seven ids.
-    assert (diagnostics[["own_mean_shift", "statistics_mean_gap"]].max() > 0.01).all()
+    assert diagnostics.own_mean_shift.max() > 0.01
+    gap = diagnostics.statistics_mean_gap.max()  # `recompute` sets the true statistics.
+    assert gap < 1e-4 if changes["statistics.policy"] == "recompute" else gap > 0.01
 
 
 @pytest.mark.slow

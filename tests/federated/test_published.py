@@ -132,7 +132,8 @@ def test_a_round_equals_a_plain_flax_loop(module, x):
     toy.assert_close(trained, toy.fedavg(plain, start, 1, 2, 7, 1, x=x)[0])
 
     evaluator = federated.Evaluator(federation, 16)
-    logits = jax.jit(plain.apply, static_argnums=2)(trained, x, False)
+    # Flax carries statistics through a scan only if they are mutable.
+    logits, _ = jax.jit(lambda: plain.apply(trained, x, False, mutable="batch_stats"))()
     loss = evaluator.score(trained, evaluator.place(x, toy.Y)).loss
     assert loss == pytest.approx(float(toy.cross_entropy(logits, toy.Y).mean()), rel=1e-4)
 

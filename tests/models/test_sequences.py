@@ -17,7 +17,8 @@ NOT_CAUSAL = NOT_IN_VIT | {"instance", "batch_fixed"}
 
 
 def transformer(norm, position="before"):
-    return models.Transformer(7, models.Norm(norm), position, 1, 8, 2)
+    # The model's own four groups would have two features each, of which only a sign is left.
+    return models.Transformer(7, models.Norm(norm, num_groups=2), position, 1, 8, 2)
 
 
 def vit(norm, position="before"):
