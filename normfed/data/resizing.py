@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from PIL import Image
 
 from normfed.errors import InputError
 
@@ -26,6 +25,8 @@ def resize_image(image: np.ndarray, side: int) -> np.ndarray:
 
     Images of many sizes can go through it, since it compiles nothing.
     """
+    from PIL import Image  # Few runs need it.
+
     if image.shape[:2] == (side, side):
         return image
     planes = np.moveaxis(np.atleast_3d(image).astype(np.float32), -1, 0)

@@ -55,7 +55,6 @@ def build(
         )
     if values["model.replace_norms"] and takes_norm:
         logging.info("The model takes `norm`, so it gets model.norm=%s.", values["model.norm"])
-    failure = f"model(x, train=True) fails on examples of shape {example.shape}"
 
     def original(seed: int) -> Any:
         return modules.make_module(values, num_classes, seed) if given is None else given
@@ -70,7 +69,8 @@ def build(
     is_nnx = isinstance(first, nnx.Module)
     dtype, precision = values["compute.dtype"], values["compute.precision"]
     is_users = is_own or not methods.is_built_in("model.norm", values["model.norm"])
-    with user_code.explaining_errors(failure.replace(", train=True", "") if is_nnx else failure):
+    call = "model(x)" if is_nnx else "model(x, train=True)"
+    with user_code.explaining_errors(f"{call} fails on examples of shape {example.shape}"):
         module = with_norm(first)
         initialize: Callable[[int], Any]
         if is_nnx:
@@ -80,7 +80,7 @@ def build(
                 return with_norm(original(seed)) if seed and given is None else module
 
         else:
-            initialize = jax.jit(functools.partial(initialize_linen, module, example))
+            initialize = jax.jit(functools.partial(_initialize_linen, module, example))
             variables = jax.eval_shape(initialize, 0)
         model = federated.adapt(
             module,
@@ -103,7 +103,7 @@ def chosen_methods(values: Mapping[str, Any], given_model: bool) -> list[str]:
     return [field for field in methods.REGISTRY if matters.get(field, True)]
 
 
-def initialize_linen(module: Any, example: jax.ShapeDtypeStruct, seed: Any) -> dict[str, Any]:
+def _initialize_linen(module: Any, example: jax.ShapeDtypeStruct, seed: Any) -> dict[str, Any]:
     """Random variables for inputs like `example`."""
     x = jnp.zeros((2, *example.shape), example.dtype)
     return unflatten(flatten(module.init(jax.random.key(seed), x, **linen.mode(module, True))))

@@ -11,6 +11,7 @@ from absl import logging
 
 from normfed.data.labels import abridge
 from normfed.data.limits import check_size
+from normfed.data.resizing import resize_image
 from normfed.data.sources import cache, files
 from normfed.errors import InputError
 
@@ -138,8 +139,6 @@ def _list_classes(folder: Path) -> _Listing:
 
 def _decode_all(folder: Path, paths: list[str], side: int) -> np.ndarray:
     """Returns the images as one array: uint8 if all their values allow it, and else float32."""
-    from normfed.data.resizing import resize_image  # It imports Pillow, which few runs need.
-
     logging.info("Decoding %d images in %s.", len(paths), folder)
     first = _decode(paths[0])
     if must_resize := bool(side) and _must_resize(paths, side):

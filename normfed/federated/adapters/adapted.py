@@ -81,7 +81,7 @@ class AdaptedModel:
         key = jax.random.key(0) if key is None else key
         precision = self.precision or jax.config.values["jax_default_matmul_precision"]
         with jax.default_matmul_precision(precision):
-            logits, after = framework_of(self.module).forward(
+            logits, after = _framework_of(self.module).forward(
                 self.module, variables | this_pass.notes(), x, train, key, interceptor
             )
         logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
@@ -91,11 +91,11 @@ class AdaptedModel:
 
     def flatten(self, variables: Any) -> Variables:
         """The flat form of Linen's variables, or of an NNX module or its state."""
-        return framework_of(self.module).flatten(self.module, variables)
+        return _framework_of(self.module).flatten(self.module, variables)
 
     def unflatten(self, variables: Variables) -> dict[str, Any]:
         """Linen's variables, or for NNX the dict that `nnx.update` takes."""
-        return framework_of(self.module).unflatten(variables)
+        return _framework_of(self.module).unflatten(variables)
 
 
 def adapt(
@@ -131,7 +131,7 @@ def adapt(
     Raises:
       InputError: naming a layer that cannot be masked or aggregated exactly.
     """
-    framework, example = framework_of(module), _as_example(example_shape, input_dtype)
+    framework, example = _framework_of(module), _as_example(example_shape, input_dtype)
     if fast_convolutions is None:
         fast_convolutions = jax.default_backend() == "cpu"
     flat = framework.flatten(module, variables)
@@ -147,7 +147,7 @@ def adapt(
     return model
 
 
-def framework_of(module: Any) -> Framework:
+def _framework_of(module: Any) -> Framework:
     if isinstance(module, NNXModule):
         return nnx
     if isinstance(module, nn.Module | linen.Wrapper):
