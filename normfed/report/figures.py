@@ -118,7 +118,8 @@ def _topic(
 
     # With several facets, each row of panels compares them on one metric.
     places = [(panel, facet) for panel in panels for facet in facets]
-    bottom = 0.8 if sources & {"by_layer", "by_class"} else 0.5
+    # Slanted names need room below the axis, and those of classes may be longer than layers'.
+    bottom = 0.95 if "by_class" in sources else 0.8 if "by_layer" in sources else 0.5
     columns = len(facets) if len(facets) > 1 else 3
     sheet = Sheet(len(places), columns, legend, (3.5, 2.1 + bottom), bottom)
     for panel, facet in places:
