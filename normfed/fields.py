@@ -131,6 +131,9 @@ FIELDS = {
     "server.beta2": Field(0.99, "The second-moment decay of adam and yogi.", below=1, traced=True),
     "server.epsilon": Field(1e-3, "Added to the denominator of adam, yogi and adagrad.",
                             traced=True),
+    "server.average_decay": Field(0.0, "Also evaluate a moving average of the global model, of "
+                                  "which each round keeps this share, such as 0.9; 0 for none.",
+                                  below=1, traced=True),
 
     "statistics.policy": Field("average", "How batch norm's statistics are handled."),
 

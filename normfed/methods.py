@@ -7,6 +7,7 @@ a factory, and its keyword arguments become config fields. `docs/methods.md` sho
 import functools
 import inspect
 import re
+import sys
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -27,6 +28,9 @@ REGISTRY: dict[str, dict[str, Callable[..., Any]]] = {
     "compression.kind": {},
     "task.kind": {},
 }
+
+# The file that registered each method, which the report needs to write a command that runs it.
+_FILES: dict[tuple[str, str], str | None] = {}
 
 # The run passes these to a factory that takes them. Flax sets a module's `name` and `parent`.
 _SUPPLIED = {"planned_rounds", "num_classes", "norm", "rngs"}
@@ -84,6 +88,7 @@ def register(field: str, name: str, factory: Factory) -> Factory:
         raise InputError(f"{field}={name} is taken by {_source(factories[name])}. Rename yours.")
     _check_arguments(field, name, factory)
     factories[name] = factory
+    _FILES[field, name] = sys._getframe(1).f_globals.get("__file__")
     return factory
 
 
@@ -141,6 +146,11 @@ def inherited_attributes(factory: Callable[..., Any]) -> set[str]:
 def is_built_in(field: str, name: str) -> bool:
     """Whether the method is one of normfed's own, and not from a plug-in."""
     return getattr(REGISTRY[field].get(name), "__module__", "").startswith("normfed.")
+
+
+def source_file(field: str, name: str) -> str | None:
+    """The plug-in that registered a method. None for normfed's own, or if it has no file."""
+    return None if is_built_in(field, name) else _FILES.get((field, name))
 
 
 def summary(field: str, name: str) -> str:

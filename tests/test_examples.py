@@ -1,7 +1,12 @@
 import runpy
+import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pytest
+
+from normfed import experiment
 
 
 def run(name, *arguments):
@@ -24,6 +29,16 @@ def test_federated_standardization():
 
 def test_own_model(tmp_path):
     assert run("own_model.py", tmp_path) > 0.8
+
+
+@pytest.mark.slow
+def test_tracker(tmp_path, monkeypatch):
+    mlflow = mock.MagicMock()
+    monkeypatch.setitem(sys.modules, "mlflow", mlflow)
+    run("tracker.py", tmp_path)
+    sent = {call.kwargs["step"]: call.args[0] for call in mlflow.log_metrics.call_args_list}
+    assert list(sent) == list(range(1, 11))
+    assert sent[10]["test/accuracy"] == experiment.load(tmp_path).metrics[-1]["test/accuracy"]
 
 
 def test_own_loop():

@@ -30,10 +30,10 @@ MAY_IMPORT = {
     "federated": "ops linen nnx convolution diagnostics methods tasks",
     "workdir": "fields metric",
     "plotting": "workdir",
-    "report": "metric workdir plotting",
+    "report": "fields metric workdir plotting",
     "studies": "ops linen convolution models data diagnostics federated workdir plotting",
     "experiment": "fields metric methods ops linen nnx models data tasks federated workdir report",
-    "cli": "experiment report studies",
+    "cli": "workdir experiment report studies",
 }
 
 

@@ -1,14 +1,15 @@
-"""Reads `--plugin`, `--config`, `--config.FIELD` and `--sweep`.
+"""Reads `--plugin`, `--config`, `--config.FIELD`, `--sweep`, `--tune` and `--variant`.
 
 `ml_collections.config_flags` does not serve here: it reads the config while the flags are parsed,
 which is before the plug-ins have added their fields, and it takes no preset by name.
 """
 
 import csv
+import re
 import runpy
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
@@ -20,6 +21,11 @@ from normfed.experiment import user_code
 # The wheel has the presets inside the package; a clone has them beside it.
 _PACKAGE = Path(normfed.__file__).parent
 _PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_EXAMPLES = {
+    "sweep": "model.norm=batch,layer",
+    "tune": "client.learning_rate=0.01,0.03,0.1",
+    "variant": "frozen:model.norm=batch,statistics.policy=freeze",
+}
 
 
 def import_plugin(place: str) -> None:
@@ -31,8 +37,22 @@ def import_plugin(place: str) -> None:
         raise InputError(f"--plugin={place} cannot be imported: {error}.{hint}") from error
 
 
+class Comparison(NamedTuple):
+    """The arguments of `experiment.compare` that a config file or the flags give."""
+
+    variants: Mapping[str, Mapping[str, Any]] = {}
+    tune: Mapping[str, Sequence[Any]] = {}
+    sweep: Mapping[str, Sequence[Any]] = {}
+    baseline: str | None = None
+
+
 def read_config(name: str) -> ConfigDict:
     """Calls `get_config` in a file or a preset. `NAME:TEXT` passes it the text."""
+    return read_config_file(name)[0]
+
+
+def read_config_file(name: str) -> tuple[ConfigDict, Comparison]:
+    """Like `read_config`, and also calls `get_comparison` if the file has it."""
     name, *parameter = name.split(":", 1)
     path, presets = Path(name).expanduser(), {p.stem: p for p in sorted(_PRESETS.glob("*.py"))}
     if not path.is_file():
@@ -40,7 +60,8 @@ def read_config(name: str) -> ConfigDict:
             raise InputError(f"--config={name} is no file, and not one of: {', '.join(presets)}.")
         path = presets[path.stem]
     try:
-        return configs.resolve(runpy.run_path(str(path))["get_config"](*parameter))
+        names = runpy.run_path(str(path))
+        config = configs.resolve(names["get_config"](*parameter))
     except (AttributeError, KeyError, TypeError, SyntaxError) as error:
         # ml_collections raises these for a mistyped field or value, and suggests the right one.
         cause = " ".join(str(error).split())
@@ -48,6 +69,29 @@ def read_config(name: str) -> ConfigDict:
             f"get_config() in {path} fails: {type(error).__name__}: {cause} (--list_fields shows "
             "the valid fields.)"
         ) from error
+    given = names.get("get_comparison", dict)()
+    if not isinstance(given, Mapping) or given.keys() - set(Comparison._fields):
+        keys = ", ".join(Comparison._fields)
+        raise InputError(f"get_comparison() in {path} must give a dict with keys among: {keys}.")
+    return config, Comparison(**given)
+
+
+def merge(of_file: Comparison, of_flags: Comparison, fixed: Collection[str]) -> Comparison:
+    """The flags replace the file's variants, and its values of each field that they name.
+
+    `fixed` are the fields that `--config.FIELD` sets, which the file then does not vary.
+    """
+    variants = of_flags.variants or of_file.variants
+    for field in fixed:
+        if field in of_flags.tune or (variants and all(field in v for v in variants.values())):
+            raise InputError(f"--config.{field} has no effect: --tune or every variant sets it.")
+    named = {*fixed, *of_flags.tune, *of_flags.sweep}
+    tune, sweep = (
+        {field: values for field, values in each.items() if field not in named}
+        for each in (of_file.tune, of_file.sweep)
+    )
+    baseline = of_flags.baseline or (None if of_flags.variants else of_file.baseline)
+    return Comparison(variants, {**tune, **of_flags.tune}, {**sweep, **of_flags.sweep}, baseline)
 
 
 def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
@@ -68,13 +112,31 @@ def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     return rest, overrides
 
 
-def parse_sweep(specifications: Sequence[str]) -> dict[str, list[Any]]:
+def parse_sweep(specifications: Sequence[str], flag: str = "sweep") -> dict[str, list[Any]]:
     """Reads `FIELD=A,B,C`. A value with a comma goes in double quotes."""
     values: dict[str, list[Any]] = {}
     for specification in specifications:
         name, _, text = specification.removeprefix("config.").partition("=")
         if not text:
-            raise InputError(f"--sweep={specification} must look like model.norm=batch,layer.")
+            raise InputError(f"--{flag}={specification} must look like {_EXAMPLES[flag]}.")
         items = next(csv.reader([text], skipinitialspace=True))
         values.setdefault(name, []).extend(configs.parse(name, item) for item in items)
     return values
+
+
+def parse_variants(specifications: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """Reads `NAME:FIELD=VALUE,FIELD=VALUE`. A name alone stands for the config as it is."""
+    variants: dict[str, dict[str, Any]] = {}
+    for specification in specifications:
+        name, colon, text = (part.strip() for part in specification.partition(":"))
+        # Only a comma before another field ends a value, so `model.trainable=norms,head` is whole.
+        items = [item.partition("=") for item in re.split(r",\s*(?=[\w.]+\s*=)", text) if item]
+        if ("=" in name and not colon) or not all(equals for _, equals, _ in items):
+            raise InputError(f"--variant={specification} must look like {_EXAMPLES['variant']}.")
+        if name in variants:
+            raise InputError(f"Two variants are called {name}. Give each its own name.")
+        texts = {key.strip().removeprefix("config."): value.strip() for key, _, value in items}
+        if len(texts) < len(items):
+            raise InputError(f"The variant {name} sets a field twice.")
+        variants[name] = {key: configs.parse(key, text.strip('"')) for key, text in texts.items()}
+    return variants

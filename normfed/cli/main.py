@@ -20,13 +20,22 @@ _CONFIG = flags.DEFINE_string(
     "config",
     None,
     "An ml_collections config file, or a preset's name. --config.FIELD=VALUE overrides a field. "
-    "Without --config and --sweep, five norms are compared on the embedded digits.",
+    "Without --config, --sweep and --variant, five norms are compared on the embedded digits.",
 )
 _PLUGIN = flags.DEFINE_multi_string(
     "plugin", [], "A .py file or a module that registers methods of your own. May be repeated."
 )
 _WORKDIR = flags.DEFINE_string("workdir", None, "Where results go. Default: a folder in runs/.")
 _SWEEP = flags.DEFINE_multi_string("sweep", [], "FIELD=A,B,C. Repeat it for a grid.")
+_VARIANT = flags.DEFINE_multi_string(
+    "variant", [], "NAME:FIELD=VALUE,FIELD=VALUE. Repeat it for each method to compare."
+)
+_TUNE = flags.DEFINE_multi_string(
+    "tune", [], "FIELD=A,B,C. Each variant takes the value that is best on the validation split."
+)
+_BASELINE = flags.DEFINE_string(
+    "baseline", None, "The method that leads are measured from. Default: the table's first."
+)
 _SWEEP_INDEX = flags.DEFINE_integer("sweep_index", None, "Run only this run of the sweep, from 0.")
 _LIST_FIELDS = flags.DEFINE_bool("list_fields", False, "List every config field with its meaning.")
 _REPORT = flags.DEFINE_multi_string(
@@ -34,6 +43,9 @@ _REPORT = flags.DEFINE_multi_string(
 )
 _TARGET = flags.DEFINE_float(
     "target", None, "With --report: the score that rounds are counted to; 0.9 for 90%."
+)
+_EVALUATE = flags.DEFINE_multi_string(
+    "evaluate", [], "Score the finished runs in this folder on the data in --config.data.name."
 )
 _STUDY = flags.DEFINE_string("study", None, "Run the study of this name.")
 _MNIST = flags.DEFINE_string("mnist", None, "MNIST's path or TFDS name, for the two_clients study.")
@@ -68,51 +80,82 @@ def _main(argv: list[str], overrides: dict[str, str]) -> None:
         backend.start()  # The devices are fixed once the user's code has made an array.
     for plugin in _PLUGIN.value:
         arguments.import_plugin(plugin)
-    config = arguments.read_config(_CONFIG.value or "default")
-    config = configs.resolve(config, **{k: configs.parse(k, v) for k, v in overrides.items()})
-    values = arguments.parse_sweep(_SWEEP.value)
-    if _TARGET.value is not None and not _REPORT.value:
-        raise InputError("--target is for --report, which can follow any launch.")
-    if _MNIST.value is not None and not _STUDY.value:
-        absl.logging.warning("--mnist has no effect without --study=two_clients.")
-    if (_REPORT.value or _STUDY.value) and (_CONFIG.value or overrides or values):
-        absl.logging.warning("--config and --sweep have no effect with --report or --study.")
+    changes = {name: configs.parse(name, text) for name, text in overrides.items()}
+    config, of_file = arguments.read_config_file(_CONFIG.value or "default")
+    config = configs.resolve(config, **changes)
+    of_flags = arguments.Comparison(
+        variants=arguments.parse_variants(_VARIANT.value),
+        tune=arguments.parse_sweep(_TUNE.value, "tune"),
+        sweep=arguments.parse_sweep(_SWEEP.value),
+        baseline=_BASELINE.value,
+    )
+    _check_flags(changes)
     if _LIST_FIELDS.value:
         print(configs.list_fields(config))
     elif _REPORT.value:
         from normfed import report
 
         folder = _WORKDIR.value or _REPORT.value[0]
-        report.build(_REPORT.value, folder, target=_TARGET.value)
-        _print_results(_REPORT.value, folder, _TARGET.value)
+        options: dict[str, Any] = {"target": _TARGET.value, "baseline": _BASELINE.value}
+        report.build(_REPORT.value, folder, **options)
+        _print_results(_REPORT.value, folder, **options)
     elif _STUDY.value:
         from normfed import studies
 
         print(studies.run(_STUDY.value, _WORKDIR.value or f"runs/{_STUDY.value}", _MNIST.value))
+    elif _EVALUATE.value:
+        from normfed.cli import evaluation
+
+        print(evaluation.evaluate(_EVALUATE.value, changes, _WORKDIR.value))
     else:
+        comparison = arguments.merge(of_file, of_flags, changes)
         takes_norm = "model.norm" in chosen_methods(configs.values_of(config), given_model=False)
-        if takes_norm and not (_CONFIG.value or values or "model.norm" in overrides):
-            values = {"model.norm": _DEFAULT_NORMS}
-        _train(config, values)
+        chosen = _CONFIG.value or comparison.sweep or comparison.variants
+        if takes_norm and not (chosen or "model.norm" in {*changes, *comparison.tune}):
+            comparison = comparison._replace(sweep={"model.norm": _DEFAULT_NORMS})
+        _train(config, comparison)
 
 
-def _train(config: Any, values: dict[str, list[Any]]) -> None:
+def _check_flags(changes: dict[str, Any]) -> None:
+    """Refuses the flags that would have no effect, or warns of those that a release accepted."""
+    if _TARGET.value is not None and not _REPORT.value:
+        raise InputError("--target is for --report, which can follow any launch.")
+    if _MNIST.value is not None and not _STUDY.value:
+        absl.logging.warning("--mnist has no effect without --study=two_clients.")
+    if (_REPORT.value or _STUDY.value) and (_CONFIG.value or changes or _SWEEP.value):
+        absl.logging.warning("--config and --sweep have no effect with --report or --study.")
+    unused: list[tuple[flags.FlagHolder, list[flags.FlagHolder]]] = [
+        (_REPORT, [_VARIANT, _TUNE, _EVALUATE]),
+        (_STUDY, [_VARIANT, _TUNE, _EVALUATE, _BASELINE]),
+        (_EVALUATE, [_VARIANT, _TUNE, _BASELINE, _CONFIG, _SWEEP, _SWEEP_INDEX]),
+    ]
+    for use, others in unused:
+        for other in others:
+            if use.value and other.present:
+                raise InputError(f"--{other.name} has no effect with --{use.name}. Leave it out.")
+
+
+def _train(config: Any, comparison: arguments.Comparison) -> None:
     folder = _WORKDIR.value or f"runs/{Path(_CONFIG.value or 'comparison').stem}"
-    if _SWEEP_INDEX.value is not None and not values:
+    if comparison.variants or comparison.tune:
+        experiment.compare(config, folder, **comparison._asdict(), index=_SWEEP_INDEX.value)
+    elif comparison.baseline is not None:
+        raise InputError("--baseline names a --variant here. For other runs, give it to --report.")
+    elif comparison.sweep:
+        experiment.sweep(config, folder, comparison.sweep, index=_SWEEP_INDEX.value)
+    elif _SWEEP_INDEX.value is not None:
         raise InputError("--sweep_index picks a run of a sweep, but there is no --sweep.")
-    if values:
-        experiment.sweep(config, folder, values, index=_SWEEP_INDEX.value)
     else:
         experiment.run(config, folder)
     if processes.is_leader() and _SWEEP_INDEX.value is None:
         _print_results([folder], folder)
 
 
-def _print_results(sources: list[str], folder: str, target: float | None = None) -> None:
+def _print_results(sources: list[str], folder: str, **options: Any) -> None:
     from normfed import report
 
-    table = report.format_table(sources, target=target)
-    print(f"\n{table}\n\nReport: {folder.rstrip('/')}/report.html")
+    summary = report.format_summary(sources, **options)
+    print(f"\n{summary}\n\nReport: {folder.rstrip('/')}/report.html")
 
 
 def _log_briefly() -> None:

@@ -56,9 +56,9 @@ def from_arrays(
     if channel_axis not in (None, 1, -3, 3, -1):
         raise InputError(f"data.channel_axis={channel_axis} must be 1 (first) or -1 (last).")
     inputs = _check_kinds(labels, inputs)
-    xs = _given(x_train=x_train, x_test=x_test)
-    ys = _given(y_train=y_train, y_test=y_test)
-    owners = _given(client_train=client_train, client_test=client_test)
+    xs = given(x_train=x_train, x_test=x_test)
+    ys = given(y_train=y_train, y_test=y_test)
+    owners = given(client_train=client_train, client_test=client_test)
     if labels == "tokens" and not ys:
         xs, ys = tokens.shift(xs)
     _check_complete({*xs, *ys, *owners})
@@ -110,7 +110,7 @@ def _examples(xs: _Arrays, inputs: str, channel_axis: int | None) -> _Arrays:
     if inputs == "tokens":
         xs = {key: tokens.as_ids(key, x) for key, x in xs.items()}
     else:
-        xs = {key: _channels_last(key, x, channel_axis) for key, x in xs.items()}
+        xs = {key: channels_last(key, x, channel_axis) for key, x in xs.items()}
     shape = xs["x_train"].shape
     if len({x.shape[1:] for x in xs.values()}) > 1:
         raise InputError(
@@ -127,7 +127,8 @@ def _examples(xs: _Arrays, inputs: str, channel_axis: int | None) -> _Arrays:
     return _as_float32(xs) if inputs == "table" else _stored_type(xs)
 
 
-def _given(**values: ArrayLike | None) -> _Arrays:
+def given(**values: ArrayLike | None) -> _Arrays:
+    """Returns those of the values that are not None as arrays, or says why one cannot be."""
     arrays = {}
     for key, value in values.items():
         if value is None:
@@ -162,7 +163,7 @@ def _check_complete(keys: set[str]) -> None:
             raise InputError(f"The data has {key} but no {needed}.")
 
 
-def _channels_last(key: str, x: np.ndarray, channel_axis: int | None) -> np.ndarray:
+def channels_last(key: str, x: np.ndarray, channel_axis: int | None) -> np.ndarray:
     if not 1 <= x.ndim <= 4:
         raise InputError(
             f"{key} has shape {x.shape}; it must be (examples, features), (examples, height, "

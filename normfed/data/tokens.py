@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from normfed.data import limits
-from normfed.data.dataset import Dataset, Split, fifth, ranks, select
+from normfed.data.dataset import Dataset, Encoding, Split, fifth, ranks, select
 from normfed.errors import InputError
 
 DEFAULT_LENGTH = 80
@@ -97,6 +97,12 @@ def from_texts(
         "tokens",
         {"vocabulary": vocabulary, "sequence_length": length},
     )
+
+
+def as_rows(texts: Iterable[str], encoding: Encoding) -> Split:
+    """Cuts new texts into rows, with the vocabulary and the row length of a data set."""
+    passages = [(text_ids(clean(text), encoding["vocabulary"]), 0) for text in texts]
+    return _cut(passages, encoding["sequence_length"], has_clients=False)
 
 
 def clean(text: str) -> str:

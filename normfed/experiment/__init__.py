@@ -5,6 +5,7 @@ config.model.norm = "layer"
 result = experiment.run(config, "runs/layer")
 """
 
+from normfed.experiment.comparisons import compare
 from normfed.experiment.config import default_config
 from normfed.experiment.replacement import replace_norms
 from normfed.experiment.results import DivergedError, Result, load
@@ -16,6 +17,7 @@ __all__ = [
     "DivergedError",
     "Range",
     "Result",
+    "compare",
     "default_config",
     "load",
     "register",

@@ -76,6 +76,7 @@ def make_algorithm(
         trainable=config.model.trainable,
         private=config.model.private,
         failure_rate=config.client.failure_rate,
+        average_decay=values["server.average_decay"] if config.server.average_decay else None,
     )
 
 

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from normfed import data, federated, methods, models
 from normfed.errors import InputError
-from normfed.experiment import fingerprints, initial_variables, inputs, pretrained
+from normfed.experiment import fingerprints, initial_variables, inputs, preprocessing, pretrained
 from normfed.experiment import model as model_building
 from normfed.experiment.algorithm import make_algorithm, traced_numbers
 from normfed.experiment.config import values_of
@@ -31,6 +31,7 @@ class Programs(NamedTuple):
       own_model: the class and fields of a model that does not take `model.norm`, or else None.
       code: gives the fingerprint of the user's code. Only the process that writes needs it.
       network: what `model.pretrained` names, if anything.
+      preprocessing: what happens to an example before the model sees it.
     """
 
     initialize: Callable[[int], Any]
@@ -40,6 +41,7 @@ class Programs(NamedTuple):
     own_model: str | None
     code: Callable[[], dict[str, Any] | None]
     network: models.Pretrained | None
+    preprocessing: preprocessing.Preprocessing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Setup:
       programs: its model and algorithm.
       variables: the pretrained variables, if there are any.
       data_fingerprint: a hash of the data set.
+      given: which of `model`, `dataset` and `variables` were passed in Python.
     """
 
     config: ConfigDict
@@ -61,6 +64,7 @@ class Setup:
     programs: Programs
     variables: dict[str, Any] | None
     data_fingerprint: str
+    given: tuple[str, ...]
 
     def first_variables(self) -> dict[str, Any]:
         """The model before the first round."""
@@ -91,6 +95,8 @@ class Builder:
         if dataset is not None and not isinstance(dataset, data.Dataset):
             raise InputError("dataset must be a normfed.data.Dataset: see data.from_arrays.")
         self._module, self._dataset, self._variables = module, dataset, variables
+        passed = {"model": module, "dataset": dataset, "variables": variables}
+        self.given = tuple(name for name, value in passed.items() if value is not None)
         self._latest: dict[str, tuple[str, Any]] = {}
 
     def setup(self, config: ConfigDict) -> Setup:
@@ -106,7 +112,9 @@ class Builder:
                 values_of(config), self._variables, programs.network, model
             ),
         )
-        return Setup(config, config.rounds, run_data, programs, variables, data_fingerprint)
+        return Setup(
+            config, config.rounds, run_data, programs, variables, data_fingerprint, self.given
+        )
 
     def with_planned_rounds(self, setup: Setup, planned_rounds: int) -> Setup:
         """The setup for a run whose first launch had this many rounds."""
@@ -148,11 +156,11 @@ def build_programs(
     if run_data.inputs == "tokens":
         check_token_ids(values, run_data.task, given_model=module is not None)
     network = pretrained.load(values, given_model=module is not None)
-    values = pretrained.with_settings(values, network)
-    scaling = network and pretrained.scaling(values, network, train.x)
-    scaling = scaling or data.fit_scaling(train.x, config.data.scaling, run_data.inputs)
-    transform = inputs.make_transform(config, scaling, len(network.mean) if network else 0)
-    built = model_building.build(values, module, inputs.example(transform, train), classes)
+    fitted = preprocessing.fit(values, run_data, network)
+    values |= fitted.settings
+    transform = inputs.make_transform(config, fitted.scaling, fitted.channels)
+    example = inputs.example(transform, fitted.form.shape, fitted.form.dtype)
+    built = model_building.build(values, module, example, classes)
     model, initialize = built.model, built.initialize
     check_model(values, run_data.task, model, train.y, classes)
 
@@ -199,4 +207,5 @@ def build_programs(
         own_model=built.description,
         code=functools.cache(code),
         network=network,
+        preprocessing=fitted,
     )

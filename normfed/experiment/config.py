@@ -66,7 +66,7 @@ def as_config(values: Mapping[str, Any]) -> ConfigDict:
 def resolve(config: ConfigDict | Mapping[str, Any], **changes: Any) -> ConfigDict:
     """A checked copy with every field, and with `changes` by dotted name."""
     fields, values = all_fields(), values_of(config) | changes
-    return as_config({name: _checked(fields, name, value) for name, value in values.items()})
+    return as_config({name: checked(fields, name, value) for name, value in values.items()})
 
 
 def parse(name: str, text: str) -> Any:
@@ -80,7 +80,7 @@ def parse(name: str, text: str) -> Any:
         value = _BOOLEANS[text.lower()] if kind is bool else kind(text)
     except (KeyError, ValueError):
         value = text
-    return _checked(fields, name, value)
+    return checked(fields, name, value)
 
 
 def list_fields(config: ConfigDict) -> str:
@@ -110,7 +110,8 @@ def _is_similar(name: str, other: str) -> bool:
     return difflib.SequenceMatcher(None, name.split(".")[-1], other.split(".")[-1]).ratio() >= 0.6
 
 
-def _checked(fields: Mapping[str, Field], name: str, value: Any) -> Any:
+def checked(fields: Mapping[str, Field], name: str, value: Any) -> Any:
+    """The value in the field's type, or an error that says which values are valid."""
     field = _field(fields, name)
     kind = field.kind or type(field.default)
     if value is None and field.default is None:

@@ -31,6 +31,7 @@ class RunData(NamedTuple):
       task: what is predicted, fitted to the training split.
       strata: the classes, or the groups that the task has in their place.
       inputs: what the examples are: `pixels`, `table` or `tokens`.
+      encoding: how a table's rows or a text became the examples.
     """
 
     train: data.Split
@@ -42,6 +43,7 @@ class RunData(NamedTuple):
     task: tasks.Task
     strata: tasks.Strata
     inputs: str
+    encoding: dict[str, Any] | None
 
     def client_id(self, position: int) -> int | str:
         """The id that the user knows a client by."""
@@ -111,6 +113,7 @@ def divide(config: ConfigDict, dataset: data.Dataset) -> RunData:
         task=task,
         strata=strata,
         inputs=dataset.inputs,
+        encoding=dataset.encoding,
     )
 
 

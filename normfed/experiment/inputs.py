@@ -1,7 +1,7 @@
 """From a config to what happens to a batch between the data set and the model."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -39,11 +39,11 @@ def make_transform(config: ConfigDict, scaling: data.Scaling, channels: int = 0)
     return transform
 
 
-def example(transform: Callable, train: data.Split) -> jax.ShapeDtypeStruct:
+def example(transform: Callable, shape: Sequence[int], dtype: str) -> jax.ShapeDtypeStruct:
     """The shape and type of one input of the model. Augmentation that does not fit raises here."""
 
     def one_input(x: jax.Array) -> jax.Array:
         context = federated.Context(True, jnp.uint32(0), jnp.int32(0), jax.random.key(0))
         return transform(x, context)[0]
 
-    return jax.eval_shape(one_input, train.x[:2])
+    return jax.eval_shape(one_input, jax.ShapeDtypeStruct((2, *shape), jnp.dtype(dtype)))

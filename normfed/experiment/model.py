@@ -47,7 +47,7 @@ def build(
 ) -> BuiltModel:
     """Adapts the given module, or else the one that the config names, to inputs like `example`."""
     takes_norm = given is None and modules.takes_norm(values)
-    is_own = given is not None or not methods.is_built_in("model.name", values["model.name"])
+    is_own = given is not None or not is_built_in(values)
     if values["model.replace_norms"] and not is_own:
         raise InputError(
             f"model.replace_norms is for a model of your own. model.name={values['model.name']} "
@@ -93,6 +93,10 @@ def build(
         )
     description = None if takes_norm else fingerprints.of_fields(first)
     return BuiltModel(model, initialize, is_users, description, is_nnx)
+
+
+def is_built_in(values: Mapping[str, Any]) -> bool:
+    return methods.is_built_in("model.name", values["model.name"])
 
 
 def chosen_methods(values: Mapping[str, Any], given_model: bool) -> list[str]:

@@ -46,9 +46,9 @@ class Recorder:
 
     def add(self, state: federated.State, row: dict[str, Any], report: federated.Report) -> None:
         scalars = {name: value for name, value in row.items() if name != "round"}
-        if "test/loss" in row:
-            for layer, norms in report.diagnostics.get("weight_norm", {}).items():
-                scalars[f"weight_norm/{layer}"] = float(np.mean(norms))
+        # TensorBoard is slow with a value for every round, metric and layer.
+        if "test/loss" in row or "gradient_cosine" in report.diagnostics:
+            scalars |= _cohort_means(report)
         # A client without examples did not train, and has nothing to measure.
         tables = [
             _diagnostics_table(state.round, report, clients, self._flags)
@@ -82,6 +82,17 @@ class Recorder:
     def close(self) -> None:
         with self.lock:
             self._events.close()
+
+
+def _cohort_means(report: federated.Report) -> dict[str, float]:
+    """Each diagnostic as `METRIC/LAYER`, averaged over the clients that trained."""
+    trained = report.sizes > 0
+    return {
+        f"{metric}/{layer}": float(np.mean(values[trained] if np.ndim(values) else values))
+        for metric, by_layer in report.diagnostics.items()
+        for layer, values in by_layer.items()
+        if trained.any()
+    }
 
 
 def _lemma_flags(setup: Setup) -> dict[str, tuple[bool, bool]]:

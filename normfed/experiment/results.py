@@ -1,16 +1,21 @@
 """What a run leaves behind, and how it is read back."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
+from normfed import data
 from normfed.errors import InputError
 from normfed.experiment.config import as_config
+from normfed.experiment.prediction import Predictor
 from normfed.federated.adapters.nnx import with_index_keys
+from normfed.federated.variables import Variables
 from normfed.workdir import files, metrics, models, record
 
 
@@ -48,6 +53,7 @@ class Result:
       config: the resolved config.
       client_variables: by client id, the part of the variables that the client kept.
       workdir: the run's folder. `report.load_diagnostics` reads its diagnostics.
+      averaged_variables: the final moving average, if `server.average_decay` is set.
     """
 
     variables: dict[str, Any] = dataclasses.field(repr=False)
@@ -55,12 +61,76 @@ class Result:
     config: ConfigDict = dataclasses.field(repr=False)
     client_variables: dict[int, dict[str, Any]] = dataclasses.field(repr=False)
     workdir: epath.Path
+    averaged_variables: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
+    # What the `Predictor` is made from, besides the config. Only a prediction needs it.
+    _parts: tuple = dataclasses.field(default=({}, None, None, None), repr=False, compare=False)
+
+    @functools.cached_property
+    def _predictor(self) -> Predictor:
+        return Predictor(self.config, *self._parts)
+
+    @property
+    def class_names(self) -> np.ndarray:
+        """The name of each of the model's outputs: its classes, labels, targets or tokens."""
+        return np.array(self._predictor.form.class_names)
+
+    def predict(self, x: Any, *, averaged: bool = False, client: int | None = None) -> np.ndarray:
+        """Returns the logits of each example, or for regression its targets in their own units.
+
+            names = result.class_names[result.predict(images).argmax(-1)]
+
+        Args:
+          x: unscaled examples like the training data: an array of images or features; a table's
+            path, a DataFrame or a list of dicts; or one or more texts.
+          averaged: whether to use the moving average of `server.average_decay`.
+          client: a key of `client_variables`, to use what that client kept to itself.
+        """
+        return self._predictor.predict(self._variables(averaged, client), x)
+
+    def evaluate(
+        self, x: Any, y: Any = None, *, averaged: bool = False, client: int | None = None
+    ) -> dict[str, float]:
+        """Returns `loss` and the task's metrics, such as `accuracy`, on these examples.
+
+        `y` has the labels as the training data spelled them. Leave it out for text, and for a table
+        that has the target's column. The other arguments are those of `predict`.
+        """
+        split = self._predictor.labelled(x, y)
+        return self._predictor.evaluate(self._variables(averaged, client), split)
+
+    def _variables(self, averaged: bool, client: int | None) -> Variables:
+        shared = self.averaged_variables if averaged else self.variables
+        if shared is None:
+            raise InputError("This run kept no average. Train it with server.average_decay=0.9.")
+        if client is not None and client not in self.client_variables:
+            raise InputError(f"Client {client!r} kept nothing to itself: see client_variables.")
+        own = [] if client is None else [self.client_variables[client]]
+        return self._predictor.variables(shared, *own)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Compiled functions cannot be pickled, and a user's module may not be."""
+        state = {name: value for name, value in vars(self).items() if name != "_predictor"}
+        return state | {"_parts": (*self._parts[:2], None, None)}
 
 
-def load(workdir: str | os.PathLike) -> Result:
-    """Returns the finished run in `workdir`. It does not need the run's plug-ins or own model."""
+def load(
+    workdir: str | os.PathLike, *, model: Any = None, dataset: data.Dataset | None = None
+) -> Result:
+    """Returns the finished run in `workdir`. Only its predictions need its plug-ins or own model.
+
+    Args:
+      workdir: the run's folder.
+      model: the module that `run` was given, if any.
+      dataset: the data set that `run` was given. It is needed only for a workdir of format 3 or
+        earlier, and for a task of your own that has a `fit` and no `summary`.
+    """
     folder = files.as_path(workdir)
-    return as_result(folder, read_finished(folder))
+    return as_result(folder, read_finished(folder), model, dataset)
+
+
+def predictor_of(result: Result) -> Predictor:
+    """For the launcher, which reads its examples from files."""
+    return result._predictor
 
 
 def read_finished(folder: epath.Path) -> dict[str, Any]:
@@ -73,17 +143,23 @@ def read_finished(folder: epath.Path) -> dict[str, Any]:
         raise InputError(f"The run in {folder} is {status['state']}, so it has no final model.")
     rows = metrics.read_metrics(folder)
     metrics.check_complete(folder, rows, status["round"])
-    content = {"config": found["config"], "traits": found["traits"], "metrics": rows}
+    content = {name: found[name] for name in ("config", "traits", "fingerprints")}
+    content |= {"metrics": rows, "preprocessing": files.read_json(folder / record.PREPROCESSING)}
     return content | models.read(folder, status)
 
 
-def as_result(folder: epath.Path, content: Mapping[str, Any]) -> Result:
+def as_result(
+    folder: epath.Path, content: Mapping[str, Any], model: Any, dataset: data.Dataset | None
+) -> Result:
     clients = models.from_bytes(content[models.CLIENTS]) if models.CLIENTS in content else {}
     from_file = with_index_keys if record.Traits(**content["traits"]).is_nnx else dict
+    averaged = content.get(models.AVERAGED)
     return Result(
         variables=from_file(models.from_bytes(content[models.MODEL])),
         metrics=content["metrics"],
         config=as_config(record.by_dotted_name(content["config"])),
         client_variables={int(client): from_file(own) for client, own in clients.items()},
         workdir=folder,
+        averaged_variables=averaged and from_file(models.from_bytes(averaged)),
+        _parts=(content["fingerprints"], content["preprocessing"], model, dataset),
     )

@@ -49,6 +49,7 @@ def next_record(folder: epath.Path, setup: Setup) -> dict[str, Any]:
         "traits": setup.programs.traits._asdict(),
         "metrics": [metric._asdict() for metric in setup.data.task.metrics],
         "fingerprints": setup.fingerprints(),
+        "launch": {"given": setup.given, "plugins": _plugins(values)},
         "versions": {name: _version(name) for name in _LIBRARIES},
     }
     if old := record.read_record(folder):
@@ -150,6 +151,8 @@ def _check_finished_files(folder: epath.Path, status: Mapping[str, Any], setup: 
     federation = setup.programs.federation
     if federation.roles.private and models.CLIENTS not in contents:
         raise files.DamagedError(folder / models.CLIENTS, "it is missing")
+    if setup.config.server.average_decay and models.AVERAGED not in contents:
+        raise files.DamagedError(folder / models.AVERAGED, "it is missing")
     if files.read_json(folder / partition.FILE_NAME) is None:
         raise files.DamagedError(folder / partition.FILE_NAME, "it is missing")
     metrics.check_complete(folder, metrics.read_intact_metrics(folder), status["round"])
@@ -174,6 +177,12 @@ def _metrics_up_to(folder: epath.Path, checkpoint: checkpoints.Checkpoint) -> li
         raise files.DamagedError(path, cause, cure)
     logging.warning("%s Rebuilding it from the checkpoint.", files.DamagedError(path, cause))
     return list(checkpoint.metrics)
+
+
+def _plugins(values: Mapping[str, Any]) -> list[str]:
+    """The files of the run's methods that are not normfed's own."""
+    found = (methods.source_file(field, values[field]) for field in methods.REGISTRY)
+    return sorted({path for path in found if path})
 
 
 def _refusal(folder: epath.Path, difference: str) -> InputError:

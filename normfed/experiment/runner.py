@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -14,7 +14,7 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from normfed import data, federated
-from normfed.experiment import preemption, processes, results, resume, rounds, unused
+from normfed.experiment import preemption, preprocessing, processes, results, resume, rounds, unused
 from normfed.experiment.build import Builder, Setup
 from normfed.experiment.config import resolve
 from normfed.experiment.recorder import Recorder
@@ -26,6 +26,8 @@ from normfed.workdir import checkpoints, files, models, partition, record
 
 _GRACE_SECONDS = 10  # The other processes outlive SIGTERM by this long, while the leader saves.
 
+Callback = Callable[[dict[str, Any]], object]
+
 
 def run(
     config: ConfigDict,
@@ -35,6 +37,7 @@ def run(
     dataset: data.Dataset | None = None,
     variables: Mapping[str, Any] | None = None,
     report: bool = True,
+    callback: Callback | None = None,
 ) -> Result:
     """Trains as `config` says, on all of JAX's devices. The same call again continues the run.
 
@@ -47,6 +50,8 @@ def run(
       dataset: in place of `config.data.name`; see `normfed.data.from_arrays`.
       variables: pretrained variables to start from. They may leave out the head.
       report: whether to write `report.html`.
+      callback: gets the row of `metrics.jsonl` of each round that this call trains, in the first
+        process only. If it raises an error, the run is saved and stops.
 
     Raises:
       InputError: before any training, for a config, data set, model or workdir that does not fit.
@@ -59,14 +64,15 @@ def run(
         [config], given_model=model is not None, given_dataset=dataset is not None
     )
     try:
-        execute(builder, setup, folder)
+        execute(builder, setup, folder, callback)
     except DivergedError:
         if report:
             update_report(folder)
         raise
     if report:
         update_report(folder)
-    return results.as_result(folder, processes.from_leader(lambda: results.read_finished(folder)))
+    content = processes.from_leader(lambda: results.read_finished(folder))
+    return results.as_result(folder, content, model, dataset)
 
 
 def update_report(folder: epath.Path) -> None:
@@ -76,7 +82,9 @@ def update_report(folder: epath.Path) -> None:
         writer.update(folder)
 
 
-def execute(builder: Builder, setup: Setup, folder: epath.Path) -> None:
+def execute(
+    builder: Builder, setup: Setup, folder: epath.Path, callback: Callback | None = None
+) -> None:
     """Brings the run in `folder` to `config.rounds`, if it is not there already."""
     processes.compile_alike()
     with contextlib.ExitStack() as stack:
@@ -110,7 +118,7 @@ def execute(builder: Builder, setup: Setup, folder: epath.Path) -> None:
             logging.info("The examples stay on the host, and each round gets its cohort's.")
         if processes.is_leader():
             _write_first_files(folder, setup, new_record)
-            _train_and_write(folder, setup, population, state, start["metrics"])
+            _train_and_write(folder, setup, population, state, start["metrics"], callback)
         else:
             with preemption.before_termination(lambda: time.sleep(_GRACE_SECONDS)):
                 for _ in rounds.train(setup, population, state):
@@ -120,6 +128,8 @@ def execute(builder: Builder, setup: Setup, folder: epath.Path) -> None:
 def _write_first_files(folder: epath.Path, setup: Setup, new_record: Mapping[str, Any]) -> None:
     record.write_status(folder, "unfinished")
     record.write_record(folder, new_record)
+    fitted = preprocessing.to_json(setup.programs.preprocessing)
+    files.write_json(folder / record.PREPROCESSING, fitted, indent=None)
     run_data = setup.data
     strata, groups = run_data.strata, run_data.strata.assign(run_data.train.y)
     held = [groups[client] for client in run_data.clients]
@@ -132,6 +142,7 @@ def _train_and_write(
     population: federated.Population,
     state: federated.State,
     metrics: Sequence[Mapping[str, Any]],
+    callback: Callback | None,
 ) -> None:
     config, recorder = setup.config, Recorder(folder, setup, state, metrics)
 
@@ -151,6 +162,8 @@ def _train_and_write(
                 recorder.add(state, row, report)
                 if rounds.is_scheduled(state.round, config.checkpoint_every, config.rounds):
                     recorder.save()
+                if callback:
+                    _call(callback, row, recorder)
         except DivergedError as error:
             recorder.flush()
             record.write_status(folder, "diverged", round=error.round, client=error.client)
@@ -161,6 +174,14 @@ def _train_and_write(
         record.write_status(folder, "finished", round=state.round, checksums=checksums)
 
 
+def _call(callback: Callback, row: Mapping[str, Any], recorder: Recorder) -> None:
+    try:
+        callback(dict(row))
+    except Exception:
+        recorder.save()  # A tracker that cannot be reached must not cost the rounds so far.
+        raise
+
+
 def _final_models(
     setup: Setup, population: federated.Population, state: federated.State
 ) -> dict[str, Any]:
@@ -168,6 +189,8 @@ def _final_models(
     federation = setup.programs.federation
     for_file = with_text_keys if setup.programs.traits.is_nnx else dict
     final = {models.MODEL: for_file(federation.variables(state, population))}
+    if setup.config.server.average_decay:
+        final[models.AVERAGED] = for_file(federation.averaged_variables(state, population))
     if state.newcomer.variables:
         final[models.CLIENTS] = {
             str(i): for_file(federation.model.unflatten(own.variables))

@@ -9,6 +9,7 @@ import numpy as np
 from normfed import federated
 from normfed.experiment.build import Setup
 from normfed.metric import Metric
+from normfed.tasks import Task
 
 # With more classes, the scores by class would be most of the file, so only the last round has them.
 _MOST_CLASSES = 100
@@ -24,26 +25,57 @@ def evaluate(
     federation, evaluator = setup.programs.federation, setup.programs.evaluator
     task, class_names = setup.data.task, setup.data.class_names
     by_class = len(class_names) <= _MOST_CLASSES or state.round == setup.config.rounds
-    variables, headline, row = federation.variables(state, population), task.headline, {}
+    variables, headline = federation.variables(state, population), task.headline
+    row: dict[str, Any] = {}
+    other_models = _other_models(setup, population, state, variables)
     for split, examples in held_out.items():
         scores = evaluator.metrics(variables, examples)
-        row[f"{split}/loss"] = scores["loss"]
-        for metric in task.metrics:
-            if not metric.by_class:
-                row[f"{split}/{metric.name}"] = scores[metric.name]
-            elif by_class and split == "test":
-                # A model may have more outputs than the data has classes.
-                for name, value in zip(class_names, scores[metric.name], strict=False):
-                    row[f"{split}/{metric.name}/{name}"] = value
+        named = by_name(task, scores, class_names, by_class and split == "test")
+        row |= {f"{split}/{name}": value for name, value in named.items()}
         if federation.model.layers.momentum:
             with_batch = evaluator.metrics(variables, examples, batch_statistics=True)
             row[f"{split}/{headline.name}_batch_statistics"] = with_batch[headline.name]
+        for name, other in other_models.items():
+            other_scores = evaluator.metrics(other, examples)
+            row[f"{split}/{headline.name}_{name}"] = other_scores[headline.name]
     clients = evaluator.client_metrics(
         variables, state, held_out["test"], setup.data.test_sets, setup.config.seed
     )
     row |= _over_clients(headline, [client[headline.name] for client in clients])
     # JSON has no NaN, and finite weights can still overflow the loss.
     return {name: float(value) if math.isfinite(value) else None for name, value in row.items()}
+
+
+def by_name(
+    task: Task, scores: Mapping[str, Any], class_names: Sequence[str], by_class: bool
+) -> dict[str, Any]:
+    """One number for each name. A metric by class has the names `METRIC/CLASS`."""
+    named = {"loss": scores["loss"]}
+    for metric in task.metrics:
+        if not metric.by_class:
+            named[metric.name] = scores[metric.name]
+        elif by_class:
+            # A model may have more outputs than the data has classes.
+            for name, value in zip(class_names, scores[metric.name], strict=False):
+                named[f"{metric.name}/{name}"] = value
+    return named
+
+
+def _other_models(
+    setup: Setup, population: federated.Population, state: federated.State, variables: Any
+) -> dict[str, Any]:
+    """The further forms of the global model that are scored, by the suffix of their metric."""
+    federation, models = setup.programs.federation, {}
+    if setup.config.server.average_decay:
+        models["averaged"] = federation.averaged_variables(state, population)
+    if (
+        setup.config.diagnostics.every
+        and federation.model.layers.momentum
+        and setup.programs.traits.has_global_model
+        and not federation.algorithm.policy.trains_with_global(state.round)
+    ):
+        models["true_statistics"] = federation.with_true_statistics(variables, state, population)
+    return models
 
 
 def _over_clients(metric: Metric, scores: Sequence[float]) -> dict[str, float]:

@@ -57,6 +57,8 @@ class Algorithm:
         `head` and patterns of paths, such as `conv8_*`. The others never change.
       private: likewise, the layers that each client keeps, besides what the policy has it keep.
       failure_rate: the chance that a sampled client sends nothing, and keeps its old state.
+      average_decay: if given, the server also keeps a moving average of the global model, of which
+        each round keeps this share. Training never sees it; see `Federation.averaged_variables`.
     """
 
     learning_rate: float | Callable[[jax.Array], ArrayLike]
@@ -72,6 +74,12 @@ class Algorithm:
     trainable: Selection = ()
     private: Selection = ()
     failure_rate: float = 0.0
+    average_decay: float | None = None
+
+    @property
+    def guards_statistics(self) -> bool:
+        """Whether statistics may reach the server only in the uploads."""
+        return self.upload_transform.needs_all_statistics or self.aggregator.needs_all_statistics
 
     def real_positions(self, mask: jax.Array, y: jax.Array) -> jax.Array:
         """The mask for the model, from the mask of a batch's real examples and its labels."""

@@ -12,6 +12,7 @@ import optax
 from absl import logging
 
 from normfed.errors import InputError
+from normfed.federated import averaging
 from normfed.federated import population as checks
 from normfed.federated import server as server_side
 from normfed.federated.adapters.base import Model
@@ -23,16 +24,18 @@ from normfed.federated.parallel.memory import clients_that_fit
 from normfed.federated.parallel.plan import Assignment, Plan, lay_out, plan_round
 from normfed.federated.population import Population
 from normfed.federated.roles import assign_roles
-from normfed.federated.round import run_round
+from normfed.federated.round import measure_statistics, run_round
 from normfed.federated.state import ClientState, ServerState, State
 from normfed.federated.upload import Upload
 from normfed.federated.variables import (
     Variables,
+    cast_like,
     layer_name,
     pick,
     read_statistics,
     to_optimizer_tree,
     widen,
+    write_statistics,
 )
 
 
@@ -89,6 +92,8 @@ class Federation:
         checks.check_whole_number("clients_in_flight", clients_in_flight or 0, 0)
         if not 0 <= algorithm.failure_rate < 1:
             raise InputError(f"failure_rate={algorithm.failure_rate} must be from 0 to below 1.")
+        if not 0 <= (algorithm.average_decay or 0) < 1:
+            raise InputError(f"average_decay={algorithm.average_decay} must be from 0 to below 1.")
         self.model, self.algorithm, self.devices = model, algorithm, Devices(devices)
         self.roles = assign_roles(model.shapes, model.layers, algorithm)
         self._clients_in_flight = clients_in_flight
@@ -97,6 +102,10 @@ class Federation:
         self._initial_states = jax.jit(self._make_initial_states)
         self._run_round = self.devices.pmap(
             functools.partial(run_round, model, tunable.make, self.roles),
+            static_broadcasted_argnums=0,
+        )
+        self._measure_statistics = self.devices.pmap(
+            functools.partial(measure_statistics, model, algorithm, self.roles),
             static_broadcasted_argnums=0,
         )
 
@@ -231,6 +240,39 @@ class Federation:
                 variables[key] = np.tensordot(weights, values, 1).astype(variables[key].dtype)
         return self.model.unflatten(variables)
 
+    def averaged_variables(self, state: State, population: Population) -> dict[str, Any]:
+        """Like `variables`, for the moving average that `Algorithm.average_decay` asks for.
+
+        Batch norm's statistics are measured for the averaged weights. They are averaged like the
+        weights instead if training normalizes with the global statistics, or if a measurement would
+        bypass an aggregator or a transform that has to see all statistics.
+        """
+        algorithm = self.algorithm
+        if algorithm.average_decay is None:
+            raise InputError("There is no average to give. Set Algorithm.average_decay.")
+        variables = self.model.flatten(self.variables(state, population))
+        variables |= cast_like(one_copy(state.server.average.variables), variables)
+        averaged = self.model.unflatten(variables)
+        if algorithm.guards_statistics or algorithm.policy.trains_with_global(state.round):
+            return averaged
+        return self.with_true_statistics(averaged, state, population)
+
+    def with_true_statistics(
+        self, variables: Any, state: State, population: Population
+    ) -> dict[str, Any]:
+        """These variables, with batch norm's statistics measured on the last round's cohort.
+
+        It is what the policy `recompute` does. If that cohort had no examples, nothing changes.
+        """
+        flat = self.model.flatten(variables)
+        if self.model.layers.momentum and state.round:
+            plan, examples, assignment = self._plan(population, state.round)
+            if assignment.sizes.any():
+                server = state.server._replace(variables=self.devices.replicate(flat))
+                measured = self._measure_statistics(population.layout, server, examples, plan)
+                flat = write_statistics(flat, one_copy(measured))
+        return self.model.unflatten(flat)
+
     def _make_initial_states(self, variables: Variables) -> tuple[ServerState, ClientState]:
         algorithm, layers, roles = self.algorithm, self.model.layers, self.roles
         control = algorithm.correction.init(widen(pick(variables, roles.shared)))
@@ -249,6 +291,9 @@ class Federation:
             control=control,
             aggregator=algorithm.aggregator.init(upload),
         )
+        if algorithm.average_decay is not None:
+            averaged = pick(variables, roles.shared + roles.statistics)
+            server = server._replace(average=averaging.init(averaged))
         private = pick(variables | algorithm.policy.private(variables, layers), roles.private)
         return server, ClientState(private, control, algorithm.upload_transform.init(upload))
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from normfed.federated import client as client_side
-from normfed.federated import joint_step, monitor
+from normfed.federated import joint_step, moments, monitor
 from normfed.federated import server as server_side
 from normfed.federated.adapters.base import Model
 from normfed.federated.algorithm import Algorithm
@@ -17,6 +17,7 @@ from normfed.federated.parallel.feed import Examples
 from normfed.federated.parallel.plan import Layout, Plan
 from normfed.federated.roles import Roles
 from normfed.federated.state import ClientState, ServerState
+from normfed.federated.variables import Statistics
 
 
 def run_round(
@@ -47,6 +48,21 @@ def run_round(
     new_server = server_side.update(inputs, aggregated, aggregator_state)
 
     return new_server, cohort.states, monitor.observe_cohort(inputs, cohort, new_server)
+
+
+def measure_statistics(
+    model: Model,
+    algorithm: Algorithm,
+    roles: Roles,
+    layout: Layout,
+    server: ServerState,
+    examples: Examples,
+    plan: Plan,
+) -> Statistics:
+    """The true statistics of the server's model on a round's cohort, as a program of its own."""
+    batches = Batches(examples, plan, algorithm.transform)
+    inputs = RoundInputs(model, algorithm, roles, layout, plan, batches, server, jnp.zeros(()))
+    return moments.true_statistics(inputs, server.variables)
 
 
 def _learning_rate(algorithm: Algorithm, round: jax.Array) -> jax.Array:

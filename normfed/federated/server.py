@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from normfed.errors import InputError
-from normfed.federated import contracts, moments
+from normfed.federated import averaging, contracts, moments
 from normfed.federated.adapters.base import Model
 from normfed.federated.aggregators import Received
 from normfed.federated.algorithm import Algorithm
@@ -50,12 +50,14 @@ def update(inputs: RoundInputs, upload: Upload, aggregator_state: Any) -> Server
     server, participation = inputs.server, inputs.plan.participation
     variables, optimizer_state = _step_parameters(inputs, upload.update)
     variables, policy_state = _set_statistics(inputs, variables, upload.statistics)
+    decay = inputs.algorithm.average_decay
     updated = server._replace(
         variables=variables,
         optimizer=optimizer_state,
         policy=policy_state,
         control=controls.update_mean(server.control, upload.control, participation),
         aggregator=aggregator_state,
+        average=() if decay is None else averaging.update(server.average, variables, decay),
     )
     # A cohort without examples leaves everything as it was, the optimizer's momentum included.
     return optax.tree.where(participation > 0, updated, server)

@@ -18,6 +18,7 @@ class ServerState(NamedTuple):
       policy: the policy's state.
       control: the weighted mean of all clients' control variates.
       aggregator: the aggregator's state.
+      average: the moving average of the global model, if the algorithm keeps one.
     """
 
     variables: Variables
@@ -26,6 +27,7 @@ class ServerState(NamedTuple):
     policy: Any
     control: Variables
     aggregator: Any = ()
+    average: Any = ()
 
 
 class ClientState(NamedTuple):

@@ -24,18 +24,23 @@ class CohortMeans(NamedTuple):
         column `norms/<metric>`.
       by_layer: each metric's last measurement in each weight layer.
       lemma: for each weight layer, whether `scale_invariant` and `lemma_applies` always held.
+      kernel_norms: for each weight layer, its `weight_norm` in the `first`, the `middle` and the
+        `last` round. It is empty for a run of one round.
     """
 
     by_round: pd.DataFrame
     by_layer: pd.DataFrame
     lemma: pd.DataFrame
+    kernel_norms: pd.DataFrame
 
 
 def cohort_means(run: Run) -> CohortMeans:
     rows = as_frame([_thin_out(run, table) for table in run.diagnostics()])
     flags = ["scale_invariant", "lemma_applies"]
     if rows.empty or "weight_norm" not in rows:
-        return CohortMeans(pd.DataFrame(), pd.DataFrame(), pd.DataFrame(columns=flags))
+        return CohortMeans(
+            pd.DataFrame(), pd.DataFrame(), pd.DataFrame(columns=flags), pd.DataFrame()
+        )
 
     values = rows.select_dtypes("floating").astype(float)
     values = values.where(np.isfinite(values))
@@ -53,7 +58,19 @@ def cohort_means(run: Run) -> CohortMeans:
     is_weight = means.index.get_level_values("layer").isin(lemma.index)
     weights, norms = means[is_weight], means[~is_weight].add_prefix("norms/")
     by_round = pd.concat([part.groupby("round").mean() for part in (weights, norms)], axis=1)
-    return CohortMeans(by_round, weights.groupby("layer", sort=False).last(), lemma)
+    if "effective_learning_rate" in weights:  # One small layer would decide an arithmetic mean.
+        rates = weights["effective_learning_rate"]
+        by_round["effective_learning_rate"] = rates.groupby("round").median()
+    by_layer = weights.groupby("layer", sort=False).last()
+    return CohortMeans(by_round, by_layer, lemma, _kernel_norms(weights["weight_norm"]))
+
+
+def _kernel_norms(norms: pd.Series) -> pd.DataFrame:
+    by_round = norms.unstack("layer").sort_index()
+    if len(by_round) < 2:
+        return pd.DataFrame()
+    middle = np.searchsorted(by_round.index, by_round.index[-1] / 2)
+    return by_round.iloc[[0, middle, -1]].T.set_axis(["first", "middle", "last"], axis=1)
 
 
 def _thin_out(run: Run, table: pa.Table) -> pa.Table:

@@ -15,8 +15,10 @@ from normfed.plotting.style import REFERENCE_LINE
 from normfed.plotting.ticks import name_ticks, shorten
 from normfed.report import lines, topics, wording
 from normfed.report.diagnostics import CohortMeans
-from normfed.report.grouping import SeedGroup, fingerprint, printable
-from normfed.report.scores import Table, score
+from normfed.report.grouping import SeedGroup, fingerprint
+from normfed.report.names import describe, printable
+from normfed.report.run_scores import score
+from normfed.report.scores import Table
 from normfed.report.topics import Panel, Topic
 from normfed.workdir import partition as partition_file
 from normfed.workdir.runs import Run
@@ -53,7 +55,15 @@ def _headline(table: Table) -> Iterator[Drawing]:
         return
     facets = lines.facets(groups, most=12)
     legend = lines.legend(facets)
-    if _having(test_batch, groups):
+    for group in table.groups:  # A method without a curve would otherwise seem not to have run.
+        if group not in groups and group.runs_that_are("diverged"):
+            legend[f"{group.label}: diverged"] = {
+                "color": group.colour,
+                "marker": "x",
+                "linestyle": "",
+            }
+    # With several methods that use batch norm, the second lines would hide the first.
+    if len({group.method for group in _having(test_batch, groups)}) == 1:
         marker = "o" if lines.has_markers(facets, test_batch) else ""
         legend["inference mode"] = {"color": GREY, "marker": marker}
         legend["test-batch statistics"] = {"color": GREY, "marker": marker, **lines.SECOND_METRIC}
@@ -65,7 +75,8 @@ def _headline(table: Table) -> Iterator[Drawing]:
     panels = [sheet.panel(_title("Global model", facet), "round", label) for facet in facets]
     for axes, facet in zip(panels, facets, strict=True):
         lines.by_round(axes, facet, running)
-        lines.by_round(axes, facet, test_batch, **lines.SECOND_METRIC)
+        if "test-batch statistics" in legend:
+            lines.by_round(axes, facet, test_batch, **lines.SECOND_METRIC)
         if not math.isnan(table.target):
             axes.axhline(metric.scale * table.target, **REFERENCE_LINE)
     limits = [limit for axes in panels for limit in axes.get_ylim()]
@@ -173,8 +184,8 @@ def _partitions(groups: Sequence[SeedGroup]) -> Iterator[Drawing]:
             ids = np.linspace(0, count - 1, _MOST_CLIENTS).round().astype(int)
             clients = f"client ({len(ids)} of {count:,})"
         counts = partition_file.class_counts(partition, ids)
-        own = [f"{k}={v}" for k, v in group.fields.items() if k.startswith(("partition.", "data."))]
-        title = [f"Examples held, seed {run.config['seed']}", shorten(printable(" ".join(own)), 36)]
+        own = {k: v for k, v in group.fields.items() if k.startswith(("partition.", "data."))}
+        title = [f"Examples held, seed {run.config['seed']}", shorten(describe(own), 36)]
         heading, names = "\n".join(filter(None, title)), partition["class_names"]
         if len(names) > 1:
             length = min(max(map(len, names)), 16 if len(shown) == 1 else 10)

@@ -1,13 +1,17 @@
 """Formats the table as terminal text, CSV and LaTeX."""
 
+import re
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 from tabulate import tabulate
 
-from normfed.report import wording
-from normfed.report.grouping import printable
+from normfed.report import verdicts, wording
+from normfed.report.findings.finding import Finding
+from normfed.report.leads import Lead
+from normfed.report.names import printable
 from normfed.report.scores import Table
 
 # pandas and tabulate escape too few characters: under LaTeX's default font encoding, < > and | come
@@ -25,6 +29,7 @@ _LATEX_ESCAPES = str.maketrans(
         "|": r"\textbar{}",
         "±": r"$\pm$",
         "†": r"$^\dagger$",
+        "‡": r"$^\ddagger$",
     }
 )
 _NEEDS = r"% Needs \usepackage{booktabs,adjustbox}"
@@ -35,32 +40,65 @@ _NEEDS_FOR_UNICODE = (
 
 
 def as_text(table: Table) -> str:
-    """Returns all scores and the notes. Only the user's own names can be other than ASCII."""
-    columns, rows = wording.details(table)
-    header, previous = ["\nnorm"], ""
-    for section, name in columns:
+    """Returns both tables and the notes. Only the user's own names can be other than ASCII."""
+    overview, details = wording.overview(table), wording.details(table)
+    # A terminal is too narrow for several settings side by side, so each gets a table.
+    parts = []
+    for setting in table.settings if len(table.groups) > 1 else ():
+        places = [i for i, column in enumerate(overview.columns) if column[0] == setting]
+        rows = [
+            [g.method, *(overview.rows[g.method][i].text for i in places)]
+            for g in table.in_setting(setting)
+        ]
+        parts.append(
+            _text_table([setting or "method", *(overview.columns[i][1] for i in places)], rows)
+        )
+
+    header, previous = ["\nmethod"], ""
+    for section, name in details.columns:
         header.append(f"{section if section != previous else ''}\n{name.removeprefix('with ')}")
         previous = section
-    body = [[group.label, *map(_ascii, row)] for group, row in rows.items()]
+    parts.append(_text_table(header, [[g.label, *row] for g, row in details.rows.items()]))
     notes = [textwrap.fill(_ascii(note), 100) for note in wording.notes(table)]
-    return "\n".join([tabulate(body, header, "plain", disable_numparse=True), "", *notes])
+    return "\n\n".join([*parts, "\n".join(notes)])
+
+
+def as_summary(table: Table, findings: Sequence[Finding]) -> str:
+    """Returns the tables, and after them, where a terminal leaves them in view, the sentences."""
+    paragraphs = [as_text(table), *(textwrap.fill(line, 100) for line in verdicts.headlines(table))]
+    for finding in findings:
+        command = f"\n    {finding.command}" if finding.command else ""
+        paragraphs.append(textwrap.fill(finding.text, 100) + command)
+    return "\n\n".join(paragraphs)
 
 
 def as_csv(table: Table) -> str:
     """Returns one row for each group of seeds, with what the page shows in percent as fractions."""
     names = dict.fromkeys(name for group in table.groups for name in group.fields)
+    has_variants = any(group.variant for group in table.groups)
     rows = [
         {
             "norm": group.norm,
+            **({"variant": group.variant} if has_variants else {}),
             **{name: group.fields.get(name) for name in names},
             **row,
             "has_global_model": group.traits.has_global_model,
             "runs": "; ".join(run.name for run in group.runs),
+            "method": group.method,
+            "baseline": table.baseline,
+            **_lead_columns("lead", table.lead(group)),
+            **_lead_columns("lead_averaged", table.lead(group, "_averaged")),
         }
         for group, row in table.rows.items()
     ]
-    frame = pd.DataFrame(rows, dtype=object).rename(columns=_no_formula).map(_no_formula)
-    return frame.to_csv(index=False, lineterminator="\n")
+    return safe_csv(pd.DataFrame(rows, dtype=object))
+
+
+def safe_csv(frame: pd.DataFrame) -> str:
+    """Returns CSV in which a spreadsheet takes no text for a formula."""
+    return (
+        frame.rename(columns=_no_formula).map(_no_formula).to_csv(index=False, lineterminator="\n")
+    )
 
 
 def as_latex(table: Table) -> str:
@@ -70,13 +108,10 @@ def as_latex(table: Table) -> str:
     ASCII unless the document loads a package for their script, so these need another engine.
     """
     overview, details = wording.overview(table), wording.details(table)
-    rows = []
-    for setting, entries in overview.rows.items():
-        scores = [_bold(e.score) if e.best else _latex(e.score) for e in entries]
-        rows.append([_latex(setting), *scores])
-        if any(entry.rounds for entry in entries):
-            label = _latex(f"rounds to {wording.target(table)}")
-            rows.append([rf"\quad {label}", *(_latex(entry.rounds) for entry in entries)])
+    rows = [
+        [_latex(method), *(_bold(e.text) if e.bold else _latex(e.text) for e in entries)]
+        for method, entries in overview.rows.items()
+    ]
     metric = table.headline.label
     caption = " ".join([f"Test {metric} of the global model.", *wording.notes(table)])
     tables = _latex_table(overview.columns, rows, caption)
@@ -87,6 +122,15 @@ def as_latex(table: Table) -> str:
 
     beyond_ascii = "".join(sorted({c for c in tables if not c.isascii()}))
     return f"{_NEEDS_FOR_UNICODE + beyond_ascii if beyond_ascii else _NEEDS}\n{tables}"
+
+
+def _text_table(header: list[str], rows: list[list[str]]) -> str:
+    body = [[label, *map(_ascii, texts)] for label, *texts in rows]
+    return tabulate(body, header, "plain", disable_numparse=True)
+
+
+def _lead_columns(name: str, lead: Lead) -> dict[str, float]:
+    return {name: lead.mean, f"{name}_low": lead.low, f"{name}_high": lead.high}
 
 
 def _latex_table(columns: list[tuple[str, str]], rows: list[list[str]], caption: str) -> str:
@@ -116,7 +160,8 @@ def _latex_table(columns: list[tuple[str, str]], rows: list[list[str]], caption:
 
 
 def _latex(text: str) -> str:
-    return text.translate(_LATEX_ESCAPES)
+    # A hyphen before a number is its sign.
+    return re.sub(r"(?:^|(?<= )|(?<=\{\[\}))\{-\}(?=\d)", "$-$", text.translate(_LATEX_ESCAPES))
 
 
 def _bold(text: str) -> str:
@@ -124,7 +169,11 @@ def _bold(text: str) -> str:
 
 
 def _ascii(text: str) -> str:
-    return text.replace("±", "+-").replace(wording.NO_GLOBAL_MODEL, "^")
+    return (
+        text.replace("±", "+-")
+        .replace(wording.NO_GLOBAL_MODEL, "^")
+        .replace(wording.TEST_BATCH, "~")
+    )
 
 
 def _no_formula(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Groups the runs that differ only in their seed, and names what tells the groups apart."""
+"""Groups the runs that differ only in their seed, and names each group's method and setting."""
 
 import collections
 import dataclasses
@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from normfed.plotting import colours
+from normfed.report import names
+from normfed.report.names import printable
 from normfed.workdir.fingerprints import describes, same_code
 from normfed.workdir.record import Traits
 from normfed.workdir.runs import Run
@@ -20,59 +22,192 @@ class SeedGroup:
 
     Attributes:
       norm: their `model.norm`, or `OWN_MODEL`.
-      colour: the colour of that norm in this report.
-      fields: their values of the other fields that differ between the report's groups.
+      fields: their values of the other fields that were tuned or differ between the groups.
       runs: one run for each seed, in the order of the seeds.
+      trials: if their values were tuned, one run for each value that was tried, theirs included.
+      method: their variant's name, or one made of the norm and the other methods.
+      setting: what they are compared in, such as `local epochs 5`; empty if there is only one.
+      colour: the colour of their method in this report.
     """
 
     norm: str
-    colour: str
     fields: dict[str, Any]
     runs: list[Run]
-
-    @property
-    def setting(self) -> str:
-        """`fields` as text. It is empty if the report's groups differ in nothing but the norm."""
-        return ", ".join(f"{name}={printable(value)}" for name, value in self.fields.items())
+    trials: list[Run]
+    method: str = ""
+    setting: str = ""
+    colour: str = ""
 
     @property
     def label(self) -> str:
-        return ", ".join(filter(None, [self.norm, self.setting]))
+        return ", ".join(filter(None, [self.method, self.setting]))
 
     @property
     def traits(self) -> Traits:
         return self.runs[0].traits
+
+    @property
+    def variant(self) -> str:
+        return variant_of(self.runs[0])
+
+    @property
+    def tuned(self) -> dict[str, Any]:
+        """The value of each field that was tuned for these runs."""
+        return part.values if (part := self.runs[0].part) else {}
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether these are values that are being tried, and may yet lose."""
+        return any(run.part and run.part.values and not run.part.chosen for run in self.runs)
 
     def runs_that_are(self, state: str) -> list[Run]:
         return [run for run in self.runs if run.state == state]
 
 
 def group_seeds(runs: Sequence[Run]) -> list[SeedGroup]:
-    """Returns the groups, sorted by setting and then by norm."""
-    fields = _identifying_fields(runs)
-    norms = {run: printable(fields[run].get("model.norm", OWN_MODEL)) for run in runs}
-    palette = colours.palette(set(norms.values()) - {OWN_MODEL}) | {OWN_MODEL: colours.GREY}
-    names = [name for name in _varying(list(fields.values())) if name != "model.norm"]
+    """Returns the groups by setting and then by method. Values that lost in tuning form none."""
+    fields = _identifying_fields(without_lost_trials(runs))
+    tuned = {name for run in fields if run.part for name in run.part.values}
+    shown = sorted({*_varying(list(fields.values())), *tuned} - {"model.norm", "variant"})
     groups = []
     for seeds in _with_equal_fields(fields):
-        norm, values = norms[seeds[0]], fields[seeds[0]]
-        setting = {name: values[name] for name in names if name in values}
-        by_seed = sorted(seeds, key=lambda run: run.config["seed"])
-        groups.append(SeedGroup(norm, palette[norm], setting, by_seed))
-    order = colours.in_order(norms.values())
-    return sorted(
-        groups,
-        key=lambda group: (
-            [_sort_key(group.fields.get(n)) for n in names],
-            order.index(group.norm),
-        ),
-    )
+        values, seeds = fields[seeds[0]], sorted(seeds, key=lambda run: run.config["seed"])
+        norm = printable(values.get("model.norm", OWN_MODEL))
+        own = {name: values[name] for name in shown if name in values}
+        groups.append(SeedGroup(norm, own, seeds, _trials(seeds[0], runs)))
+
+    of_setting = _setting_fields(groups, shown)
+    groups = _sorted(groups, [name for name in shown if name not in of_setting])
+    groups = _named(groups, of_setting)
+    palette = _palette(groups)
+    groups.sort(key=lambda g: [_sort_key(g.fields.get(n)) for n in of_setting if g.setting])
+    return [dataclasses.replace(group, colour=palette[group.method]) for group in groups]
 
 
-def norm_colours(groups: Sequence[SeedGroup]) -> dict[str, str]:
-    """Returns the colour of each norm among these groups, in the order of the table's columns."""
-    by_norm = {group.norm: group.colour for group in groups}
-    return {norm: by_norm[norm] for norm in colours.in_order(by_norm)}
+def without_lost_trials(runs: Sequence[Run]) -> list[Run]:
+    """Leaves out the runs whose tuned values lost against others among these runs."""
+    decided = {_contest(run) for run in runs if run.part and run.part.chosen}
+    return [run for run in runs if _contest(run) not in decided or (run.part and run.part.chosen)]
+
+
+def method_colours(groups: Sequence[SeedGroup]) -> dict[str, str]:
+    """Returns the colour of each method among these groups, in the order of the table's rows."""
+    return {group.method: group.colour for group in groups}
+
+
+def variant_of(run: Run) -> str:
+    return run.part.variant if run.part else ""
+
+
+def _contest(run: Run) -> tuple[str, str] | None:
+    return (str(run.folder.parent), run.part.contest) if run.part else None
+
+
+def _trials(winner: Run, runs: Sequence[Run]) -> list[Run]:
+    part = winner.part
+    if not part or not part.values or not part.chosen:
+        return []
+    rivals = (run for run in runs if _contest(run) == _contest(winner))
+    tried = [run for run in rivals if run.config["seed"] == part.tuning_seed]
+    return sorted(tried, key=lambda run: [_sort_key(run.config.get(name)) for name in part.values])
+
+
+def _setting_fields(groups: Sequence[SeedGroup], shown: Sequence[str]) -> list[str]:
+    """The fields that say where methods are compared. The others say what the methods are."""
+    runs = [group.runs[0] for group in groups]
+    of_variants = {name for run in runs if run.part for name in run.part.fields}
+    by_variant = collections.defaultdict(list)
+    for group in groups:
+        untuned = {name: value for name, value in group.fields.items() if name not in group.tuned}
+        by_variant[group.variant].append(untuned)
+
+    def is_setting(name: str) -> bool:
+        if names.is_of_method(name, runs):
+            return False
+        if name not in of_variants and not any(name in group.tuned for group in groups):
+            return True
+        # Two launches may have given one variant different values.
+        return any(
+            len({repr(f[name]) for f in own if name in f}) > 1 for own in by_variant.values()
+        )
+
+    return list(filter(is_setting, shown))
+
+
+def _sorted(groups: Sequence[SeedGroup], of_method: Sequence[str]) -> list[SeedGroup]:
+    """Variants keep the user's order. Other methods go by their norm, with the defaults first."""
+    order = colours.in_order(group.norm for group in groups)
+
+    def key(group: SeedGroup) -> Any:
+        run, values = group.runs[0], group.fields
+        changed = [
+            values.get(n) != names.defaults(run).get(n) for n in names.CHOICES if n in values
+        ]
+        position = run.part.position if run.part and group.variant else len(groups)
+        rest = [_sort_key(values.get(name)) for name in [*names.CHOICES, *of_method]]
+        return position, group.variant, order.index(group.norm), changed, rest, _by_value(values)
+
+    return sorted(groups, key=key)
+
+
+def _by_value(values: dict[str, Any]) -> list[Any]:
+    return [_sort_key(value) for value in values.values()]
+
+
+def _named(groups: Sequence[SeedGroup], of_setting: Sequence[str]) -> list[SeedGroup]:
+    """Gives each group a method and a setting, and no two groups the same pair."""
+    stems = {group: _stem(group) for group in groups}
+    methods, settings = {}, {}
+    for group, stem in stems.items():
+        alike = [other for other in groups if stems[other] == stem]
+        methods[group] = ", ".join(filter(None, [stem, _details(group, alike, of_setting)]))
+        settings[group] = names.describe(
+            {n: group.fields[n] for n in of_setting if n in group.fields}
+        )
+    # If no two methods meet in any setting, then the settings are what is being compared.
+    if len(set(settings.values())) == len(groups):
+        methods = {g: ", ".join(filter(None, [methods[g], settings[g]])) for g in groups}
+        settings = dict.fromkeys(groups, "")
+    named, seen = [], collections.Counter[tuple[str, str]]()
+    for group in groups:
+        method, setting = pair = methods[group], settings[group]
+        seen[pair] += 1
+        method = method if seen[pair] == 1 else f"{method} ({seen[pair]})"
+        named.append(dataclasses.replace(group, method=method, setting=setting))
+    return named
+
+
+def _stem(group: SeedGroup) -> str:
+    """The variant's name, or one such as `batch + freeze`."""
+    if group.variant:
+        return printable(group.variant)
+    run = group.runs[0]
+    chosen = [run.config[n] for n in names.CHOICES if run.config[n] != names.defaults(run)[n]]
+    return " + ".join([group.norm, *map(printable, chosen)])
+
+
+def _details(group: SeedGroup, alike: Sequence[SeedGroup], of_setting: Sequence[str]) -> str:
+    """The values that a method's name needs besides its stem, which it shares with `alike`."""
+    values = {"model.norm": group.norm} | group.fields
+    varying = _varying([{"model.norm": other.norm} | other.fields for other in alike])
+    defaults = names.defaults(group.runs[0])
+
+    def is_needed(name: str) -> bool:
+        if name in group.tuned:
+            return group.is_undecided
+        if group.variant:
+            return name in varying and name not in of_setting
+        is_named = name in ("model.norm", *names.CHOICES, *of_setting)
+        return not is_named and (
+            name in varying or values[name] != defaults.get(name, values[name])
+        )
+
+    return names.describe({name: value for name, value in values.items() if is_needed(name)})
+
+
+def _palette(groups: Sequence[SeedGroup]) -> dict[str, str]:
+    """The first method with each norm gets the colour that this norm has in every report."""
+    return colours.assign({group.method: colours.NORM_COLOURS.get(group.norm) for group in groups})
 
 
 def effective_fields(run: Run) -> dict[str, Any]:
@@ -88,18 +223,13 @@ def fingerprint(run: Run, part: str) -> str:
     return run.fingerprints.get(part) or ""
 
 
-def printable(value: Any) -> str:
-    """Returns the value as one line of text, with any control characters spelled out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
-
-
 def _identifying_fields(runs: Sequence[Run]) -> dict[Run, dict[str, Any]]:
     """Returns fields that are equal for two runs only if they are two seeds of one experiment.
 
     These are the config's fields. More are added only where the config fails to tell runs apart,
     so that the usual labels stay short.
     """
-    fields = {run: effective_fields(run) for run in runs}
+    fields = {run: effective_fields(run) | {"variant": variant_of(run)} for run in runs}
     for alike in _with_equal_fields(fields):
         others = {run: _outside_the_config(run) for run in alike}
         for name in _varying(list(others.values())):

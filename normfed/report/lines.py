@@ -1,6 +1,6 @@
 """Draws each group of seeds as a line.
 
-The colour stands for the norm and the marker for the setting. A band shows the range over seeds.
+The colour stands for the method and the marker for the setting. A band shows the range over seeds.
 """
 
 import math
@@ -14,7 +14,8 @@ from matplotlib.axes import Axes
 
 from normfed.plotting import ticks
 from normfed.plotting.colours import GREY
-from normfed.report.grouping import SeedGroup, norm_colours, printable
+from normfed.report.grouping import SeedGroup, method_colours
+from normfed.report.names import printable
 from normfed.workdir.runs import Run
 
 Values = Callable[[Run], pd.Series]
@@ -22,6 +23,7 @@ Values = Callable[[Run], pd.Series]
 _MARKERS = "os^Dv*P<>hpd"
 _END_MARKERS = {"unfinished": "4", "diverged": "x"}
 _LINES_IN_A_PANEL, _MOST_POINTS, _MARKERS_ON_A_LINE, _LONGEST_TITLE = 6, 250, 7, 34
+_MOST_METHODS = 9  # in one panel
 
 # A second metric in the same panel is dashed. Dashes do not show on a single point, so its markers
 # are also hollow, and large enough to surround the first metric's marker if the values are equal.
@@ -38,6 +40,13 @@ class Facet(NamedTuple):
 def facets(groups: Sequence[SeedGroup], most: int) -> list[Facet]:
     """Divides the settings among at most `most` panels, so that few lines share a panel."""
     settings = list(dict.fromkeys(group.setting for group in groups))
+    if len(settings) == 1 and len(groups) > _MOST_METHODS:
+        count = min(most, math.ceil(len(groups) / _MOST_METHODS))
+        parts = np.array_split(np.arange(len(groups)), count)
+        return [
+            Facet(f"part {number} of {count}", {groups[i]: "" for i in part})
+            for number, part in enumerate(parts, 1)
+        ]
     count = min(most, len(settings), math.ceil(len(groups) / _LINES_IN_A_PANEL))
     if len(settings) <= most and len(groups) > 2 * len(settings):
         count = len(settings)
@@ -58,7 +67,7 @@ def legend(facets: Sequence[Facet], ends: bool = True) -> dict[str, dict[str, An
     """Explains the colours and markers. `ends` adds the markers of runs that did not finish."""
     groups = [group for facet in facets for group in facet.markers]
     entries: dict[str, dict[str, Any]] = {
-        norm: {"color": colour} for norm, colour in norm_colours(groups).items()
+        method: {"color": colour} for method, colour in method_colours(groups).items()
     }
     for facet in facets:
         prefix = f"{facet.title}: " if facet.title else ""

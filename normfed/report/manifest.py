@@ -27,7 +27,7 @@ def hash_runs(runs: Sequence[Run]) -> str:
     for run in runs:
         logs = [run.folder / metrics.FILE_NAME, *diagnostics.paths(run.folder)]
         hashes = {path.name: _hash_file(path) for path in logs}
-        contents[run.name] = [run.record, run.status, run.partition(), hashes]
+        contents[run.name] = [run.record, run.status, run.part, run.partition(), hashes]
     return _hash(json.dumps(contents, sort_keys=True).encode())
 
 

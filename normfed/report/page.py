@@ -3,7 +3,6 @@
 import base64
 import importlib.resources
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,11 +12,13 @@ from matplotlib.path import Path
 from matplotlib.transforms import Affine2D
 
 from normfed.plotting.sheet import Legend
-from normfed.report import wording
+from normfed.report import findings, verdicts, wording
 from normfed.report.diagnostics import CohortMeans
 from normfed.report.figures import Drawing
-from normfed.report.grouping import SeedGroup, effective_fields, norm_colours, printable
-from normfed.report.scores import Table, curve, score
+from normfed.report.grouping import SeedGroup, effective_fields, method_colours
+from normfed.report.names import printable
+from normfed.report.run_scores import curve, score
+from normfed.report.scores import Table
 from normfed.workdir.runs import Run
 
 _SUBTITLE = {
@@ -57,23 +58,31 @@ def render(
     )
     source = importlib.resources.files("normfed.report").joinpath("report.html.jinja")
     shared, details = _shared_fields(table.groups), wording.details(table)
-    sections = itertools.groupby(section for section, _ in details.columns)
+    overview = wording.overview(table)
     return environment.from_string(source.read_text("utf-8")).render(
         subtitle=[form.format(shared[name]) for name, form in _SUBTITLE.items() if name in shared],
-        headline=wording.headline(table),
-        overview=wording.overview(table),
+        headlines=verdicts.headlines(table),
+        findings=findings.find(table, means),
+        overview=overview,
+        settings=_spans(overview.columns),
+        trials=wording.trials(table),
         details=details,
-        sections=[(name, len(list(members))) for name, members in sections],
+        sections=_spans(details.columns),
         notes=wording.notes(table),
-        target="" if math.isnan(table.target) else wording.target(table),
         metric=table.headline.label,
-        colours=norm_colours(table.groups),
+        colours=method_colours(table.groups),
         downloads=downloads,
         pictures=pictures,
         exceptions=_lemma_exceptions(table.groups, means),
         scores={run: _score(run) for group in table.groups for run in group.runs},
         shared=shared,
     )
+
+
+def _spans(columns: Sequence[tuple[str, str]]) -> list[tuple[str, int]]:
+    """Each upper heading, with the number of columns below it."""
+    upper = itertools.groupby(heading for heading, _ in columns)
+    return [(heading, len(list(members))) for heading, members in upper]
 
 
 def _shared_fields(groups: Sequence[SeedGroup]) -> dict[str, str]:

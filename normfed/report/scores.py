@@ -1,5 +1,6 @@
 """Computes the numbers of the table, and decides which metric ranks the runs."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -7,12 +8,15 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from normfed.errors import InputError
+from normfed.errors import InputError, look_up
 from normfed.metric import Metric
-from normfed.report.grouping import SeedGroup, printable
+from normfed.report import leads
+from normfed.report.grouping import SeedGroup
+from normfed.report.leads import Lead
+from normfed.report.names import printable
+from normfed.report.run_scores import curve, last_evaluations, score_of
 from normfed.workdir.runs import Run
 
-MOST_EVALUATIONS = 5  # a run's score is the mean of at most this many of its last evaluations
 GLOBAL, PER_CLIENT = "Global model", "Per client"
 
 
@@ -43,6 +47,7 @@ class Table:
       rows: the numbers of each group, under those names.
       target: the headline's value for `rounds_to_target`; NaN if no run has been evaluated.
       target_is_default: whether the target was derived from the best score.
+      baseline: the method that leads are measured from.
     """
 
     groups: Sequence[SeedGroup]
@@ -51,44 +56,59 @@ class Table:
     rows: dict[SeedGroup, dict[str, Any]]
     target: float
     target_is_default: bool
+    baseline: str
 
     @property
     def headline(self) -> Metric:
         """The metric that ranks the groups."""
         return self.metrics[0]
 
-    def merit(self, group: SeedGroup) -> float:
-        """The group's headline score, with the sign that makes higher better."""
-        return self.headline.sign * self.rows[group][self.headline.name]
+    @property
+    def settings(self) -> list[str]:
+        return list(dict.fromkeys(group.setting for group in self.groups))
+
+    def in_setting(self, setting: str) -> list[SeedGroup]:
+        return [group for group in self.groups if group.setting == setting]
 
     def is_ranked(self, group: SeedGroup) -> bool:
-        """Whether the group competes for the best score: it has finished and has a global model."""
-        finished = self.rows[group]["finished"] == len(group.runs)
-        return finished and not math.isnan(self.merit(group)) and group.traits.has_global_model
+        """Whether the group can win: all its seeds have finished, and it has a global model."""
+        row = self.rows[group]
+        finished = row["finished"] == len(group.runs) and not math.isnan(row[self.headline.name])
+        return finished and group.traits.has_global_model and not group.is_undecided
 
-    def best(self, groups: Sequence[SeedGroup]) -> list[SeedGroup]:
-        """Returns the groups with the best global score, if at least two are ranked."""
-        merits = {group: self.merit(group) for group in groups if self.is_ranked(group)}
-        return [g for g in merits if len(merits) > 1 and merits[g] == max(merits.values())]
+    def lead(self, group: SeedGroup, suffix: str = "") -> Lead:
+        """The group's lead over the baseline in its setting. `suffix` may be `_averaged`."""
+        for other in self.in_setting(group.setting):
+            comparable = other.traits.has_global_model and group.traits.has_global_model
+            if other.method == self.baseline and other is not group and comparable:
+                return leads.paired(group, other, suffix, suffix)
+        return Lead()
 
 
-def make_table(groups: Sequence[SeedGroup], target: float | None = None) -> Table:
+def make_table(
+    groups: Sequence[SeedGroup], target: float | None = None, baseline: str | None = None
+) -> Table:
     metrics = _metrics([run for group in groups for run in group.runs])
     headline, columns = metrics[0], _columns(metrics)
     rows = {group: _scores(group, columns) for group in groups}
     goal = _default_target(headline, rows) if target is None else _checked_target(headline, target)
     rows = {group: row | _rounds_to(goal, group) for group, row in rows.items()}
-    return Table(groups, metrics, columns, rows, goal, target is None)
+    return Table(groups, metrics, columns, rows, goal, target is None, _baseline(groups, baseline))
 
 
-def curve(run: Run) -> pd.Series:
-    """The run's headline metric on the test set, by round."""
-    return run.metric(f"test/{run.headline.name}")
-
-
-def score(values: pd.Series) -> float:
-    """What a metric's values by round count as in the table."""
-    return float(_last_evaluations(values).mean())
+def _baseline(groups: Sequence[SeedGroup], asked: str | None) -> str:
+    """By default the one that the launch named, or else the first that has a global model."""
+    methods = {group.method: group for group in groups}
+    if asked is not None:
+        return look_up("baseline", printable(asked), methods).method
+    named = collections.Counter(
+        printable(g.runs[0].part.baseline) for g in groups if g.runs[0].part
+    )
+    candidates = [*(name for name, _ in named.most_common()), *methods]
+    usable = (
+        name for name in candidates if name in methods and methods[name].traits.has_global_model
+    )
+    return next(usable, groups[0].method)
 
 
 def _metrics(runs: Sequence[Run]) -> list[Metric]:
@@ -116,6 +136,8 @@ def _columns(metrics: Sequence[Metric]) -> dict[str, Column]:
             GLOBAL,
             "with test-batch statistics",
         ),
+        f"{name}_true_statistics": (f"test/{name}_true_statistics", GLOBAL, "with true statistics"),
+        f"{name}_averaged": (f"test/{name}_averaged", GLOBAL, "averaged"),
         f"validation_{name}": (f"validation/{name}", GLOBAL, f"validation {label}"),
         "client_mean": (f"clients/{name}_mean", PER_CLIENT, "mean"),
         "client_worst_tenth": (f"clients/{name}_worst_tenth", PER_CLIENT, "worst tenth"),
@@ -128,11 +150,6 @@ def _columns(metrics: Sequence[Metric]) -> dict[str, Column]:
     return columns
 
 
-def _last_evaluations(values: pd.Series) -> pd.Series:
-    """Takes at most a quarter of them, so that a short run is not scored on its first rounds."""
-    return values.tail(min(MOST_EVALUATIONS, math.ceil(len(values) / 4)))
-
-
 def _scored_runs(group: SeedGroup) -> list[Run]:
     """Unfinished runs count only while no seed has finished. Diverged runs never count."""
     runs = group.runs_that_are("finished") or group.runs_that_are("unfinished")
@@ -143,10 +160,10 @@ def _scores(group: SeedGroup, columns: dict[str, Column]) -> dict[str, Any]:
     runs = _scored_runs(group)
     row: dict[str, Any] = {}
     for name, column in columns.items():
-        values = pd.Series([score(run.metric(column.source)) for run in runs], dtype=float)
+        values = pd.Series([score_of(run, column.source) for run in runs], dtype=float)
         row |= {name: values.mean(), f"{name}_std": values.std(ddof=1)}
     row["seeds"] = len(runs)
-    row["evaluations"] = max((len(_last_evaluations(curve(run))) for run in runs), default=0)
+    row["evaluations"] = max((len(last_evaluations(curve(run))) for run in runs), default=0)
     return row | {s: len(group.runs_that_are(s)) for s in ("finished", "unfinished", "diverged")}
 
 

@@ -91,7 +91,7 @@ DIAGNOSTICS = {
         "How the weights move",
         "In a layer that feeds a norm, a larger |W| leaves the output unchanged and only lowers "
         "the effective learning rate. If a layer stays near its initial weights, the clients' "
-        "copies of it cannot differ much.",
+        "copies of it cannot differ much. The effective learning rate is the median over layers.",
         [
             Panel("by_round", "weight_norm", "Kernel norm", "|kernel|", log=True),
             Panel("by_round", "update_norm", "A round's local update", "|update|", log=True),

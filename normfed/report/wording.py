@@ -4,39 +4,28 @@ import math
 from typing import NamedTuple
 
 from normfed.metric import Metric
-from normfed.report.grouping import (
-    SeedGroup,
-    effective_fields,
-    fingerprint,
-    norm_colours,
-    printable,
-)
-from normfed.report.scores import GLOBAL, MOST_EVALUATIONS, PER_CLIENT, Table
+from normfed.report import names, tuning, verdicts
+from normfed.report.grouping import SeedGroup
+from normfed.report.names import listed
+from normfed.report.run_scores import MOST_EVALUATIONS
+from normfed.report.scores import GLOBAL, PER_CLIENT, Table
 from normfed.workdir.runs import Run
 
 MISSING = "-"
-NO_GLOBAL_MODEL, INCOMPLETE = "†", "*"
+NO_GLOBAL_MODEL, INCOMPLETE, TEST_BATCH = "†", "*", "‡"
 
 _ROUNDS = "rounds_to_target"
-_RUNNING, _TEST_BATCH = "running statistics", "test-batch statistics"
 
 
 class Entry(NamedTuple):
-    """One norm's result in one setting. `rounds` is empty if there are no rounds to the target."""
+    """One cell of the overview. The score of a setting's winner is `bold`."""
 
-    score: str = ""
-    rounds: str = ""
-    best: bool = False
+    text: str = ""
+    bold: bool = False
 
 
 class Overview(NamedTuple):
-    """The global scores, with a row for each setting and a column for each norm.
-
-    Attributes:
-      columns: the norm, and which statistics it is tested with, if it has any. A norm that is
-        tested in both ways has two columns.
-      rows: the entries of each setting.
-    """
+    """The comparison, with a row for each method. A column is a setting and a heading."""
 
     columns: list[tuple[str, str]]
     rows: dict[str, list[Entry]]
@@ -50,20 +39,60 @@ class Details(NamedTuple):
 
 
 def overview(table: Table) -> Overview:
-    columns = [
-        (norm, statistics)
-        for norm in norm_colours(table.groups)
-        for statistics in _ways_of_testing(table, norm)
-    ]
-    rows = {}
-    for setting in dict.fromkeys(group.setting for group in table.groups):
-        groups = {group.norm: group for group in table.groups if group.setting == setting}
-        best = table.best(list(groups.values()))
-        rows[setting or _model_name(next(iter(groups.values())))] = [
-            _entry(table, groups[norm], statistics, best) if norm in groups else Entry()
-            for norm, statistics in columns
-        ]
-    return Overview(columns, rows)
+    cells: dict[tuple[str, str], dict[str, Entry]] = {}
+    for setting in table.settings:
+        verdict = verdicts.judge(table, setting)
+        groups = table.in_setting(setting)
+        entries = {
+            g.method: _entries(table, g, verdict is not None and verdict.winner is g)
+            for g in groups
+        }
+        for heading in next(iter(entries.values())):
+            column = {method: own[heading] for method, own in entries.items()}
+            if {entry.text for entry in column.values()} - {MISSING, "baseline"} or not cells:
+                cells[setting, heading] = column
+    methods = dict.fromkeys(group.method for group in table.groups)
+    rows = {
+        method: [column.get(method, Entry()) for column in cells.values()] for method in methods
+    }
+    return Overview(list(cells), rows)
+
+
+def trials(table: Table) -> dict[SeedGroup, list[Entry]]:
+    """For each tuned method, every value that was tried with its validation score."""
+
+    def entry(group: SeedGroup, run: Run) -> Entry:
+        values = {name: run.config.get(name) for name in group.tuned}
+        score = tuning.validation_score(run)
+        result = run.state if math.isnan(score) else table.headline.format(score)
+        return Entry(
+            f"{names.describe(values)}: {result}", run in group.runs and run.state == "finished"
+        )
+
+    return {g: [entry(g, run) for run in g.trials] for g in table.groups if g.trials}
+
+
+def _entries(table: Table, group: SeedGroup, wins: bool) -> dict[str, Entry]:
+    metric = table.headline
+
+    def lead(suffix: str) -> str:
+        if (found := table.lead(group, suffix)).seeds:
+            return found.in_cell(metric)
+        return "baseline" if group.method == table.baseline else MISSING
+
+    texts = {
+        f"lead over {table.baseline}": lead(""),
+        "averaged": _text(table, group, f"{metric.name}_averaged"),
+        "lead, both averaged": lead("_averaged"),
+    }
+    for name in dict.fromkeys(name for each in table.groups for name in each.tuned):
+        texts[names.words(name)] = (
+            names.value_text(group.fields[name]) if name in group.fields else MISSING
+        )
+    if len(table.settings) == 1 and not math.isnan(table.target):
+        texts[f"rounds to {target(table)}"] = _text(table, group, _ROUNDS)
+    first = {f"test {metric.label}": Entry(_text(table, group, metric.name), wins)}
+    return first | {heading: Entry(text) for heading, text in texts.items()}
 
 
 def details(table: Table) -> Details:
@@ -73,10 +102,10 @@ def details(table: Table) -> Details:
     rounds = {_ROUNDS: (GLOBAL, f"rounds to {target(table)}")}
     headings = section(GLOBAL) | rounds | section(PER_CLIENT)
     texts = {name: [_text(table, group, name) for group in table.groups] for name in headings}
-    names = [name for name in texts if name == table.headline.name or set(texts[name]) != {MISSING}]
-    columns = [headings[name] for name in names]
+    kept = [name for name in texts if name == table.headline.name or set(texts[name]) != {MISSING}]
+    columns = [headings[name] for name in kept]
     rows = {
-        group: [*(texts[name][i] for name in names), _seeds(group)]
+        group: [*(texts[name][i] for name in kept), _seeds(group)]
         for i, group in enumerate(table.groups)
     }
     return Details([*columns, ("", "seeds")], rows)
@@ -104,6 +133,24 @@ def notes(table: Table) -> list[str]:
         f"The target is {target(table)}{origin}. Rounds are counted to the first "
         f"evaluation at or {'above' if higher else 'below'} it.",
     ]
+    if any(table.lead(group).seeds > 1 for group in table.groups):
+        lines.append(
+            "A lead is the mean difference over the seeds that both methods finished, signed so "
+            "that more is better, with Student's 95% interval in brackets. A score is bold if the "
+            "interval of its lead over every other method lies above zero."
+        )
+    if any(group.trials for group in table.groups):
+        lines.append(
+            "Tuned values were chosen for each method by their validation score on the first seed."
+        )
+    for group in table.groups:
+        lines += [
+            f"{group.label}: {text}" for text in tuning.edge_warnings(group.runs[0]) if group.trials
+        ]
+    if any(group.is_undecided for group in table.groups):
+        lines.append("Tuning has not ended, so each value that was tried has a row. Launch again.")
+    if any(group.traits.tests_with_batch_statistics for group in table.groups):
+        lines.append(f"{TEST_BATCH} The model normalizes each test batch with its own statistics.")
     if not all(group.traits.has_global_model for group in table.groups):
         lines.append(
             f"{NO_GLOBAL_MODEL} The clients keep part of the model to themselves, so there is no "
@@ -117,30 +164,6 @@ def notes(table: Table) -> list[str]:
             "count."
         )
     return lines
-
-
-def headline(table: Table) -> str:
-    """Names the best result, or returns nothing if the runs cannot be compared."""
-    best = table.best(table.groups)
-    if not best or len({fingerprint(group.runs[0], "data") for group in table.groups}) > 1:
-        return ""
-    names = " and ".join(group.label for group in best)
-    metric, top = table.headline, table.rows[best[0]]
-    value = _text(table, best[0], metric.name) + ("%" if metric.is_fraction else "")
-    extreme = "Highest" if metric.higher_is_better else "Lowest"
-    line = f"{extreme} global test {metric.label}: {names} ({value})."
-    if top["seeds"] == 1:
-        return f"{line} With one seed, a small difference may be chance."
-    close = [
-        other.label
-        for other in table.groups
-        if table.is_ranked(other)
-        and other not in best
-        and table.merit(best[0]) - table.merit(other) < _noise(table, best[0], other)
-    ]
-    if len(close) > 2:
-        return f"{line} {len(close)} others lie within the deviation over seeds."
-    return f"{line} Within the deviation over seeds: {' and '.join(close)}." if close else line
 
 
 def state(run: Run) -> str:
@@ -175,48 +198,10 @@ def _units(table: Table) -> str:
     for unit in dict.fromkeys(metric.unit for metric in metrics if metric.unit):
         labels = [metric.label for metric in metrics if metric.unit == unit]
         verb, name = "are" if labels[1:] else "is", "percent" if unit == "%" else unit
-        sentences.append(f"{capitalized(_listed(labels))} {verb} in {name}.")
+        sentences.append(f"{capitalized(listed(labels))} {verb} in {name}.")
     if errors := [metric.label for metric in metrics if not metric.higher_is_better]:
-        sentences.append(f"For {_listed(errors)}, lower is better.")
+        sentences.append(f"For {listed(errors)}, lower is better.")
     return " ".join(sentences)
-
-
-def _listed(names: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
-
-
-def _with_batch_statistics(table: Table) -> str:
-    return f"{table.headline.name}_batch_statistics"
-
-
-def _ways_of_testing(table: Table, norm: str) -> list[str]:
-    """Returns the statistics that the norm's runs are tested with, or "" if they use none."""
-    groups = [group for group in table.groups if group.norm == norm]
-    always = [group.traits.tests_with_batch_statistics for group in groups]
-    if all(always):
-        return [_TEST_BATCH]
-    also = [not math.isnan(table.rows[group][_with_batch_statistics(table)]) for group in groups]
-    return [_RUNNING, _TEST_BATCH] if any(always + also) else [""]
-
-
-def _entry(table: Table, group: SeedGroup, statistics: str, best: list[SeedGroup]) -> Entry:
-    if group.traits.tests_with_batch_statistics:
-        if statistics == _RUNNING:
-            return Entry()
-    elif statistics == _TEST_BATCH:
-        return Entry(_text(table, group, _with_batch_statistics(table)))
-    rounds = _text(table, group, _ROUNDS) if table.rows[group]["seeds"] else ""
-    return Entry(_text(table, group, table.headline.name), rounds, group in best)
-
-
-def _noise(table: Table, *groups: SeedGroup) -> float:
-    """Returns the largest standard deviation over seeds among these groups."""
-    rows = [table.rows[group] for group in groups]
-    return max(row[f"{table.headline.name}_std"] for row in rows if row["seeds"] > 1)
-
-
-def _model_name(group: SeedGroup) -> str:
-    return printable(effective_fields(group.runs[0]).get("model.name", "model"))
 
 
 def _text(table: Table, group: SeedGroup, column: str) -> str:
@@ -236,6 +221,8 @@ def _text(table: Table, group: SeedGroup, column: str) -> str:
     is_global = column == _ROUNDS or table.columns[column].section == GLOBAL
     if is_global and not group.traits.has_global_model:
         text += NO_GLOBAL_MODEL
+    if column == table.headline.name and group.traits.tests_with_batch_statistics:
+        text += TEST_BATCH
     return text + (INCOMPLETE if row["finished"] < len(group.runs) else "")
 
 

@@ -4,12 +4,18 @@ from collections.abc import Sequence
 
 from etils import epath
 
-from normfed.report import diagnostics, formats, grouping, manifest, scores, topics
+from normfed.report import diagnostics, findings, formats, grouping, manifest, scores, topics
 from normfed.workdir import files
 from normfed.workdir.runs import Run, Workdirs, find_runs
 
 
-def build(workdirs: Workdirs, out: files.PathLike, *, target: float | None = None) -> None:
+def build(
+    workdirs: Workdirs,
+    out: files.PathLike,
+    *,
+    target: float | None = None,
+    baseline: str | None = None,
+) -> None:
     """Writes `report.html`, `table.csv`, `table.tex` and `figures/` in the folder `out`.
 
     Args:
@@ -17,13 +23,15 @@ def build(workdirs: Workdirs, out: files.PathLike, *, target: float | None = Non
       out: the folder to write in. It may be a `gs://` path, and so may the workdirs.
       target: the score on the test set for the table's rounds to reach it; an accuracy as a
         fraction. By default it is a tenth worse than the best score.
+      baseline: the method that leads are measured from, by its name in the table. By default it is
+        the one that the launch named, or else the first.
 
     Raises:
       InputError: if a workdir holds no run, a run's file is damaged, or the runs differ in their
         headline metric.
     """
     runs = find_runs(workdirs)
-    _build(runs, manifest.hash_runs(runs), files.as_path(out), target)
+    _build(runs, manifest.hash_runs(runs), files.as_path(out), target, baseline)
 
 
 def update(folder: files.PathLike) -> None:
@@ -33,17 +41,41 @@ def update(folder: files.PathLike) -> None:
     runs_hash = manifest.hash_runs(runs)
     if not manifest.is_current(root, runs_hash):
         _remove_report(root)  # It is out of date even if the build fails.
-        _build(runs, runs_hash, root, target=None)
+        _build(runs, runs_hash, root, target=None, baseline=None)
 
 
-def format_table(workdirs: Workdirs, *, target: float | None = None) -> str:
-    """Returns the report's table as text for a terminal. The arguments are those of `build`."""
-    return formats.as_text(scores.make_table(grouping.group_seeds(find_runs(workdirs)), target))
+def format_table(
+    workdirs: Workdirs, *, target: float | None = None, baseline: str | None = None
+) -> str:
+    """Returns the report's tables as text for a terminal. The arguments are those of `build`."""
+    return formats.as_text(_table(find_runs(workdirs), target, baseline))
 
 
-def _build(runs: Sequence[Run], runs_hash: str, folder: epath.Path, target: float | None) -> None:
-    table = scores.make_table(grouping.group_seeds(runs), target)
-    means = {run: diagnostics.cohort_means(run) for run in runs}
+def format_summary(
+    workdirs: Workdirs, *, target: float | None = None, baseline: str | None = None
+) -> str:
+    """Like `format_table`, and adds the sentences that the report opens with."""
+    table = _table(find_runs(workdirs), target, baseline)
+    return formats.as_summary(table, findings.find(table, _cohort_means(table)))
+
+
+def _table(runs: Sequence[Run], target: float | None, baseline: str | None) -> scores.Table:
+    return scores.make_table(grouping.group_seeds(runs), target, baseline)
+
+
+def _cohort_means(table: scores.Table) -> dict[Run, diagnostics.CohortMeans]:
+    return {run: diagnostics.cohort_means(run) for group in table.groups for run in group.runs}
+
+
+def _build(
+    runs: Sequence[Run],
+    runs_hash: str,
+    folder: epath.Path,
+    target: float | None,
+    baseline: str | None,
+) -> None:
+    table = _table(runs, target, baseline)
+    means = _cohort_means(table)
     # The input has now been checked. If the build is killed from here on, no old file may remain
     # beside the new ones. The page is written after the other files, and the manifest after it.
     _remove_report(folder)

@@ -47,6 +47,8 @@ class Task(NamedTuple):
       fit: from the training labels, the task to use in place of this one.
       predict: from the model's outputs, in NumPy, what a user should see. By default that is the
         outputs themselves; a task that trains on another scale than its labels' converts them.
+      summary: of a fitted task, a few labels from which `fit` gives it again. The run saves them,
+        and can then predict without its training data.
     """
 
     labels: str
@@ -58,6 +60,7 @@ class Task(NamedTuple):
     strata: Callable[[np.ndarray, Sequence[str]], Strata] | None = None
     fit: Callable[[np.ndarray], "Task"] | None = None
     predict: Callable[[np.ndarray], np.ndarray] = lambda output: output
+    summary: np.ndarray | None = None
 
     @property
     def headline(self) -> Metric:

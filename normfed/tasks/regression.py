@@ -76,8 +76,17 @@ def _standardized(mean: np.ndarray, deviation: np.ndarray) -> Task:
         return mean + deviation * np.reshape(output, (len(output), -1))
 
     metrics = (*_METRICS, _BY_TARGET) if several else _METRICS
+    summary = np.stack([mean - deviation, mean + deviation])  # They have these same moments.
     return Task(
-        "numbers", loss, tally, score, metrics, strata=_by_decile, fit=_fit, predict=predict
+        "numbers",
+        loss,
+        tally,
+        score,
+        metrics,
+        strata=_by_decile,
+        fit=_fit,
+        predict=predict,
+        summary=summary,
     )
 
 

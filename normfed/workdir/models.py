@@ -1,4 +1,4 @@
-"""`model.msgpack` and `clients.msgpack`: Flax variables, as `flax.serialization` writes them."""
+"""The `.msgpack` files: Flax variables, as `flax.serialization` writes them."""
 
 import zlib
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from etils import epath
 
 from normfed.workdir import files
 
-MODEL, CLIENTS = "model.msgpack", "clients.msgpack"
+MODEL, CLIENTS, AVERAGED = "model.msgpack", "clients.msgpack", "averaged.msgpack"
 
 
 def to_bytes(variables: Mapping[str, Any]) -> bytes:
@@ -46,9 +46,9 @@ def write(folder: epath.Path, contents: Mapping[str, Mapping[str, Any]]) -> dict
 def read(folder: epath.Path, status: Mapping[str, Any]) -> dict[str, bytes]:
     """The content of a finished run's files, by name, once it is known to be whole."""
     checksums = status.get("checksums", {})  # Format 1 has none.
-    names = [MODEL, CLIENTS] if CLIENTS in checksums or (folder / CLIENTS).exists() else [MODEL]
+    others = [name for name in (CLIENTS, AVERAGED) if name in checksums or (folder / name).exists()]
     contents = {}
-    for name in names:
+    for name in [MODEL, *others]:
         try:
             contents[name] = (folder / name).read_bytes()
             if name not in checksums:

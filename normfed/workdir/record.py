@@ -9,6 +9,7 @@ A record has these keys:
     traits          what a reader must know about the methods; see `Traits`
     metrics         the task's, the headline first; see `normfed.metric.Metric`
     fingerprints    of the data, the model and the user's code; see `normfed.workdir.fingerprints`
+    launch          the `plugins` that its methods need, and what was `given` in Python
     versions        of the libraries
 """
 
@@ -21,7 +22,8 @@ from normfed.errors import InputError
 from normfed.metric import ACCURACY
 from normfed.workdir import files
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
+PREPROCESSING = "preprocessing.json"  # See `normfed.experiment.preprocessing`.
 
 
 class Traits(NamedTuple):
@@ -63,6 +65,8 @@ def read_record(folder: epath.Path) -> dict[str, Any] | None:
         record = _from_format_1(record)
     if record["format_version"] <= 2:  # These formats knew only classifiers.
         record = record | {"metrics": [ACCURACY._asdict()]}
+    if record["format_version"] <= 3:
+        record = record | {"launch": _guess_launch(record)}
     return record
 
 
@@ -92,6 +96,13 @@ def by_dotted_name(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any
         else:
             values[prefix + name] = value
     return values
+
+
+def _guess_launch(record: Mapping[str, Any]) -> dict[str, list[str]]:
+    """Older formats show only whether the model was passed: the config then names no file."""
+    name = by_dotted_name(record["config"]).get("model.name", "")
+    passed = record["fingerprints"].get("model") and ":" not in name
+    return {"given": ["model"] if passed else [], "plugins": []}
 
 
 def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:

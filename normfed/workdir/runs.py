@@ -13,7 +13,7 @@ from etils import epath
 from normfed.errors import InputError
 from normfed.fields import FIELDS
 from normfed.metric import Metric
-from normfed.workdir import diagnostics, files, metrics, partition
+from normfed.workdir import comparison, diagnostics, files, metrics, partition
 from normfed.workdir import record as records
 
 Workdirs = files.PathLike | Iterable[files.PathLike]
@@ -62,6 +62,11 @@ class Run:
     def fingerprints(self) -> dict[str, Any]:
         """See `normfed.workdir.fingerprints`."""
         return self.record["fingerprints"]
+
+    @functools.cached_property
+    def part(self) -> comparison.Part | None:
+        """Its part in a comparison of variants or of tuned values, if it has one."""
+        return comparison.read(self.folder)
 
     @functools.cached_property
     def metrics(self) -> pd.DataFrame:

@@ -52,6 +52,13 @@ def launch(monkeypatch, tmp_path):
         ("--sweep_index=5", "runs 0 to 4"),
         ("--study=scale", "not one of: feature_scaling"),
         ("--report=nowhere", "nowhere"),
+        ("--variant=model.norm=batch", "must look like frozen:"),
+        ("--variant=a:model.norm", "must look like frozen:"),
+        ("--variant=a:model.nrom=layer", "Did you mean model.norm?"),
+        ("--tune=client.learning_rate", "--tune=client.learning_rate must look like"),
+        ("--tune=client.learning_rate=0.1,1", "--config.data.validation_fraction=0.1"),
+        ("--baseline=layer", "give it to --report"),
+        ("--evaluate=nowhere", "nowhere"),
         ("--target=0.9", "is for --report"),
         ("configs/default.py", "is not a flag"),
         ("--plugin=missing.py", "--plugin=missing.py cannot be imported"),
@@ -102,6 +109,7 @@ PRESETS = {  # The rounds, data, model, local epochs and learning rate of the pu
     "hospitals": (20, "heart-disease.csv", "mlp", 1, 0.01),
     "mnist_writers": (100, "./mnist", "small_cnn", 1, 0.02),
     "office_caltech": (10, "office-caltech10.npz", "resnet18", 1, 0.01),
+    "one_class": (60, "digits", "mlp", 1, 0.05),
     "shakespeare": (200, "shakespeare.tsv.gz", "transformer", 1, 0.003),
     "mcmahan_iid": (150, "mnist", "mlp", 1, 0.1),
     "mcmahan_shards": (1000, "mnist", "mlp", 1, 0.1),
@@ -122,6 +130,29 @@ def test_a_preset_has_its_protocol_by_name_and_by_path(path, caplog):
         assert (*found, config.client.learning_rate) == PRESETS[path.stem]
         unused.check_settings([config], given_model=False, given_dataset=False)
     assert "no effect" not in caplog.text
+
+
+def test_a_variant_keeps_the_commas_within_a_value():
+    words = ["a", "b c: model.trainable=norms,head, client.epochs=2", 'd:model.private="x,y"']
+    assert arguments.parse_variants(words) == {
+        "a": {},
+        "b c": {"model.trainable": "norms,head", "client.epochs": 2},
+        "d": {"model.private": "x,y"},
+    }
+
+
+def test_flags_replace_the_parts_of_a_files_comparison_that_they_name(launch, monkeypatch):
+    calls = []
+    monkeypatch.setattr(experiment, "compare", lambda *_, **k: calls.append(k) or sys.exit())
+    launch("--config=one_class", "--config.seed=5", "--baseline=layer")
+    launch("--config=one_class", "--variant=a", "--sweep=client.learning_rate=0.5")
+    first, second = calls
+    assert list(first["variants"]) == ["batch", "frozen batch", "layer"]
+    assert (first["sweep"], first["baseline"], len(first["tune"])) == ({}, "layer", 1)
+    assert (second["variants"], second["tune"]) == ({"a": {}}, {})
+    assert second["sweep"] == {"seed": [0, 1, 2], "client.learning_rate": [0.5]}
+    assert "every variant sets it" in launch("--config=one_class", "--config.model.norm=group")
+    assert "no effect with --report" in launch("--report=x", "--variant=a")
 
 
 def test_an_own_model_without_a_config_runs_once(launch, monkeypatch):

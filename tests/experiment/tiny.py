@@ -1,5 +1,6 @@
 """A config and a model that compile in seconds."""
 
+import contextlib
 import json
 from unittest import mock
 
@@ -42,11 +43,17 @@ def run(folder, changes=None, **options):
     """Runs of `Tiny` on the digits share their programs, as the seeds of a sweep do."""
     if "dataset" in options or "model" in options or "model.name" in (changes or {}):
         return experiment.run(config(changes), folder, report=False, **options)
+    with shared_programs():
+        return experiment.run(config(changes), folder, report=False, **options)
+
+
+@contextlib.contextmanager
+def shared_programs():
     with (
         mock.patch.object(build, "build_programs", _build_once),
         mock.patch.object(model, "build", _adapt_once),
     ):
-        return experiment.run(config(changes), folder, report=False, **options)
+        yield
 
 
 _PROGRAMS, _MODELS = {}, {}

@@ -56,8 +56,8 @@ def test_a_heading_spans_its_columns_whatever_the_users_pandas_options(tmp_path)
     with pd.option_context(*options):
         table = latex(tmp_path / "styled", "a_b")
     assert table == latex(tmp_path / "plain", "a_b")
-    assert r" & \multicolumn{2}{c}{layer} \\" in table
-    assert r"data.name=a\_b & 55.00 $\pm$ 7.07$^\dagger$ & 90.00" in table
+    assert r" & \multicolumn{3}{c}{Global model} & " in table
+    assert r"layer + fedbn, data a\_b & 55.00 $\pm$ 7.07$^\dagger$ & 90.00" in table
 
 
 def test_a_plain_table_compiles_with_pdflatex(tmp_path):
@@ -71,4 +71,4 @@ def test_a_table_with_other_scripts_compiles_as_its_first_line_says(tmp_path):
         pytest.skip(f"the font {FONT} is not installed")
     preamble = rf"\usepackage{{booktabs,adjustbox,fontspec}}\setmainfont{{{FONT}}}"
     text = typeset("xelatex", preamble, latex(tmp_path / "runs", "данные", "数据"), tmp_path)
-    assert "data.name=данные" in text and "data.name=数据" in text
+    assert "data данные" in text and "data 数据" in text

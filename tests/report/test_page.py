@@ -80,7 +80,9 @@ def test_lines_in_a_panel_never_look_alike(tmp_path, settings, norms):
         for norm in list(models.NORMS)[:norms]:
             write_run(tmp_path / f"{norm}{i}", fields={"model.norm": norm, "rounds": i})
     facets = lines.facets(grouping.group_seeds(find_runs(tmp_path)), most=3)
-    looks = [{(group.norm, marker) for group, marker in facet.markers.items()} for facet in facets]
+    looks = [
+        {(group.colour, marker) for group, marker in facet.markers.items()} for facet in facets
+    ]
     assert len(facets) <= 3 and sum(map(len, looks)) == settings * norms
 
 
@@ -91,7 +93,7 @@ def test_a_setting_too_long_for_a_title_is_in_the_legend(tmp_path):
             write_run(tmp_path / f"{norm}{i}", fields=fields)
     facets = lines.facets(grouping.group_seeds(find_runs(tmp_path)), most=3)
     assert [facet.title for facet in facets] == ["setting 1", "setting 2"]
-    assert f"setting 2: data.name=2{'x' * 40}" in lines.legend(facets)
+    assert f"setting 2: data 2{'x' * 40}" in lines.legend(facets)
 
 
 def accuracy_sheet(folder):
@@ -106,7 +108,7 @@ def test_norms_from_plug_ins_have_their_own_colours_in_figures_and_tables(tmp_pa
         write_run(tmp_path / norm, fields={"model.norm": norm})
     sheet = accuracy_sheet(tmp_path)
     _, mine, yours = drawn = [line.get_color() for line in sheet.figure.axes[0].lines[:3]]
-    assert len({mine, yours} - {GREY, *NORM_COLOURS.values()}) == 2
+    assert len({mine, yours} - {GREY, NORM_COLOURS["layer"]}) == 2
     assert [sheet.legend[norm]["color"] for norm in ("layer", "mine", "yours")] == drawn
     report.build(tmp_path, tmp_path)
     page = (tmp_path / "report.html").read_text()
@@ -120,6 +122,7 @@ def test_a_single_test_batch_score_does_not_look_like_the_real_one(tmp_path, sta
         fields = {"model.norm": "batch", "client.epochs": i + 1}
         extra = {"test/accuracy_batch_statistics": 0.75}
         write_run(tmp_path / str(i), [0.25], fields, status, extra)
+        write_run(tmp_path / f"layer{i}", [0.5], {"client.epochs": i + 1}, status)
     sheet = accuracy_sheet(tmp_path)
 
     def look(line):

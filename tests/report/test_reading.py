@@ -16,7 +16,7 @@ def test_metrics_of_a_run_and_of_a_sweep(tmp_path):
     write_run(tmp_path / "empty", [])
     write_run(tmp_path / "missing", None)
     table = report.load_metrics(str(tmp_path)).fillna(-1)
-    assert table.values.tolist() == [["a", 1, -1], ["a", 2, 0.5], ["deep/b", 1, 0.25]]
+    assert table.values.tolist() == [["a", 1, -1, 0], ["a", 2, 0.5, 0], ["deep/b", 1, 0.25, 0]]
     assert list(report.load_metrics(tmp_path / "deep" / "b").run) == ["b"]
     assert report.load_metrics(tmp_path / "missing").empty
 
@@ -69,7 +69,7 @@ def test_the_cohort_means_by_hand(tmp_path):
     ]
     rows = [dict(zip(columns, row, strict=True), round=1) for row in rows]
     write_diagnostics(run, [*rows, {"round": 1, "layer": "norm", "statistics_mean_gap": 0.3}])
-    by_round, by_layer, _ = diagnostics.cohort_means(*find_runs(run))
+    by_round, by_layer, *_ = diagnostics.cohort_means(*find_runs(run))
     assert list(by_layer.index) == ["z", "a"]  # the model's order
     assert list(by_layer.weight_norm) == [2, 4]
     assert list(by_layer.gradient_cosine) == [0.5, 0]

@@ -54,22 +54,22 @@ def test_every_field_that_differs_is_named(tmp_path):
         fields = {"client.learning_rate": rate, "partition.centralized": centralized}
         write_run(tmp_path / str(i), fields=fields)
     assert [group.label for group in make_table(tmp_path).groups] == [
-        "layer, client.learning_rate=9, partition.centralized=False",
-        "layer, client.learning_rate=9, partition.centralized=True",
-        "layer, client.learning_rate=10, partition.centralized=False",
+        "layer, learning rate 9, not centralized",
+        "layer, learning rate 9, centralized",
+        "layer, learning rate 10, not centralized",
     ]
 
 
 @pytest.mark.parametrize(
     "first, second, labels",
     [
-        ({}, {}, ["layer, repeat=1", "layer, repeat=2"]),
-        ({"data": "a"}, {"data": "b"}, ["layer, data.fingerprint=a", "layer, data.fingerprint=b"]),
-        ({"model": "A()"}, {}, ["own model, model.name=A", "layer, model.name=mlp"]),
+        ({}, {}, ["layer, repeat 1", "layer, repeat 2"]),
+        ({"data": "a"}, {"data": "b"}, ["layer, data fingerprint a", "layer, data fingerprint b"]),
+        ({"model": "A()"}, {}, ["layer, model mlp", "own model, model A"]),
         (
             {"model": "A(n=1)"},
             {"model": "A(n=2)"},
-            ["own model, model=A(n=1)", "own model, model=A(n=2)"],
+            ["own model, model A(n=1)", "own model, model A(n=2)"],
         ),
     ],
 )
@@ -110,7 +110,7 @@ def test_runs_with_different_code_are_neither_seeds_nor_repeats(tmp_path, edit, 
     write_run(tmp_path / "a", record=format_2(), code=code())
     write_run(tmp_path / "b", fields={"seed": seed}, record=format_2(), code=code(**edit))
     labels = [group.label for group in make_table(tmp_path).groups]
-    assert labels == ["layer, code=1", "layer, code=2"]
+    assert labels == ["layer, code 1", "layer, code 2"]
 
 
 def test_the_same_code_under_newer_software_is_another_seed(tmp_path):
@@ -142,30 +142,18 @@ def test_traits_decide_the_marks_and_columns_whatever_the_methods_are_called(tmp
     write_run(tmp_path / "a", [0.9], {"model.norm": "mine"}, record=mine)
     write_run(tmp_path / "b", [0.4], {"model.norm": "yours"}, record=format_2())
     write_run(tmp_path / "c", [0.2], {"model.norm": "batch_fixed"})  # format 1 has no traits
-    columns, rows = wording.overview(make_table(tmp_path))
-    test_batch = "test-batch statistics"
-    assert columns == [("batch_fixed", test_batch), ("mine", test_batch), ("yours", "")]
-    entries = [(entry.score, entry.best) for entry in rows["mlp"]]
-    assert entries == [("20.00", False), ("90.00†", False), ("40.00", True)]
-
-
-def test_own_models_stand_under_the_statistics_that_each_is_tested_with(tmp_path):
-    write_run(tmp_path / "a", [0.1], record=format_2(), model="A()")
-    write_run(tmp_path / "b", [0.2], record=format_2(tests_with_batch_statistics=True), model="B()")
-    columns, rows = wording.overview(make_table(tmp_path))
-    assert [name for _, name in columns] == ["running statistics", "test-batch statistics"]
-    texts = [[entry.score for entry in row] for row in rows.values()]
-    assert texts == [["10.00", "-"], ["", "20.00"]]
+    rows = wording.overview(make_table(tmp_path)).rows
+    found = {method: entries[0].text for method, entries in rows.items()}
+    assert found == {"batch_fixed": "20.00‡", "mine": "90.00†‡", "yours": "40.00"}
 
 
 def test_the_terminal_table_keeps_its_digits_and_aligns_wide_letters(tmp_path):
     write_run(tmp_path / "a", [0.5], {"model.norm": "1e3"})
     write_run(tmp_path / "b", [0.1], {"model.norm": "数据数据"})  # each letter takes two columns
-    assert report.format_table(tmp_path, target=0.5).splitlines()[:4] == [
-        "          Global model",
-        "norm      test accuracy    rounds to 50%    seeds",
-        "1e3       50.00            1                1",
-        "数据数据  10.00            not reached      1",
+    assert report.format_table(tmp_path, target=0.5).splitlines()[:3] == [
+        "method    test accuracy    lead over 1e3    rounds to 50%",
+        "1e3       50.00            baseline         1",
+        "数据数据  10.00            -40.00           not reached",
     ]
 
 
@@ -180,35 +168,6 @@ def test_only_finished_runs_count_once_there_is_one(tmp_path):
     assert layer[0] == "80.00*" and group[0] == "40.00*"
     assert layer[-1] == "1 finished, 1 unfinished (round 2), 1 diverged (round 7)"
     assert (none[0], rms[0]) == ("diverged", "unfinished")
-
-
-def test_only_real_global_models_are_ranked(tmp_path):
-    extra = {"test/accuracy_batch_statistics": 0.9, "clients/accuracy_mean": 0.99}
-    fedbn = {"model.norm": "batch", "statistics.policy": "fedbn"}
-    write_run(tmp_path / "a", [0.3], {"model.norm": "batch"}, extra=extra)
-    write_run(tmp_path / "b", [0.6])
-    write_run(tmp_path / "c", [0.7], fedbn, extra=extra)
-    table = make_table(tmp_path)
-    columns, rows = wording.overview(table)
-    assert columns == [
-        ("batch", "running statistics"),
-        ("batch", "test-batch statistics"),
-        ("layer", ""),
-    ]
-    assert [[(entry.score, entry.best) for entry in row] for row in rows.values()] == [
-        [("30.00", False), ("90.00", False), ("60.00", True)],
-        [("70.00†", False), ("90.00†", False), ("", False)],
-    ]
-    assert "layer, statistics.policy=average (60.00%)" in wording.headline(table)
-    assert list(csv(tmp_path).has_global_model) == [True, True, False]
-    assert r"\textbf{60.00}" in formats.as_latex(table)
-
-
-def test_a_difference_within_the_noise_is_called_so(tmp_path):
-    for norm, accuracies in {"layer": (0.6, 0.8), "group": (0.6, 0.7), "none": (0.1, 0.2)}.items():
-        for seed, score in enumerate(accuracies):
-            write_run(tmp_path / f"{norm}{seed}", [score], {"model.norm": norm, "seed": seed})
-    assert wording.headline(make_table(tmp_path)).endswith("over seeds: group.")
 
 
 def test_names_stay_text(tmp_path):

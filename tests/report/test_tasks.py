@@ -8,7 +8,7 @@ import pytest
 
 from normfed import report
 from normfed.errors import InputError
-from normfed.report import figures, formats, grouping, scores, wording
+from normfed.report import figures, formats, grouping, scores, verdicts, wording
 from normfed.workdir.runs import find_runs
 from tests.report.workdirs import format_2, write_run
 
@@ -47,12 +47,13 @@ def errors(tmp_path):
 
 def test_the_lowest_error_wins(errors):
     table = make_table(errors)
-    assert wording.headline(table) == (
-        "Lowest global test <b>miss</b>: layer (200.0 ± 14.1). Within the deviation over seeds: "
-        "group."
-    )
+    # In each seed layer's error is 10 below group's, though the seeds lie 20 apart.
+    assert verdicts.headlines(table) == [
+        "layer wins, with a test <b>miss</b> of 200.0. It leads group by 10.00 (95% interval 10.00 "
+        "to 10.00), and none by more."
+    ]
     assert r"\textbf{200.0 $\pm$ 14.1}" in formats.as_latex(table)
-    first, second = wording.notes(table)
+    first, second, _ = wording.notes(table)
     assert first.startswith("<b>miss</b> is in m. Hits is in percent. For <b>miss</b>, lower is")
     assert second.startswith("The target is 220 (a tenth above") and "at or below" in second
 
@@ -90,7 +91,7 @@ def test_runs_with_different_headlines_are_not_ranked_together(tmp_path):
 def test_the_page_speaks_of_the_task_and_keeps_its_labels_as_text(errors):
     report.build(errors, errors)
     page = (errors / "report.html").read_text("utf-8")
-    assert "Test &lt;b&gt;miss&lt;/b&gt; of the global model, and rounds to 220" in page
+    assert "Test &lt;b&gt;miss&lt;/b&gt; of the global model" in page and "rounds to 220" in page
     assert "<b>" not in page and "test accuracy" not in page.lower()
     assert {path.stem for path in (errors / "figures").iterdir()} == {
         "score",

@@ -56,6 +56,14 @@ def write_run(
     return folder
 
 
+def write_seeds(root, name, scores, fields=None, **others):
+    """Writes a run for each score, with seeds from 0. `others` has further metrics by seed."""
+    sources = {"validation": "validation/accuracy"}
+    for seed, score in enumerate(scores):
+        extra = {sources.get(k, f"test/accuracy_{k}"): v[seed] for k, v in others.items()}
+        write_run(root / f"{name}{seed}", [score], (fields or {}) | {"seed": seed}, extra=extra)
+
+
 def format_2(defaults=None, planned_rounds=4, **traits):
     return {
         "format_version": 2,

@@ -24,6 +24,7 @@ class _Options(NamedTuple):
     labels: str
     sequence_length: int
     resize: int
+    hold_out: bool
 
 
 def load(
@@ -38,6 +39,7 @@ def load(
     labels: str = "classes",
     sequence_length: int = tokens.DEFAULT_LENGTH,
     resize: int = 0,
+    hold_out: bool = True,
 ) -> Dataset:
     """Loads a data set into memory.
 
@@ -57,6 +59,8 @@ def load(
       sequence_length: the characters in a row, where text is cut into rows.
       resize: the side to which a folder's images are brought, if they differ in size or are larger.
         Other images stay as they are, because a run resizes each batch on the device.
+      hold_out: if false, an `.npz` or a folder of images or IDX files with only one split is all
+        test data, as is wanted for evaluating a trained model.
     """
     name = os.fspath(name)
     look_up("labels", labels, dict.fromkeys(LABELS))
@@ -77,13 +81,13 @@ def load(
         return digits.load()
     path = Path(os.path.expanduser(name))
     try:
-        if tables := _tables(path, target):
+        if tables := find_tables(name, target):
             from normfed.data.tables import examples  # pandas is slow to import.
 
             _refuse(name, "arrays", channel_axis=channel_axis)
             return examples.load(tables, target, client_feature, labels, sequence_length)
         _refuse(name, "tables", target=target)
-        options = _Options(client_feature, channel_axis, labels, sequence_length, resize)
+        options = _Options(client_feature, channel_axis, labels, sequence_length, resize, hold_out)
         if path.is_dir():
             return _load_folder(path, options)
         if json_files := leaf.find(path):
@@ -128,8 +132,9 @@ def _is_path(name: str) -> bool:
     )
 
 
-def _tables(path: Path, target: str) -> list[Path]:
-    """Returns the table at `path`, or a folder's training and test tables; empty if it has none."""
+def find_tables(source: str, target: str) -> list[Path]:
+    """Returns the table at this path, or a folder's training and test tables; or else nothing."""
+    path = Path(os.path.expanduser(source))
     if not path.is_dir():
         is_table = _TABLE.search(path.name) or (
             target and path.suffix.lower() not in (".npz", ".json")
@@ -162,7 +167,7 @@ def _load_folder(folder: Path, options: _Options) -> Dataset:
         if paths := idx.find(candidate):
             read = {key: idx.read(path) for key, path in paths.items()}
             arrays: dict[str, Any] = writers.with_writers(read, candidate, options.client_feature)
-            return from_arrays(**arrays, channel_axis=options.channel_axis, labels=options.labels)
+            return _from_arrays(arrays, options)
     if json_files := leaf.find(folder):
         return _load_leaf(folder, json_files, options)
     # Unpacking an archive often puts everything into one more folder.
@@ -174,7 +179,13 @@ def _load_folder(folder: Path, options: _Options) -> Dataset:
         raise InputError(f"To read {abridge(tables)} in {folder}, set data.target.")
     _refuse(folder, _WITH_CLIENT_FEATURE, client_feature=options.client_feature)
     _need_classes(folder, options.labels)
-    return from_arrays(**images.read(folder, options.resize), channel_axis=-1)
+    return _from_arrays(images.read(folder, options.resize), options._replace(channel_axis=-1))
+
+
+def _from_arrays(arrays: dict[str, Any], options: _Options) -> Dataset:
+    if not options.hold_out and "x_test" not in arrays:
+        arrays = arrays | {key.replace("train", "test"): value for key, value in arrays.items()}
+    return from_arrays(**arrays, channel_axis=options.channel_axis, labels=options.labels)
 
 
 def _load_leaf(path: Path, json_files: dict[str, list[Path]], options: _Options) -> Dataset:
@@ -186,8 +197,8 @@ def _load_leaf(path: Path, json_files: dict[str, list[Path]], options: _Options)
 
 
 def _load_archive(path: Path, options: _Options) -> Dataset:
-    arrays = npz.read(path, needs_targets=options.labels != "tokens")
-    dataset = from_arrays(**arrays, channel_axis=options.channel_axis, labels=options.labels)
+    arrays = npz.read(path, options.labels != "tokens", needs_training=options.hold_out)
+    dataset = _from_arrays(arrays, options)
     if dataset.inputs == "tokens":
         lengths = arrays["x_train"].shape[1], dataset.train.x.shape[1]
         if options.sequence_length not in (tokens.DEFAULT_LENGTH, *lengths):

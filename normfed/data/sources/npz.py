@@ -23,11 +23,11 @@ _FIELDS = {
 }
 
 
-def read(path: Path, needs_targets: bool = True) -> dict[str, Any]:
+def read(path: Path, needs_targets: bool = True, needs_training: bool = True) -> dict[str, Any]:
     """Returns the archive's arrays, and the kind of inputs, as the arguments of `from_arrays`."""
     with open_archive(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist() if _is_array(name)]
-        used = _match_keys(path, keys, needs_targets)
+        used = _match_keys(path, keys, needs_targets, needs_training)
         members = {name: f"{key}.npy" for name, key in used.items()}
         sizes = {name: archive.getinfo(member).file_size for name, member in members.items()}
         mapped = set()
@@ -122,7 +122,9 @@ def _content(key: str) -> str:
     return "_".join(w for w in files.words(key.rpartition("/")[2]) if not files.split_of(w))
 
 
-def _match_keys(path: Path, keys: list[str], needs_targets: bool) -> dict[str, str]:
+def _match_keys(
+    path: Path, keys: list[str], needs_targets: bool, needs_training: bool
+) -> dict[str, str]:
     """Maps `x_train` and the rest to the archive's names, such as `train_images` or `train/x`."""
     found: dict[str, str] = {}
     # Arrays named as tokens are the examples only if no others are.
@@ -134,6 +136,8 @@ def _match_keys(path: Path, keys: list[str], needs_targets: bool) -> dict[str, s
         split = files.split_of(name) or files.split_of(folder) or "train"
         if field and (other := found.setdefault(f"{field}_{split}", key)) != key:
             raise InputError(f"{path} has both {other} and {key}; keep one, or rename the other.")
+    if "x_train" not in found and not needs_training:
+        found = {k.replace("test", "train"): v for k, v in files.train_and_test(found).items()}
     if "x_train" not in found or (needs_targets and "y_train" not in found):
         raise InputError(
             f"{path} needs arrays named x_train and y_train, but has: {abridge(keys) or 'none'}. "

@@ -69,12 +69,36 @@ def load(
 
 def encode(raw: Any, columns: Sequence[features.Column]) -> np.ndarray:
     """Returns the features of new rows: a file, or whatever `pandas.DataFrame` takes."""
-    names = [column["name"] for column in columns]
+    return _features(_read(raw, [column["name"] for column in columns]), columns)
+
+
+def labelled(
+    raw: Any, columns: Sequence[features.Column], target: str, kind: str
+) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
+    """Like `encode`, for rows that hold their targets. Also returns those, and their names."""
+    table = _read(raw, [target, *(column["name"] for column in columns)])
+    targets = header.find_all(table.rows, target, "data.target")
+    table = table._replace(rows=_with_targets(table.rows, targets, kind))
+    y, names = target_columns.encode(table.rows[targets], kind, features.usual_mark(table))
+    return _features(table, columns), y, names
+
+
+def texts(path: Path, target: str) -> list[str]:
+    """Returns a table's column of text as one passage."""
+    rows = formats.read(path, [target]).rows
+    column = _with_targets(_columns(rows, [target], "data.target="), [target], "tokens")[target]
+    return [" ".join(column.tolist())]
+
+
+def _read(raw: Any, names: list[str]) -> formats.Table:
     if isinstance(raw, str | os.PathLike):
-        table = formats.read(Path(raw).expanduser(), names)
-    else:
-        is_one_row = isinstance(raw, dict) and not any(map(np.ndim, raw.values()))
-        table = formats.from_frame(pd.DataFrame([raw] if is_one_row else raw))
+        return formats.read(Path(raw).expanduser(), names)
+    is_one_row = isinstance(raw, dict) and not any(map(np.ndim, raw.values()))
+    return formats.from_frame(pd.DataFrame([raw] if is_one_row else raw))
+
+
+def _features(table: formats.Table, columns: Sequence[features.Column]) -> np.ndarray:
+    names = [column["name"] for column in columns]
     table = table._replace(rows=_columns(table.rows, names, "The feature "))
     usual_mark = features.usual_mark(table)
     adapted = [features.adapt(how, table.rows[how["name"]], usual_mark) for how in columns]

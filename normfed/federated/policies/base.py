@@ -106,6 +106,10 @@ class Policy(NamedTuple):
       inference: `(step, state) -> moments`. Gives the moments that a client's trained model
         normalizes with when the diagnostics measure it. By default they are what `normalize`
         chooses when the client's running statistics stand in for the batch's.
+      trains_with_global: for a round, whether training normalizes with the global running
+        statistics alone. The weights then fit those statistics, and would not fit measured ones.
+      reads_running: for a round, whether `aggregate` reads the clients' running statistics. If it
+        does not, they are not counted as uploaded. The round may be traced.
     """
 
     normalize: Callable[[Step, Any], tuple[Moments, Moments]] = use_batch
@@ -115,6 +119,8 @@ class Policy(NamedTuple):
     joint_first_step: bool = False
     needs_statistics: bool = True
     inference: Callable[[Step, Any], Moments] | None = None
+    trains_with_global: Callable[[int], bool] = lambda round: False
+    reads_running: Callable[[Any], Any] = lambda round: True
 
     @property
     def changes_training(self) -> bool:

@@ -23,7 +23,12 @@ def freeze(freeze_round: int) -> Policy:
         frozen = cohort.round >= freeze_round
         return {path: where(frozen, cohort.previous[path], means[path]) for path in means}, state
 
-    return Policy(normalize, aggregate)
+    return Policy(
+        normalize,
+        aggregate,
+        trains_with_global=lambda round: round >= freeze_round,
+        reads_running=lambda round: round < freeze_round,
+    )
 
 
 def _from_config(

@@ -49,7 +49,9 @@ def hybrid(hybrid_rate: Annotated[float, methods.Range(0, below=1, traced=True)]
     def inference(step: Step, state: HybridState) -> Moments:
         return step.received
 
-    return Policy(normalize, aggregate, init, private, inference=inference)
+    return Policy(
+        normalize, aggregate, init, private, inference=inference, reads_running=lambda round: False
+    )
 
 
 methods.register("statistics.policy", "hybrid", hybrid)

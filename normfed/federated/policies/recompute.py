@@ -11,7 +11,7 @@ def recompute() -> Policy:
     def aggregate(cohort: Cohort, state: Any) -> tuple[Statistics, Any]:
         return cohort.measure(cohort.new_variables), state
 
-    return Policy(aggregate=aggregate)
+    return Policy(aggregate=aggregate, reads_running=lambda round: False)
 
 
 methods.register("statistics.policy", "recompute", recompute)

@@ -25,7 +25,7 @@ def shared() -> Policy:
             for path, each in cohort.clients.items()
         }, state
 
-    return Policy(normalize, aggregate)
+    return Policy(normalize, aggregate, trains_with_global=lambda round: True)
 
 
 methods.register("statistics.policy", "shared", shared)

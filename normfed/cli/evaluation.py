@@ -1,0 +1,52 @@
+"""`--evaluate`: scores finished runs on other data."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+from absl import logging
+from tabulate import tabulate
+
+from normfed.errors import InputError
+from normfed.experiment import results
+from normfed.experiment.data import SOURCE_FIELDS
+from normfed.report import formats
+from normfed.report.grouping import without_lost_trials
+from normfed.report.names import printable
+from normfed.workdir import files
+from normfed.workdir.runs import find_runs
+
+
+def evaluate(workdirs: Sequence[str], changes: Mapping[str, Any], out: str | None) -> str:
+    """Returns a table with a row for each run, and also writes it in the folder `out`, if given."""
+    if other := sorted(changes.keys() - set(SOURCE_FIELDS)):
+        raise InputError(
+            f"--evaluate takes {other[0]} from each run. Set only what names the data to test on, "
+            "such as --config.data.name=PATH."
+        )
+    rows = []
+    for run in without_lost_trials(find_runs(workdirs)):
+        if run.state != "finished":
+            logging.warning("Leaving out %s, which is %s.", printable(run.name), run.state)
+            continue
+        result = results.load(run.folder)
+        predictor = results.predictor_of(result)
+        split = predictor.read(changes)
+        row = {"run": run.name, "examples": len(split.y)}
+        row |= predictor.evaluate(predictor.variables(result.variables), split)
+        if result.averaged_variables:
+            scores = predictor.evaluate(predictor.variables(result.averaged_variables), split)
+            row[f"{run.headline.name}_averaged"] = scores[run.headline.name]
+        rows.append(row)
+    if not rows:
+        raise InputError("None of these runs has finished, so there is no model to evaluate.")
+    table = pd.DataFrame(rows)
+    shown = table[[name for name in table if "/" not in name]].assign(run=table.run.map(printable))
+    text = tabulate(shown, "keys", "plain", floatfmt=".4g", showindex=False)
+    if out is None:
+        return (
+            f"{text}\n\nWith --workdir=FOLDER, all scores are also saved there as evaluation.csv."
+        )
+    path = files.as_path(out) / "evaluation.csv"
+    files.write(path, formats.safe_csv(table))
+    return f"{text}\n\nAll scores: {path}"

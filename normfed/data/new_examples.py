@@ -1,0 +1,175 @@
+"""Brings new examples and labels into the form of the data set that a model was trained on."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from normfed.data import arrays, labels, sources, targets, tokens
+from normfed.data.dataset import Encoding, Split
+from normfed.data.encoding import encode
+from normfed.errors import InputError
+
+
+class Form(NamedTuple):
+    """What a data set's examples are like.
+
+    Attributes:
+      inputs: `pixels`, `table` or `tokens`.
+      shape: that of one stored example.
+      dtype: the name of its type.
+      class_names: the name of each of the model's outputs.
+      encoding: how rows or text became examples, if they did.
+    """
+
+    inputs: str
+    shape: Sequence[int]
+    dtype: str
+    class_names: Sequence[str]
+    encoding: Encoding | None
+
+
+def as_inputs(x: Any, form: Form, channel_axis: int | None = None, resized: bool = False) -> Any:
+    """Returns unscaled examples. If they will be `resized`, images may have any size."""
+    if _is_table(form) or (form.encoding and _is_text(x)):
+        return encode(x, form.encoding or {})
+    (array,) = arrays.given(x=x).values()
+    if form.inputs == "tokens":
+        if array.ndim != 2 or array.shape[1] > form.shape[0]:
+            raise InputError(f"x has shape {array.shape}, but must be rows of {form.shape[0]} ids.")
+        return _padded(_known_ids("x", array, form), form)
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"x has type {array.dtype}, but the model was trained on numbers.")
+    examples = arrays.channels_last("x", array, channel_axis)
+    compared = slice(-1, None) if resized and examples.ndim == 4 else slice(1, None)
+    if examples.shape[compared] != (0, *form.shape)[compared]:
+        raise InputError(
+            f"x has shape {array.shape}, but the model was trained on examples of shape "
+            f"{tuple(form.shape)}. The first axis must count the examples, even if there is one."
+        )
+    return _on_the_same_scale(examples, form)
+
+
+def as_labels(y: Any, form: Form, kind: str) -> np.ndarray:
+    """Returns labels of this kind as they are stored. Classes are given by their names."""
+    (array,) = arrays.given(y=y).values()
+    if kind == "tokens":
+        return _padded(_known_ids("y", array, form), form)
+    if kind != "classes":
+        stored = targets.encode({"y_train": array}, kind)[0]["y_train"]
+        if kind != "arrays" and stored.shape[1] != len(form.class_names):
+            raise InputError(
+                f"y has shape {array.shape}, but the model has {len(form.class_names)} output(s)."
+            )
+        return stored
+    codes, names = labels.encode({"y": array})
+    if array.ndim == 2 and array.shape[1] == len(form.class_names):
+        return array.argmax(1).astype(np.int32)  # `encode` has checked that the rows are one-hot.
+    return _positions(names, form)[codes["y"]]
+
+
+def with_labels(x: Any, form: Form, kind: str, target: str) -> Split:
+    """Returns the examples of a table that holds its targets, or of text, which is its own."""
+    from normfed.data.tables import examples  # pandas is slow to import.
+
+    if form.encoding and _is_table(form):
+        features, y, names = examples.labelled(x, form.encoding["columns"], target, kind)
+        return Split(features, _renumbered(y, names, form, kind))
+    if kind != "tokens":
+        raise InputError("Give the labels of these examples as y.")
+    if form.encoding and _is_text(x):
+        return tokens.as_rows([x] if isinstance(x, str) else x, form.encoding)
+    xs, ys = tokens.shift(arrays.given(x=x))
+    return Split(as_inputs(xs["x"], form), as_labels(ys["y"], form, kind))
+
+
+def read(name: str, form: Form, *, resize: int, **source: Any) -> Split:
+    """Reads the test split of other data, or all of it if it has none. See `data.load`."""
+    from normfed.data.tables import examples
+
+    kind, target = source["labels"], source["target"]
+    if tables := sources.find_tables(name, target):
+        if not form.encoding:
+            raise InputError(f"{name} is a table, but the model was not trained on one.")
+        raw = examples.texts(tables[-1], target) if kind == "tokens" else tables[-1]
+        return with_labels(raw, form, kind, target)
+    if _is_table(form):
+        raise InputError(f"The model was trained on a table, but {name} is none.")
+    other = sources.load(name, resize=resize, hold_out=False, **source)
+    x, y, _ = other.test
+    if kind == "tokens" and other.encoding:  # The other text has a vocabulary of its own.
+        x, y = _positions(other.class_names, form)[np.stack([x, y])]
+    y = as_labels(y, form, kind) if kind == "tokens" else y
+    if kind == "classes":
+        held = np.unique(y)
+        y = _positions([other.class_names[i] for i in held], form)[np.searchsorted(held, y)]
+    return Split(as_inputs(x, form, -1, resized=resize > 0), y)
+
+
+def _is_table(form: Form) -> bool:
+    return "columns" in (form.encoding or {})
+
+
+def _is_text(x: Any) -> bool:
+    return isinstance(x, str) or isinstance(next(iter(x), None), str)
+
+
+def _known_ids(key: str, array: np.ndarray, form: Form) -> np.ndarray:
+    ids = tokens.as_ids(key, array)
+    if ids.max() >= len(form.class_names):
+        last = len(form.class_names) - 1
+        raise InputError(f"{key} holds the id {ids.max()}, but the model knows 0 to {last}.")
+    return ids
+
+
+def _padded(ids: np.ndarray, form: Form) -> np.ndarray:
+    if ids.ndim != 2 or ids.shape[1] > form.shape[0]:
+        raise InputError(f"The ids have shape {ids.shape}, but must be rows of {form.shape[0]}.")
+    return np.pad(ids, [(0, 0), (0, form.shape[0] - ids.shape[1])])
+
+
+def _on_the_same_scale(x: np.ndarray, form: Form) -> np.ndarray:
+    """The type of the training images decided their scaling, so new ones must agree with it."""
+    if form.dtype == "uint8":
+        x = x * np.uint8(255) if x.dtype == bool else x
+        if x.min() < 0 or x.max() > 255 or (x.dtype.kind == "f" and 0 < x.max() <= 1):
+            raise InputError(
+                f"x runs from {x.min():g} to {x.max():g}, but the model was trained on values from "
+                "0 to 255. Give them unscaled: the run's own scaling is applied."
+            )
+        if x.dtype.kind in "iu":
+            return x.astype(np.uint8, copy=False)
+    elif x.dtype == np.uint8 and x.ndim == 4:
+        raise InputError(
+            "x is uint8, but the model was trained on floats, which may be on another scale. "
+            "Convert x as the training images were."
+        )
+    return targets.finite_float32("x", x)
+
+
+def _renumbered(y: np.ndarray, names: Sequence[str], form: Form, kind: str) -> np.ndarray:
+    """Takes a table's targets from the order of their own names to that of the model's outputs."""
+    if kind == "classes":
+        return _positions(names, form)[y]
+    if kind != "flags":
+        return as_labels(y, form, kind)
+    flags = np.zeros((len(y), len(form.class_names)), np.int32)
+    flags[:, _positions(names, form)] = y
+    return flags
+
+
+def _positions(names: Sequence[str], form: Form) -> np.ndarray:
+    """The output for each name. Where the classes are not numbers, a number is a position."""
+    from normfed.data.tables.cells import name_key
+
+    known = {name_key(name): i for i, name in enumerate(form.class_names)}
+    if not any(name.lstrip("+-").isdecimal() for name in form.class_names):
+        known |= {str(i): i for i in range(len(form.class_names))}
+    known |= {name: i for i, name in enumerate(form.class_names)}
+    found = [known.get(name, known.get(name_key(name), -1)) for name in names]
+    if unknown := [name for name, i in zip(names, found, strict=True) if i < 0]:
+        raise InputError(
+            f"The model was not trained on the labels {labels.abridge(unknown)}. It knows: "
+            f"{labels.abridge(form.class_names)}."
+        )
+    return np.array(found, np.int32)

@@ -1,0 +1,66 @@
+"""`comparison.json`: the part that a run has in a comparison of variants or of tuned values.
+
+A later launch may rewrite it, also for a finished run, because more values can change the winner.
+"""
+
+from typing import Any, NamedTuple
+
+from etils import epath
+
+from normfed.workdir import files
+
+FILE_NAME = "comparison.json"
+
+
+class Part(NamedTuple):
+    """A run's part in a comparison.
+
+    Attributes:
+      variant: its variant's name; empty if the comparison has no variants.
+      position: the variant's place in the order in which they were given.
+      fields: the names of the fields that the variant sets.
+      baseline: the name of the variant that the others are compared with.
+      contest: the same for all the runs in a folder among which one choice is made: those of one
+        variant with the same swept values, apart from the seed.
+      candidates: for each tuned field, the values that are tried.
+      values: this run's value of each tuned field.
+      tuning_seed: the seed that the values are tried on.
+      chosen: whether this run's values have won; None until all have been tried.
+    """
+
+    variant: str
+    position: int
+    fields: list[str]
+    baseline: str
+    contest: str
+    candidates: dict[str, list[Any]]
+    values: dict[str, Any]
+    tuning_seed: int
+    chosen: bool | None
+
+
+def read(folder: epath.Path) -> Part | None:
+    content = files.read_json(folder / FILE_NAME)
+    try:
+        return None if content is None else Part(**content)
+    except TypeError as error:
+        raise files.DamagedError(
+            folder / FILE_NAME, error, "Delete it, and launch again."
+        ) from None
+
+
+def write(folder: epath.Path, part: Part | None) -> None:
+    """With None, the run no longer belongs to a comparison."""
+    if part is None:
+        (folder / FILE_NAME).unlink(missing_ok=True)
+    else:
+        files.write_json(folder / FILE_NAME, part._asdict())
+
+
+def mark_winner(root: epath.Path, contest: str, winner: dict[str, Any] | None) -> None:
+    """Records the choice in every run of the contest, also in those of earlier launches."""
+    for folder in root.iterdir() if root.is_dir() else ():
+        if folder.is_dir() and (part := read(folder)) and part.contest == contest:
+            chosen = None if winner is None else part.values == winner
+            if chosen != part.chosen:
+                write(folder, part._replace(chosen=chosen))
