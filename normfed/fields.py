@@ -139,6 +139,23 @@ FIELDS = {
 
     "compression.kind": Field("none", "What a client does to its upload before sending it."),
 
+    "privacy.clip_norm": Field(0.0, "The largest norm of a client's update, under user-level "
+                               "differential privacy; 0 for no privacy.", traced=True),
+    "privacy.noise_multiplier": Field(0.0, "The noise's deviation over the clip norm. Give this or "
+                                      "privacy.epsilon.", traced=True),
+    "privacy.epsilon": Field(None, "What the first launch's rounds may spend, from which the noise "
+                             "follows.", float, traced=True),
+    "privacy.delta": Field(1e-5, "The delta of (epsilon, delta)-privacy.", below=1),
+    "privacy.statistics_clip_norm": Field(1.0, "The largest norm of a client's change to all of "
+                                          "batch norm's statistics, in units of each channel's "
+                                          "deviation and variance.", traced=True),
+    "privacy.statistics_share": Field(0.1, "The share of each round's privacy budget that batch "
+                                      "norm's statistics get.", below=1, traced=True),
+
+    "attack.kind": Field("none", "What the faulty clients do."),
+    "attack.fraction": Field(0.1, "The share of all clients that are faulty."),
+    "attack.target": Field("both", "Which part of their upload they forge."),
+
     "evaluation.batch_size": Field(128, "The examples in a test batch. It changes a score only "
                                    "where a norm uses the test batch's statistics.", least=1),
     "evaluation.clients": Field(100, "The most clients that are scored on their own test data; a "

@@ -13,6 +13,8 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+from absl import logging
+
 from normfed.errors import InputError, look_up
 from normfed.fields import FIELDS, Field
 
@@ -27,13 +29,19 @@ REGISTRY: dict[str, dict[str, Callable[..., Any]]] = {
     "server.aggregator": {},
     "compression.kind": {},
     "task.kind": {},
+    "attack.kind": {},
 }
 
+# Plug-ins that are older than these methods may use their names or their fields, and keep working.
+_GIVING_WAY = {
+    "server.aggregator": ("median", "trimmed_mean", "krum", "geometric_median"),
+    "compression.kind": ("quantize", "top_k"),
+}
 # The file that registered each method, which the report needs to write a command that runs it.
 _FILES: dict[tuple[str, str], str | None] = {}
 
 # The run passes these to a factory that takes them. Flax sets a module's `name` and `parent`.
-_SUPPLIED = {"planned_rounds", "num_classes", "norm", "rngs"}
+_SUPPLIED = {"planned_rounds", "num_classes", "norm", "rngs", "model_layers"}
 _SET_BY_FLAX = {"name", "parent"}
 _PLAIN_TYPES = (bool, int, float, str)
 
@@ -65,10 +73,10 @@ def register(field: str, name: str, factory: Factory) -> Factory:
 
     Args:
       field: `statistics.policy`, `model.norm`, `model.name`, `client.correction`,
-        `server.aggregator`, `compression.kind` or `task.kind`.
+        `server.aggregator`, `compression.kind`, `task.kind` or `attack.kind`.
       name: the new value of that field, which is also the method's label in reports.
       factory: makes the method: a `Policy`, a norm layer or `NormMethod`, a Flax model, a
-        `Correction`, an `Aggregator`, a `Transform` or a `Task`, in the order of the fields above.
+        `Correction`, an `Aggregator`, a `Transform`, a `Task` or an `Attack`, in that order.
 
     Returns:
       The factory.
@@ -83,6 +91,7 @@ def register(field: str, name: str, factory: Factory) -> Factory:
             f"The factory of {field}={name} must be a function or a class that makes the method, "
             f"not an instance of {type(factory).__name__}."
         )
+    _make_way(field, name, factory)
     # Running a file or a notebook cell again may replace its own method, but nobody else's.
     if name in factories and _source(factories[name]) != _source(factory):
         raise InputError(f"{field}={name} is taken by {_source(factories[name])}. Rename yours.")
@@ -177,6 +186,19 @@ def _parameters(factory: Callable[..., Any]) -> list[inspect.Parameter]:
         if parameter.name not in _SUPPLIED | _SET_BY_FLAX | inherited_attributes(factory)
         and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     ]
+
+
+def _make_way(field: str, name: str, factory: Callable[..., Any]) -> None:
+    """Unregisters those of `_GIVING_WAY` whose name or field a plug-in's method needs."""
+    if factory.__module__.startswith("normfed."):
+        return
+    defaults = {p.name: p.default for p in _parameters(factory) if p.default is not p.empty}
+    for other in _GIVING_WAY.get(field, ()):
+        if is_built_in(field, other):
+            theirs = _parameters(REGISTRY[field][other])
+            if other == name or any(defaults.get(p.name, p.default) != p.default for p in theirs):
+                logging.warning("The plug-in's %s=%s replaces normfed's %s.", field, name, other)
+                del REGISTRY[field][other]
 
 
 def _check_arguments(field: str, name: str, factory: Callable[..., Any]) -> None:

@@ -1,7 +1,8 @@
 """From a config to the training algorithm."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import optax
@@ -9,9 +10,20 @@ from ml_collections import ConfigDict
 
 from normfed import federated, methods, tasks
 from normfed.errors import InputError
+from normfed.experiment import privacy
 from normfed.experiment.config import all_fields, values_of
+from normfed.federated.exchanges import ConflictError
 from normfed.federated.optimizers import all_but_norms_and_biases
 from normfed.fields import FIELDS
+
+_FIELDS_OF_PARTS = {
+    "model": "model.norm",
+    "policy": "statistics.policy",
+    "correction": "client.correction",
+    "upload_transform": "compression.kind",
+    "aggregator": "server.aggregator",
+    "attack": "attack.kind",
+}
 
 
 def traced_numbers(values: Mapping[str, Any]) -> dict[str, float]:
@@ -24,6 +36,29 @@ def traced_numbers(values: Mapping[str, Any]) -> dict[str, float]:
     return {name: values[name] for name in traced if values[name] and name not in constant}
 
 
+def round_numbers(
+    values: Mapping[str, Any], num_clients: int, planned_rounds: int
+) -> dict[str, float]:
+    """Like `traced_numbers`, with the noise that a target epsilon stands for in its place."""
+    numbers = traced_numbers(values)
+    if numbers.pop(privacy.EPSILON, None):
+        numbers[privacy.NOISE] = privacy.noise_multiplier(values, num_clients, planned_rounds)
+    return numbers
+
+
+@contextlib.contextmanager
+def naming_conflicts(values: Mapping[str, Any]) -> Iterator[None]:
+    """Says by their config fields which two methods the federation has refused to combine."""
+    fields = _FIELDS_OF_PARTS | (
+        {"aggregator": "privacy.clip_norm"} if privacy.is_on(values) else {}
+    )
+    try:
+        yield
+    except ConflictError as error:
+        first, second = (f"{fields[part]}={values[fields[part]]}" for part in error.parts)
+        raise InputError(f"{first} cannot be combined with {second}. {error}") from error
+
+
 def make_algorithm(
     config: ConfigDict,
     transform: Callable,
@@ -31,12 +66,13 @@ def make_algorithm(
     numbers: Mapping[str, Any] | None = None,
     layers: federated.Layers | None = None,
     task: tasks.Task | None = None,
+    num_classes: int = 0,
 ) -> federated.Algorithm:
     """Makes the algorithm, with `numbers` in place of the config's values of the same names.
 
     `planned_rounds` gives the rounds of the first launch, so extending a run moves no schedule.
-    The model's `layers` are needed only to spare its norms from weight decay. Without a `task`,
-    it trains a classifier.
+    The model's `layers` are needed only to spare its norms from weight decay and compression.
+    Without a `task`, it trains a classifier.
     """
     values = values_of(config) | dict(numbers or {})
 
@@ -44,7 +80,8 @@ def make_algorithm(
         return {field: values[f"{name}.{field}"] for field in fields}
 
     def make(field: str, expected: type) -> Any:
-        method = methods.make(field, values, planned_rounds=planned_rounds)
+        supplied = {"model_layers": layers, "num_classes": num_classes}
+        method = methods.make(field, values, planned_rounds=planned_rounds, **supplied)
         if not isinstance(method, expected):
             raise InputError(
                 f"The factory of {field}={values[field]} must give a {expected.__name__}, not a "
@@ -54,6 +91,20 @@ def make_algorithm(
 
     task = task or tasks.classification()
     spares_norms = not config.client.decay_norms
+    attack = make("attack.kind", federated.Attack)
+    if (
+        attack.labels
+        and methods.is_built_in("attack.kind", config.attack.kind)
+        and task.labels != "classes"
+    ):
+        raise InputError(
+            f"attack.kind={config.attack.kind} swaps classes, and task.kind={config.task.kind} has "
+            "no single class for an example. Use an attack on the uploads, such as sign_flip."
+        )
+    if config.privacy.clip_norm:
+        aggregator = privacy.make_aggregator(values)
+    else:
+        aggregator = make("server.aggregator", federated.Aggregator)
     return federated.Algorithm(
         learning_rate=_schedule(config.client, values["client.learning_rate"], planned_rounds),
         client_optimizer=functools.partial(
@@ -72,11 +123,13 @@ def make_algorithm(
         valid=task.valid,
         transform=transform,
         upload_transform=make("compression.kind", federated.Transform),
-        aggregator=make("server.aggregator", federated.Aggregator),
+        aggregator=aggregator,
         trainable=config.model.trainable,
         private=config.model.private,
         failure_rate=config.client.failure_rate,
         average_decay=values["server.average_decay"] if config.server.average_decay else None,
+        attack=attack,
+        faulty_fraction=config.attack.fraction,
     )
 
 

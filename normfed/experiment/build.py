@@ -10,9 +10,21 @@ from ml_collections import ConfigDict
 
 from normfed import data, federated, methods, models
 from normfed.errors import InputError
-from normfed.experiment import fingerprints, initial_variables, inputs, preprocessing, pretrained
+from normfed.experiment import (
+    fingerprints,
+    initial_variables,
+    inputs,
+    preprocessing,
+    pretrained,
+    privacy,
+)
 from normfed.experiment import model as model_building
-from normfed.experiment.algorithm import make_algorithm, traced_numbers
+from normfed.experiment.algorithm import (
+    make_algorithm,
+    naming_conflicts,
+    round_numbers,
+    traced_numbers,
+)
 from normfed.experiment.config import values_of
 from normfed.experiment.data import RunData, divide, source
 from normfed.experiment.task import check_model, check_token_ids
@@ -103,7 +115,12 @@ class Builder:
         """The setup for a first launch."""
         dataset, data_fingerprint = self._reuse("data", source(config), lambda: self._load(config))
         run_data = divide(config, dataset)
+        privacy.check_config(values_of(config), run_data)
         programs = self._programs(config, run_data, config.rounds)
+        clients = len(run_data.clients)
+        programs.federation.check_cohort(
+            clients, min(config.server.clients_per_round or clients, clients)
+        )
         model = programs.federation.model
         variables = self._reuse(
             "variables",
@@ -129,8 +146,8 @@ class Builder:
             compiled_values(config) | {"rounds": planned_rounds},
             lambda: build_programs(config, run_data, planned_rounds, self._module),
         )
-        federation = programs.federation.with_numbers(traced_numbers(values_of(config)))
-        return programs._replace(federation=federation)
+        numbers = round_numbers(values_of(config), len(run_data.clients), planned_rounds)
+        return programs._replace(federation=programs.federation.with_numbers(numbers))
 
     def _reuse(self, name: str, arguments: dict, make: Callable[[], Any]) -> Any:
         key = json.dumps(arguments, sort_keys=True)
@@ -173,12 +190,15 @@ def build_programs(
         get_planned_rounds,
         layers=model.layers,
         task=run_data.task,
+        num_classes=classes,
     )
-    federation = federated.Federation(
-        model,
-        Tunable(make, traced_numbers(values)),
-        clients_in_flight=config.compute.clients_in_flight,
-    )
+    tunable = Tunable(make, round_numbers(values, len(run_data.clients), planned_rounds))
+    with naming_conflicts(values):
+        federation = federated.Federation(
+            model, tunable, clients_in_flight=config.compute.clients_in_flight
+        )
+    if config.privacy.epsilon:
+        get_planned_rounds()  # The noise depends on them.
 
     code = functools.partial(
         fingerprints.of_code,

@@ -13,6 +13,7 @@ from ml_collections import ConfigDict, config_dict
 
 from normfed import data, methods, models, tasks  # noqa: F401 (Importing registers methods.)
 from normfed.errors import InputError
+from normfed.federated.attacks.base import TARGETS
 from normfed.federated.optimizers import CLIENT_OPTIMIZERS, SERVER_OPTIMIZERS
 from normfed.fields import FIELDS, Field
 from normfed.workdir.record import by_dotted_name
@@ -25,6 +26,7 @@ _CHOICES: dict[str, Collection[str]] = {
     "client.optimizer": CLIENT_OPTIMIZERS,
     "client.schedule": ("constant", "step", "exponential", "cosine"),
     "server.optimizer": SERVER_OPTIMIZERS,
+    "attack.target": TARGETS,
     "compute.dtype": ("float32", "bfloat16"),
     "compute.precision": ("default", "high", "highest"),
     **methods.REGISTRY,

@@ -16,8 +16,12 @@ from normfed.workdir.record import by_dotted_name
 Variants = Mapping[str, Mapping[str, Any]]
 Values = Mapping[str, Sequence[Any]]
 
-# These change what a validation score is measured on, or only how lucky a run is.
-_NOT_TUNABLE = {"seed", "task.kind", "data.validation_fraction", "eval_every", *SOURCE_FIELDS}
+# These change the problem or how it is scored, so the best value would only be the easiest.
+_NOT_TUNABLE = {
+    *("seed", "task.kind", "data.validation_fraction", "eval_every", *SOURCE_FIELDS),
+    *("privacy.epsilon", "privacy.noise_multiplier", "privacy.delta"),
+    *("attack.kind", "attack.fraction", "attack.target"),
+}
 
 
 class Contest(NamedTuple):

@@ -18,6 +18,7 @@ from normfed import data, federated, models
 from normfed.experiment import user_code
 from normfed.federated.adapters.base import Model
 from normfed.federated.adapters.samples import sample_inputs, sample_variables
+from normfed.federated.algorithm import Tunable
 from normfed.federated.variables import Variables, pick, unflatten
 from normfed.workdir import models as model_files
 
@@ -99,8 +100,14 @@ def _model_program(federation: federated.Federation, initialize: Callable[[int],
 
 def _round_program(federation: federated.Federation, train: data.Split) -> str:
     """The round of one client on one device, so that neither the data nor the machine matters."""
+
+    def for_one_client(numbers: Mapping[str, Any]) -> federated.Algorithm:
+        algorithm = federation.tunable.make(numbers)
+        aggregator = algorithm.aggregator._replace(least_cohort=1)
+        return dataclasses.replace(algorithm, aggregator=aggregator, faulty_fraction=1)
+
     # The config has the numbers, and a whole sweep over them shares this fingerprint.
-    tunable = federation.tunable._replace(numbers=dict.fromkeys(federation.tunable.numbers, 0.5))
+    tunable = Tunable(for_one_client, dict.fromkeys(federation.tunable.numbers, 0.5))
     alone = federated.Federation(
         federation.model, tunable, devices=jax.local_devices()[:1], clients_in_flight=1
     )

@@ -39,6 +39,9 @@ class Recorder:
         self.lock = threading.RLock()
         self._folder, self._state, self._saved = folder, state, state.round
         self._flags = _lemma_flags(setup)
+        self._faulty = setup.programs.federation.faulty_clients(
+            len(setup.data.clients), setup.config.seed
+        )
         self._metrics = MetricsLog(folder, metrics)
         self._diagnostics = DiagnosticsLog(folder, state.round)
         self._events = EventsLog(folder, state.round)
@@ -51,7 +54,7 @@ class Recorder:
             scalars |= _cohort_means(report)
         # A client without examples did not train, and has nothing to measure.
         tables = [
-            _diagnostics_table(state.round, report, clients, self._flags)
+            _diagnostics_table(state.round, report, clients, self._flags, self._faulty)
             for clients in (np.flatnonzero(report.sizes), None)
         ]
         with self.lock:
@@ -114,6 +117,7 @@ def _diagnostics_table(
     report: federated.Report,
     clients: np.ndarray | None,
     lemma_flags: Mapping[str, tuple[bool, bool]],
+    faulty: np.ndarray | None,
 ) -> pa.Table | None:
     """The rows of the clients at these positions of the cohort, or for None those of the server."""
     metrics = {
@@ -135,6 +139,8 @@ def _diagnostics_table(
     if clients is not None:
         columns["client"] = np.tile(report.clients[clients], len(layers)).astype(np.int32)
         columns["examples"] = np.tile(report.sizes[clients], len(layers)).astype(np.int32)
+        if faulty is not None:
+            columns["faulty"] = np.isin(columns["client"], faulty)
     for metric, values in metrics.items():
         column = np.full((len(layers), count), np.nan, np.float32)
         for i, layer in enumerate(layers):

@@ -4,12 +4,14 @@ import time
 from collections.abc import Generator
 from typing import Any
 
+import numpy as np
 import tqdm
 from absl import logging
 
 from normfed import federated, methods
-from normfed.experiment import processes, scoring
+from normfed.experiment import privacy, processes, scoring
 from normfed.experiment.build import Setup
+from normfed.experiment.config import values_of
 from normfed.experiment.results import DivergedError
 
 # Guessing gives a loss of a few units in every built-in task, so one above this means divergence.
@@ -46,7 +48,9 @@ def train(
         setup.programs.federation,
         setup.programs.evaluator,
     )
+    values, is_private = values_of(config), federation.algorithm.aggregator.is_private
     _warn_of_rounds_at_rate_zero(setup)
+    privacy.warn_of_limits(values, setup.data, setup.programs.traits.has_global_model)
     if config.evaluation.clients and not setup.data.test_sets:
         logging.info("No client has test examples of its own, so there are no scores by client.")
     held_out = {
@@ -56,7 +60,7 @@ def train(
     shown: dict[str, str] = {}
     # Nothing is known about the scale of a plug-in's loss.
     watch_loss = methods.is_built_in("task.kind", config.task.kind)
-    headline = setup.data.task.headline
+    watch_clients, headline = True, setup.data.task.headline
     with tqdm.tqdm(
         initial=state.round,
         total=config.rounds,
@@ -69,22 +73,24 @@ def train(
             diagnose = every > 0 and (round == 1 or is_scheduled(round, every, config.rounds))
             start = time.perf_counter()
             state, report = federation.round(state, population, diagnose=diagnose)
-            row = {
-                "round": round,
-                "seconds": time.perf_counter() - start,
-                "train/loss": report.loss,
-                "train/examples": int(report.sizes.sum()),
-            }
+            seconds = time.perf_counter() - start
             _check_finite(setup, round, report)
-            if report.loss is None:
+            if watch_clients and not report.finite.all():
+                watch_clients = False
+                _warn_of_dropped_client(setup, round, report)
+            row = {"round": round, "seconds": seconds} | _of_training(
+                setup, population, round, report
+            )
+            row |= privacy.spent(values, len(population.clients), setup.planned_rounds, round)
+            if (loss := row["train/loss"]) is not None:
+                shown["loss"] = f"{loss:.3g}"
+                if loss > _EXPLODED_LOSS and watch_loss:
+                    watch_loss = False
+                    _warn_of_exploded_loss(round, loss)
+            elif not is_private:
                 logging.warning(
                     "Round %d's clients %s: nothing changed.", round, _why_idle(population, report)
                 )
-            else:
-                shown["loss"] = f"{report.loss:.3g}"
-                if report.loss > _EXPLODED_LOSS and watch_loss:
-                    watch_loss = False
-                    _warn_of_exploded_loss(round, report.loss)
             if is_scheduled(round, config.eval_every, config.rounds):
                 row |= scoring.evaluate(setup, population, state, held_out)
                 if (score := row[f"test/{headline.name}"]) is not None:
@@ -94,9 +100,42 @@ def train(
             bar.update()
 
 
+def _of_training(
+    setup: Setup, population: federated.Population, round: int, report: federated.Report
+) -> dict[str, Any]:
+    """The entries that every round's row has. The loss leaves out clients that diverged."""
+    finite = report._replace(sizes=report.sizes[report.finite], losses=report.losses[report.finite])
+    senders = report.clients[report.sizes > 0]
+    row = {
+        "train/loss": finite.loss,
+        "train/examples": int(report.sizes.sum()),
+        "upload/bytes": len(senders) * setup.programs.federation.upload_bytes(round),
+    }
+    if population.faulty is not None:
+        row["attack/clients"] = int(np.isin(senders, population.faulty).sum())
+    return row
+
+
+def _first_not_finite(setup: Setup, report: federated.Report) -> int | str:
+    return setup.data.client_id(int(report.clients[~report.finite][0]))
+
+
+def _warn_of_dropped_client(setup: Setup, round: int, report: federated.Report) -> None:
+    logging.warning(
+        "Client %s's training is not finite in round %d. Such uploads are left out, here and from "
+        "now on without a warning. If that is not expected, lower client.learning_rate.",
+        *(_first_not_finite(setup, report), round),
+    )
+
+
 def _check_finite(setup: Setup, round: int, report: federated.Report) -> None:
-    if not report.finite.all():
-        raise DivergedError(round, setup.data.client_id(int(report.clients[~report.finite][0])))
+    aggregator = setup.programs.federation.algorithm.aggregator
+    # Under privacy no client may stop the run, as that would reveal something about its data.
+    goes_on = aggregator.is_private or (
+        aggregator.outlives_faults and report.finite[report.sizes > 0].any()
+    )
+    if not report.finite.all() and not goes_on:
+        raise DivergedError(round, _first_not_finite(setup, report))
     if not report.server_finite:
         raise DivergedError(round, None)
 

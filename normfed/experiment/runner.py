@@ -133,7 +133,8 @@ def _write_first_files(folder: epath.Path, setup: Setup, new_record: Mapping[str
     run_data = setup.data
     strata, groups = run_data.strata, run_data.strata.assign(run_data.train.y)
     held = [groups[client] for client in run_data.clients]
-    partition.write(folder, held, strata.names, run_data.client_names, strata.title)
+    faulty = setup.programs.federation.faulty_clients(len(held), setup.config.seed)
+    partition.write(folder, held, strata.names, run_data.client_names, strata.title, faulty)
 
 
 def _train_and_write(

@@ -34,7 +34,14 @@ _NORM_SETTINGS = {
     "model.num_groups": "num_groups",
 }
 # No release has accepted these without effect, so they are refused and not just warned of.
-_REFUSED = {"data.target", "data.sequence_length"}
+_REFUSED = (
+    "data.target",
+    "data.sequence_length",
+    "server.faulty",
+    "privacy.",
+    "attack.",
+    "compression.",
+)
 _OWN_MODEL = "your own model brings its own layers"
 
 
@@ -58,7 +65,7 @@ def check_settings(
                 f"Sweeping {name} would train the same model each time, because {reason}. Set "
                 "model.replace_norms=true to swap them."
             )
-        if name not in built_in or name in _REFUSED:
+        if name not in built_in or name.startswith(_REFUSED):
             raise InputError(f"{name} is set, but would have no effect: {reason}.")
         logging.warning("%s has no effect: %s.", name, reason)
     named = not given_dataset and all(run["data.client_feature"] for run in runs)
@@ -81,6 +88,13 @@ def unused_fields(
     }
     if not values["diagnostics.every"]:
         unused["diagnostics.probe_size"] = "diagnostics.every is 0"
+    if not values["privacy.clip_norm"]:
+        of_privacy = [name for name in FIELDS if name.startswith("privacy.")]
+        unused |= dict.fromkeys(of_privacy[1:], "privacy needs privacy.clip_norm, which is 0")
+    if values["attack.kind"] == "none":
+        unused["attack.fraction"] = "attack.kind is none"
+    if "attack.target" not in methods.arguments("attack.kind", values["attack.kind"]):
+        unused["attack.target"] = f"attack.kind={values['attack.kind']} does not use it"
     if not values["client.weight_decay"]:
         unused["client.decay_norms"] = "client.weight_decay is 0"
     if make_task(values).labels != "tokens":
@@ -99,6 +113,11 @@ def unused_fields(
         for name, setting in _NORM_SETTINGS.items():
             if setting not in settings and name not in used:
                 unused[name] = f"model.norm={values['model.norm']} does not use it"
+        if "momentum" not in settings and methods.is_built_in("model.norm", values["model.norm"]):
+            reason = f"model.norm={values['model.norm']} has no running statistics"
+            unused |= dict.fromkeys(
+                ["privacy.statistics_clip_norm", "privacy.statistics_share"], reason
+            )
     else:
         ignored = ["model.norm", *_NORM_SETTINGS, *(["model.name"] if given_model else [])]
         unused |= {name: _OWN_MODEL for name in ignored if name not in used}

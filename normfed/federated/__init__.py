@@ -6,11 +6,12 @@ uploads. The server aggregates the uploads, and updates the model and its statis
 `docs/own-model.md` shows a whole loop. This package knows no data set, config or file.
 """
 
-from normfed.federated import aggregators, corrections, policies, transforms
+from normfed.federated import accounting, aggregators, attacks, corrections, policies, transforms
 from normfed.federated.adapters.adapted import AdaptedModel as Model
 from normfed.federated.adapters.adapted import adapt
 from normfed.federated.aggregators import Aggregator, Received
 from normfed.federated.algorithm import Algorithm, Context
+from normfed.federated.attacks import Attack
 from normfed.federated.corrections import Correction, Drift, fedprox, scaffold
 from normfed.federated.evaluation import Evaluator, Score
 from normfed.federated.federation import Federation, Report
@@ -26,6 +27,7 @@ from normfed.federated.variables import Path, Statistics, Variables
 __all__ = [
     "Aggregator",
     "Algorithm",
+    "Attack",
     "Context",
     "Correction",
     "Drift",
@@ -45,8 +47,10 @@ __all__ = [
     "Transform",
     "Upload",
     "Variables",
+    "accounting",
     "adapt",
     "aggregators",
+    "attacks",
     "client_optimizer",
     "client_sgd",
     "corrections",

@@ -10,6 +10,7 @@ import optax
 from jax.typing import ArrayLike
 
 from normfed.federated.aggregators import Aggregator, mean
+from normfed.federated.attacks import Attack
 from normfed.federated.corrections import Correction
 from normfed.federated.policies import Policy, average
 from normfed.federated.selection import Selection
@@ -59,6 +60,8 @@ class Algorithm:
       failure_rate: the chance that a sampled client sends nothing, and keeps its old state.
       average_decay: if given, the server also keeps a moving average of the global model, of which
         each round keeps this share. Training never sees it; see `Federation.averaged_variables`.
+      attack: what the faulty clients do.
+      faulty_fraction: the share of all clients that are faulty, if there is an attack.
     """
 
     learning_rate: float | Callable[[jax.Array], ArrayLike]
@@ -75,6 +78,13 @@ class Algorithm:
     private: Selection = ()
     failure_rate: float = 0.0
     average_decay: float | None = None
+    attack: Attack = Attack()  # noqa: RUF009
+    faulty_fraction: float = 0.1
+
+    @property
+    def stacks_uploads(self) -> bool:
+        """Whether a round holds every client's update at once, and not only their sum."""
+        return self.aggregator.needs_every_upload or self.attack.changes_weights
 
     @property
     def guards_statistics(self) -> bool:

@@ -125,6 +125,10 @@ def compute_gradient(
     """
     model, algorithm, slot = inputs.model, inputs.algorithm, client.slot
     batch, key = inputs.batches.read(slot.client, slot.start, row, width, train=True)
+    if algorithm.attack.labels and client.faulty is not None:
+        batch = batch._replace(
+            y=jnp.where(client.faulty, algorithm.attack.labels(batch.y), batch.y)
+        )
     mask = batch.mask & (row < slot.stop)  # A slot without a client has no row of its own.
     examples = mask.sum(dtype=jnp.float32)
     positions = algorithm.real_positions(mask, batch.y)

@@ -12,7 +12,7 @@ import optax
 from absl import logging
 
 from normfed.errors import InputError
-from normfed.federated import averaging
+from normfed.federated import averaging, exchanges
 from normfed.federated import population as checks
 from normfed.federated import server as server_side
 from normfed.federated.adapters.base import Model
@@ -20,13 +20,12 @@ from normfed.federated.algorithm import Algorithm, Tunable
 from normfed.federated.monitor import Measurements
 from normfed.federated.parallel import feed, schedule
 from normfed.federated.parallel.devices import Devices, one_copy
-from normfed.federated.parallel.memory import clients_that_fit
-from normfed.federated.parallel.plan import Assignment, Plan, lay_out, plan_round
+from normfed.federated.parallel.memory import check_stack, clients_that_fit
+from normfed.federated.parallel.plan import Assignment, Plan, lay_out, plan_round, usual_most
 from normfed.federated.population import Population
 from normfed.federated.roles import assign_roles
 from normfed.federated.round import measure_statistics, run_round
 from normfed.federated.state import ClientState, ServerState, State
-from normfed.federated.upload import Upload
 from normfed.federated.variables import (
     Variables,
     cast_like,
@@ -60,7 +59,7 @@ class Report(NamedTuple):
 
     @property
     def loss(self) -> float | None:
-        """The weighted mean loss; None if the cohort had no examples and nothing changed."""
+        """The weighted mean loss; None if the cohort had no examples."""
         return float(np.average(self.losses, weights=self.sizes)) if self.sizes.any() else None
 
 
@@ -96,6 +95,7 @@ class Federation:
             raise InputError(f"average_decay={algorithm.average_decay} must be from 0 to below 1.")
         self.model, self.algorithm, self.devices = model, algorithm, Devices(devices)
         self.roles = assign_roles(model.shapes, model.layers, algorithm)
+        exchanges.check(model, algorithm, self.roles)
         self._clients_in_flight = clients_in_flight
         self._next_plans: MutableMapping[Population, Any] = weakref.WeakKeyDictionary()
         # One compilation, where running it eagerly would take one for each shape of zeros.
@@ -146,7 +146,7 @@ class Federation:
           clients: for each client, the indices of its examples, or a boolean mask over all of them.
           batch_size: by default all of a client's examples.
           epochs: the passes over its examples that a client makes in a round; at most 10,000.
-          cohort_size: the clients in a round; by default all.
+          cohort_size: the clients in a round, or under privacy their mean number; by default all.
           seed: decides cohorts, batches and every random key.
           probe_size: the examples in the common batch that covariate shift is measured on. With 0,
             neither that nor the statistics gap is measured, and the round compiles faster.
@@ -162,6 +162,7 @@ class Federation:
         indices = checks.as_clients(clients, len(examples.y))
         cohort_size = cohort_size or len(indices)
         checks.check_whole_number("cohort_size", cohort_size, 1, len(indices))
+        self.check_cohort(len(indices), cohort_size)
         checks.check_whole_number("epochs", epochs, 1, checks.MOST_EPOCHS)
         checks.check_whole_number("batch_size", batch_size or 1, 1, 2**63)
         checks.check_whole_number("max_steps", max_steps or 0, 0)
@@ -179,14 +180,14 @@ class Federation:
         probe = schedule.as_rows(schedule.sample_probe(seed, indices, probe_size), batch_size)
         placed = feed.place(self.devices, examples, stream)
         largest_first = np.sort(sizes)[::-1].clip(max=(max_steps or largest) * batch_size)
-        held = len(examples.y)
+        held, most = len(examples.y), self._usual_most(len(indices), cohort_size)
         if isinstance(placed, feed.HostExamples):  # A device holds this round's and the next's.
-            held = 2 * int(largest_first[: -(-cohort_size // len(self.devices))].sum())
+            held = 2 * int(largest_first[: -(-most // len(self.devices))].sum())
         data_bytes = feed.size(examples) * held // len(examples.y)
         in_flight = self._clients_in_flight or clients_that_fit(self.model, batch_size, data_bytes)
         layout = lay_out(
             sizes,
-            cohort_size=cohort_size,
+            cohort_size=most,
             batch_size=batch_size,
             epochs=epochs,
             probe_rows=len(probe),
@@ -195,10 +196,42 @@ class Federation:
             accelerator=_on_accelerator(),
             max_steps=max_steps or None,
         )
+        if self.algorithm.aggregator.is_private:
+            layout = layout._replace(expected_cohort=cohort_size)
+        faulty = self.faulty_clients(len(indices), seed)
         capacity = max(probe.size + int(largest_first[: layout.slots].sum()), 1)
         return Population(
-            placed, indices, sizes, probe, cohort_size, epochs, seed, layout, capacity
+            placed, indices, sizes, probe, cohort_size, epochs, seed, layout, capacity, faulty
         )
+
+    def check_cohort(self, num_clients: int, cohort_size: int) -> None:
+        """Raises if the algorithm cannot work with such cohorts. `populate` calls it."""
+        algorithm, devices = self.algorithm, self.devices
+        if cohort_size < algorithm.aggregator.least_cohort:
+            raise InputError(
+                f"This aggregator needs cohorts of at least {algorithm.aggregator.least_cohort} "
+                f"clients, not {cohort_size}. Raise server.clients_per_round, or lower "
+                "server.faulty."
+            )
+        faulty, fraction = self.faulty_clients(num_clients, 0), algorithm.faulty_fraction
+        if faulty is not None and not (len(faulty) and 0 < fraction <= 1):
+            raise InputError(
+                f"attack.fraction={fraction:g} must be from {1 / num_clients:.3g}, which is one of "
+                f"the {num_clients} clients, to 1."
+            )
+        if algorithm.stacks_uploads:
+            size = exchanges.stacked_bytes(self.model, algorithm, self.roles)
+            check_stack(size, self._usual_most(num_clients, cohort_size), len(devices.local))
+
+    def faulty_clients(self, num_clients: int, seed: int) -> np.ndarray | None:
+        """The ids of the clients that `Algorithm.attack` makes faulty; None without an attack."""
+        if not self.algorithm.attack.is_active:
+            return None
+        return schedule.sample_faulty(seed, num_clients, self.algorithm.faulty_fraction)
+
+    def upload_bytes(self, round: int) -> int:
+        """What one client sends in this round, with the policy's further exchanges."""
+        return self._upload_size.in_bytes(self.algorithm.policy, round)
 
     def round(
         self, state: State, population: Population, *, diagnose: bool = False
@@ -209,14 +242,15 @@ class Federation:
         if diagnose and not layout.can_diagnose:
             # A second program repeats the round. Its rounding differs, so only what it measured is
             # kept, and diagnosing still changes no result.
-            *_, measurements = self._run_round(population.layout, *arguments)
+            *_, measurements = self._run_round(layout._replace(can_diagnose=True), *arguments)
         # The calls above return at once, so the host plans the next round while the devices work.
         self._next_plans[population] = state.round + 2, self._plan(population, state.round + 2)
         jax.block_until_ready(server)
-        clients = state.clients
+        clients, report = state.clients, _report(one_copy(measurements), assignment, diagnose)
         if jax.tree.leaves(client_states):
+            if self.algorithm.aggregator.outlives_faults:  # Or the client would never recover.
+                assignment = assignment._replace(sizes=assignment.sizes * report.finite)
             clients = clients | _unstack(self.devices.gather(client_states), assignment)
-        report = _report(one_copy(measurements), assignment, diagnose)
         return State(state.round + 1, server, clients, state.newcomer), report
 
     def lower(self, state: State, population: Population) -> jax.stages.Lowered:
@@ -269,19 +303,23 @@ class Federation:
             plan, examples, assignment = self._plan(population, state.round)
             if assignment.sizes.any():
                 server = state.server._replace(variables=self.devices.replicate(flat))
-                measured = self._measure_statistics(population.layout, server, examples, plan)
+                layout = population.layout_in(state.round)
+                measured = self._measure_statistics(layout, server, examples, plan)
                 flat = write_statistics(flat, one_copy(measured))
         return self.model.unflatten(flat)
 
+    @functools.cached_property
+    def _upload_size(self) -> exchanges.UploadSize:
+        return exchanges.upload_size(self.model, self.algorithm, self.roles)
+
+    def _usual_most(self, num_clients: int, cohort_size: int) -> int:
+        is_poisson = self.algorithm.aggregator.is_private
+        return usual_most(cohort_size, num_clients) if is_poisson else cohort_size
+
     def _make_initial_states(self, variables: Variables) -> tuple[ServerState, ClientState]:
         algorithm, layers, roles = self.algorithm, self.model.layers, self.roles
+        upload = exchanges.empty_upload(variables, algorithm, roles)
         control = algorithm.correction.init(widen(pick(variables, roles.shared)))
-        upload = Upload(
-            update=widen(pick(variables, roles.uploaded_changes)),
-            statistics=read_statistics(variables, roles.uploaded_layers),
-            control=control,
-        )
-        upload = optax.tree.zeros_like(upload)
         parameters = server_side.optimized_parameters(variables, roles)
         server = ServerState(
             variables=variables,
@@ -299,20 +337,22 @@ class Federation:
 
     def _plan(self, population: Population, round: int) -> tuple[Plan, Any, Assignment]:
         """A round's plan and examples, on the devices. They do not depend on earlier rounds."""
+        layout = population.layout_in(round)
         plan, assignment = plan_round(
-            population.layout,
+            layout,
             population.clients,
             population.sizes,
             population.probe,
             seed=population.seed,
             round=round,
-            cohort_size=population.cohort_size,
+            cohort=population.cohort(round),
             epochs=population.epochs,
             failure_rate=self.algorithm.failure_rate,
+            weighted=self.algorithm.aggregator.weighted,
+            faulty=population.faulty,
         )
-        examples, table = feed.for_table(
-            self.devices, population.examples, plan.table, population.capacity
-        )
+        capacity = population.capacity * layout.waves // population.layout.waves
+        examples, table = feed.for_table(self.devices, population.examples, plan.table, capacity)
         return self.devices.scatter(plan._replace(table=table)), examples, assignment
 
     def _arguments(
@@ -320,7 +360,7 @@ class Federation:
     ) -> tuple[Assignment, tuple]:
         """Returns where the next round's clients are, and the program's arguments."""
         # An accelerator stalls at every conditional, so its ordinary program has no diagnostics.
-        layout = population.layout._replace(can_diagnose=not _on_accelerator())
+        layout = population.layout_in(state.round + 1)._replace(can_diagnose=not _on_accelerator())
         planned_round, planned = self._next_plans.pop(population, (None, None))
         if planned_round != state.round + 1:
             planned = self._plan(population, state.round + 1)
@@ -373,7 +413,6 @@ def _check_policy(model: Model, algorithm: Algorithm) -> None:
             "renormalization. Use batch norm, or a policy that trains on the batch's own moments, "
             "such as average."
         )
-    server_side.check_exchanges(model, algorithm)
 
 
 def _unstack(stacked: ClientState, assignment: Assignment) -> dict[int, ClientState]:

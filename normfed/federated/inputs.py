@@ -62,11 +62,13 @@ class Client(NamedTuple):
       slot: its id, its weight, and where its batches are.
       state: what it kept from the last round that it trained in.
       first_gradient: the gradient of its first step, if the cohort has computed that jointly.
+      faulty: whether it is faulty, if there is an attack.
     """
 
     slot: Slot
     state: ClientState
     first_gradient: Gradient | None = None
+    faulty: jax.Array | None = None
 
 
 def received_variables(inputs: RoundInputs, client: Client) -> Variables:

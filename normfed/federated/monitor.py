@@ -13,7 +13,7 @@ import optax
 from jax import lax
 
 from normfed import diagnostics
-from normfed.federated import moments, step_monitor
+from normfed.federated import faults, moments, step_monitor
 from normfed.federated.client import Progress, policy_step, whole_model
 from normfed.federated.inputs import Client, RoundInputs, received_variables
 from normfed.federated.parallel.cohort import CohortOutput
@@ -95,11 +95,14 @@ def observe_client(inputs: RoundInputs, client: Client, trained: Progress) -> Ob
 def observe_cohort(inputs: RoundInputs, cohort: CohortOutput, server: ServerState) -> Measurements:
     clients: Observation = cohort.observations
     gaps = _statistics_gaps(inputs, cohort, server) if _can_probe(inputs) else {}
+    every_round = clients.weights | _shares(clients.weights, cohort.weights)
+    for of_uploads in faults.measure(inputs, cohort):
+        every_round |= _by_metric(of_uploads)
     return Measurements(
         losses=clients.loss,
         finite=clients.finite,
         server_finite=_all_finite(inputs, server.variables),
-        every_round=clients.weights | _shares(clients.weights, cohort.weights),
+        every_round=every_round,
         costly=clients.steps | _covariate_shifts(clients.outputs, cohort.weights) | gaps,
     )
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from normfed.errors import InputError
+from normfed.federated.parallel import schedule
 from normfed.federated.parallel.feed import Examples
 from normfed.federated.parallel.plan import Layout
 
@@ -23,11 +24,12 @@ class Population:
       clients: for each client, the indices of its examples.
       sizes: each client's number of examples.
       probe: the indices of the probe batch, cut into rows of one batch each.
-      cohort_size: the clients in a round.
+      cohort_size: the clients in a round; under privacy, their expected number.
       epochs: the passes over its examples that a client makes in a round.
       seed: decides cohorts, batches and every random key.
       layout: the static shapes of a round.
       capacity: the most different examples that one device reads in a round.
+      faulty: the ids of the clients that are faulty; None without an attack.
     """
 
     examples: Examples
@@ -39,6 +41,19 @@ class Population:
     seed: int
     layout: Layout
     capacity: int = 0
+    faulty: np.ndarray | None = None
+
+    def cohort(self, round: int) -> np.ndarray:
+        """The ids of a round's clients."""
+        is_poisson = self.layout.expected_cohort > 0
+        sample = schedule.sample_poisson_cohort if is_poisson else schedule.sample_cohort
+        return sample(self.seed, round, len(self.clients), self.cohort_size)
+
+    def layout_in(self, round: int) -> Layout:
+        """`layout`, unless this round's cohort is one of the rare ones that need a larger."""
+        if not self.layout.expected_cohort:
+            return self.layout
+        return self.layout.with_room_for(len(self.cohort(round)))
 
 
 def as_examples(x: Any, y: Any) -> Examples:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from normfed.federated import client as client_side
-from normfed.federated import joint_step, moments, monitor
+from normfed.federated import faults, joint_step, moments, monitor
 from normfed.federated import server as server_side
 from normfed.federated.adapters.base import Model
 from normfed.federated.algorithm import Algorithm
@@ -36,14 +36,16 @@ def run_round(
     batches = Batches(examples, plan, algorithm.transform)
     learning_rate = _learning_rate(algorithm, plan.round)
     inputs = RoundInputs(model, algorithm, roles, layout, plan, batches, server, learning_rate)
-    clients = joint_step.prepare(inputs, Client(plan.slots, states))
+    clients = joint_step.prepare(inputs, Client(plan.slots, states, faulty=plan.faulty))
 
     def on_client(client: Client) -> ClientOutput:
         trained = client_side.train(inputs, client)
         upload, state = client_side.transform(inputs, client, trained)
+        upload = server_side.receive(inputs, upload)
         return ClientOutput(upload, state, monitor.observe_client(inputs, client, trained))
 
-    cohort = for_each_client(on_client, clients, layout, algorithm.aggregator.needs_every_upload)
+    cohort = for_each_client(on_client, clients, layout, algorithm.stacks_uploads)
+    cohort = faults.forge(inputs, cohort)
     aggregated, aggregator_state = server_side.aggregate(inputs, cohort)
     new_server = server_side.update(inputs, aggregated, aggregator_state)
 

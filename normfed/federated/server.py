@@ -6,17 +6,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 
-from normfed.errors import InputError
 from normfed.federated import averaging, contracts, moments
-from normfed.federated.adapters.base import Model
 from normfed.federated.aggregators import Received
-from normfed.federated.algorithm import Algorithm
 from normfed.federated.batches import derive_key
 from normfed.federated.corrections import controls
 from normfed.federated.inputs import RoundInputs
 from normfed.federated.parallel.cohort import CohortOutput
-from normfed.federated.policies import Cohort, Policy, weighted_means
+from normfed.federated.parallel.devices import DEVICE_AXIS
+from normfed.federated.policies import Cohort, weighted_means
 from normfed.federated.roles import Roles
 from normfed.federated.state import ServerState
 from normfed.federated.upload import Upload
@@ -35,14 +34,30 @@ from normfed.federated.variables import (
 _SERVER = 2**31 - 1  # The client id in the server's random key. No client has it.
 
 
+def receive(inputs: RoundInputs, upload: Upload) -> Upload:
+    """Prepares an upload that is summed as soon as its client finishes."""
+    algorithm = inputs.algorithm
+    return upload if algorithm.stacks_uploads else algorithm.aggregator.prepare(upload)
+
+
 def aggregate(inputs: RoundInputs, cohort: CohortOutput) -> tuple[Upload, Any]:
     """Returns the cohort's combined upload, and the aggregator's new state."""
-    plan = inputs.plan
+    plan, algorithm, uploads = inputs.plan, inputs.algorithm, cohort.uploads
+    aggregator = algorithm.aggregator
+    if algorithm.stacks_uploads:
+        uploads = jax.vmap(aggregator.prepare, axis_size=len(cohort.weights))(uploads)
+        if not aggregator.needs_every_upload:  # They were stacked only for an attack.
+            weigh = functools.partial(jnp.tensordot, cohort.weights, axes=1, precision="highest")
+            update, control = jax.tree.map(weigh, (uploads.update, uploads.control))
+            uploads = uploads._replace(update=update, control=control)
+
     key = derive_key(plan.seed, plan.round, _SERVER)
-    received = Received(cohort.uploads, cohort.weights, plan.round, key)
-    return contracts.aggregate_uploads(
-        inputs.algorithm.aggregator, received, inputs.server.aggregator
-    )
+    received = Received(uploads, cohort.weights, plan.round, key)
+    received.clients = lax.all_gather(plan.slots.client, DEVICE_AXIS, tiled=True)
+    received.previous = read_statistics(inputs.server.variables, uploads.statistics)
+    received.reads_statistics = algorithm.policy.reads_running(plan.round)
+    received.expected_size = inputs.layout.expected_cohort
+    return contracts.aggregate_uploads(aggregator, received, inputs.server.aggregator)
 
 
 def update(inputs: RoundInputs, upload: Upload, aggregator_state: Any) -> ServerState:
@@ -59,6 +74,8 @@ def update(inputs: RoundInputs, upload: Upload, aggregator_state: Any) -> Server
         aggregator=aggregator_state,
         average=() if decay is None else averaging.update(server.average, variables, decay),
     )
+    if inputs.algorithm.aggregator.is_private:
+        return updated  # A model that stays as it was would reveal that nobody took part.
     # A cohort without examples leaves everything as it was, the optimizer's momentum included.
     return optax.tree.where(participation > 0, updated, server)
 
@@ -70,40 +87,6 @@ def optimized_parameters(variables: Variables, roles: Roles) -> Variables:
     masks for. Their gradient is zero, and their step is discarded.
     """
     return widen({key: variables[key] for key in roles.trainable if key in variables})
-
-
-def check_exchanges(model: Model, algorithm: Algorithm) -> None:
-    """Refuses statistics outside the upload, if the transform or the aggregator must see all."""
-    if algorithm.upload_transform.needs_all_statistics:
-        part = "upload transform"
-    elif algorithm.aggregator.needs_all_statistics:
-        part = "aggregator"
-    else:
-        return
-    if algorithm.policy.joint_first_step or _calls_measure(model, algorithm.policy):
-        raise InputError(
-            "This statistics policy exchanges statistics outside the clients' uploads, where the "
-            f"{part} cannot reach them. Use a policy such as average, pooled or freeze, or set "
-            f"needs_all_statistics=False if the {part} is only about the weights."
-        )
-
-
-def _calls_measure(model: Model, policy: Policy) -> bool:
-    """Traces the policy's `aggregate`, to see whether it asks the clients for more."""
-    calls, momentum = [], model.layers.momentum
-
-    def trace(variables: Variables) -> None:
-        def measure(variables: Variables) -> Statistics:
-            calls.append(True)
-            return read_statistics(variables, momentum)
-
-        previous = read_statistics(variables, momentum)
-        clients = jax.tree.map(lambda x: x[None], previous)
-        cohort = Cohort(jnp.int32(1), clients, previous, momentum, variables, variables, measure)
-        policy.aggregate(cohort, policy.init(previous))
-
-    jax.eval_shape(trace, model.shapes)
-    return bool(calls)
 
 
 def _step_parameters(inputs: RoundInputs, update: Variables) -> tuple[Variables, optax.OptState]:

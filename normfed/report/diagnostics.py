@@ -22,6 +22,7 @@ class CohortMeans(NamedTuple):
     Attributes:
       by_round: each metric's mean over the weight layers. Its mean over the norm layers is in the
         column `norms/<metric>`.
+        Its mean over the faulty clients and the layers that have it is in `faulty/<metric>`.
       by_layer: each metric's last measurement in each weight layer.
       lemma: for each weight layer, whether `scale_invariant` and `lemma_applies` always held.
       kernel_norms: for each weight layer, its `weight_norm` in the `first`, the `middle` and the
@@ -61,6 +62,9 @@ def cohort_means(run: Run) -> CohortMeans:
     if "effective_learning_rate" in weights:  # One small layer would decide an arithmetic mean.
         rates = weights["effective_learning_rate"]
         by_round["effective_learning_rate"] = rates.groupby("round").median()
+    if "faulty" in rows:
+        of_faulty = values.filter(regex="^upload_")[rows["faulty"].eq(True)]
+        by_round = by_round.join(of_faulty.groupby(rows["round"]).mean().add_prefix("faulty/"))
     by_layer = weights.groupby("layer", sort=False).last()
     return CohortMeans(by_round, by_layer, lemma, _kernel_norms(weights["weight_norm"]))
 

@@ -17,7 +17,7 @@ from normfed.report import lines, topics, wording
 from normfed.report.diagnostics import CohortMeans
 from normfed.report.grouping import SeedGroup, fingerprint
 from normfed.report.names import describe, printable
-from normfed.report.run_scores import score
+from normfed.report.run_scores import curve, score, uploaded_bytes
 from normfed.report.scores import Table
 from normfed.report.topics import Panel, Topic
 from normfed.workdir import partition as partition_file
@@ -39,6 +39,7 @@ class Drawing(NamedTuple):
 def draw(table: Table, means: Mapping[Run, CohortMeans]) -> Iterator[Drawing]:
     """Yields those of `topics.FIGURES` that the runs have data for."""
     yield from _headline(table)
+    yield from _by_bytes(table)
     for name, topic in (topics.of_scores(table.metrics) | topics.DIAGNOSTICS).items():
         yield from _topic(name, topic, table.groups, means)
     yield from _partitions(table.groups)
@@ -101,6 +102,30 @@ def _headline(table: Table) -> Iterator[Drawing]:
         )
     name = "accuracy" if metric.name == "accuracy" else "score"
     yield Drawing(name, f"Test {metric.label}", caption, sheet)
+
+
+def _by_bytes(table: Table) -> Iterator[Drawing]:
+    metric = table.headline
+
+    def points(run: Run) -> pd.DataFrame:
+        sent = uploaded_bytes(run) / 1e6
+        return pd.concat(
+            [sent[sent > 0], metric.scale * curve(run)], axis=1, keys=["x", "y"]
+        ).dropna()
+
+    if not (groups := _having(lambda run: points(run)["y"], table.groups)):
+        return
+    facets = lines.facets(groups, most=12)
+    size = (5.4, 3.4) if len(facets) == 1 else (3.5, 3.0)
+    sheet = Sheet(len(facets), 3, lines.legend(facets, ends=False), size)
+    for facet in facets:
+        title, label = _title("Global model", facet), wording.axis(metric, "test")
+        lines.by_amount(sheet.panel(title, "uploaded by all clients (MB)", label), facet, points)
+    caption = (
+        "The same scores, against all that the clients have sent so far: updates, statistics, "
+        "controls, and a policy's further exchanges. What the server sends is not counted."
+    )
+    yield Drawing("bytes", f"Test {metric.label} by bytes uploaded", caption, sheet)
 
 
 def _topic(

@@ -118,6 +118,19 @@ def by_round(axes: Axes, facet: Facet, values: Values, log: bool = False, **line
     axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, min_n_ticks=1))
 
 
+def by_amount(axes: Axes, facet: Facet, points: Callable[[Run], pd.DataFrame]) -> None:
+    """Draws the seeds' mean of `y` against their mean of `x`, such as the bytes sent so far."""
+    for group, marker in facet.markers.items():
+        runs = _runs_to_show(group)
+        x = _downsampled(_side_by_side(lambda run: points(run)["x"], runs))
+        y = _downsampled(_side_by_side(lambda run: points(run)["y"], runs))
+        if len(y):
+            _band(axes, x.mean(axis=1).to_numpy(), y, _line_style(group, marker, len(y)))
+    if axes.dataLim.x1 > 20 * axes.dataLim.minposx:
+        axes.set_xscale("log")
+        ticks.plain_ticks(axes.xaxis)
+
+
 def by_name(
     axes: Axes,
     facet: Facet,

@@ -15,7 +15,11 @@ _OF_METHODS = (
     *("model.num_groups", "model.norm_momentum", "model.norm_epsilon"),
     *("model.trainable", "model.private"),
 )
-_WORDS = {"client.epochs": "local epochs", "partition.num_clients": "clients"}
+_WORDS = {
+    "client.epochs": "local epochs",
+    "partition.num_clients": "clients",
+    "privacy.epsilon": "epsilon",
+}
 _OBVIOUS = re.compile(r"^(client|statistics|partition|model)\.(?!name$|kind$)|\.(name|kind)$")
 
 
@@ -42,7 +46,7 @@ def describe(values: Mapping[str, Any]) -> str:
 
 def value_text(value: Any) -> str:
     if value is None or value == "":
-        return "default"
+        return "unset"
     return f"{value:.12g}" if isinstance(value, float) else printable(value)
 
 

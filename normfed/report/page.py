@@ -15,6 +15,7 @@ from normfed.plotting.sheet import Legend
 from normfed.report import findings, verdicts, wording
 from normfed.report.diagnostics import CohortMeans
 from normfed.report.figures import Drawing
+from normfed.report.findings import faults
 from normfed.report.grouping import SeedGroup, effective_fields, method_colours
 from normfed.report.names import printable
 from normfed.report.run_scores import curve, score
@@ -75,6 +76,7 @@ def render(
         pictures=pictures,
         exceptions=_lemma_exceptions(table.groups, means),
         scores={run: _score(run) for group in table.groups for run in group.runs},
+        faulty={run: faults.named(run) for group in table.groups for run in group.runs},
         shared=shared,
     )
 

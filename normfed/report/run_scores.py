@@ -30,3 +30,9 @@ def score_of(run: Run, source: str) -> float:
     if not len(rounds) or rounds[-1] not in values.index:
         return math.nan
     return float(values.reindex(rounds).mean())
+
+
+def uploaded_bytes(run: Run) -> pd.Series:
+    """The total so far, by round. It is empty if a round lacks its count, as in older runs."""
+    sent = run.metric("upload/bytes")
+    return sent.cumsum() if len(sent) == len(run.metrics) else sent[:0]

@@ -14,7 +14,7 @@ from normfed.report import leads
 from normfed.report.grouping import SeedGroup
 from normfed.report.leads import Lead
 from normfed.report.names import printable
-from normfed.report.run_scores import curve, last_evaluations, score_of
+from normfed.report.run_scores import curve, last_evaluations, score_of, uploaded_bytes
 from normfed.workdir.runs import Run
 
 GLOBAL, PER_CLIENT = "Global model", "Per client"
@@ -92,7 +92,7 @@ def make_table(
     headline, columns = metrics[0], _columns(metrics)
     rows = {group: _scores(group, columns) for group in groups}
     goal = _default_target(headline, rows) if target is None else _checked_target(headline, target)
-    rows = {group: row | _rounds_to(goal, group) for group, row in rows.items()}
+    rows = {group: row | _rounds_to(goal, group) | _costs(group) for group, row in rows.items()}
     return Table(groups, metrics, columns, rows, goal, target is None, _baseline(groups, baseline))
 
 
@@ -165,6 +165,14 @@ def _scores(group: SeedGroup, columns: dict[str, Column]) -> dict[str, Any]:
     row["seeds"] = len(runs)
     row["evaluations"] = max((len(last_evaluations(curve(run))) for run in runs), default=0)
     return row | {s: len(group.runs_that_are(s)) for s in ("finished", "unfinished", "diverged")}
+
+
+def _costs(group: SeedGroup) -> dict[str, float]:
+    """The seeds' mean of the bytes uploaded, and their largest epsilon."""
+    runs = _scored_runs(group)
+    sent = pd.Series([uploaded_bytes(run).max() for run in runs], dtype=float)
+    spent = pd.Series([run.metric("privacy/epsilon").max() for run in runs], dtype=float)
+    return {"upload_bytes": sent.mean(), "epsilon": spent.max()}
 
 
 def _checked_target(headline: Metric, target: float) -> float:

@@ -156,8 +156,34 @@ DIAGNOSTICS = {
             Panel("by_round", "norms/statistics_std_gap", "Deviations", _DEVIATIONS, reference=0),
         ],
     ),
+    "faults": Topic(
+        "The faulty clients' uploads",
+        "A distance is that from the honest clients' mean, in units of their own distance from it. "
+        "Near 1, a faulty upload hides among the honest ones. A cosine of -1 pushes the model "
+        "straight back. An upload of NaN has neither, and shows only in the count.",
+        [
+            Panel("metrics", "attack/clients", "Faulty clients in the cohort", "clients"),
+            Panel("by_round", "faulty/upload_distance", "Updates", "distance", log=True,
+                  reference=1),
+            Panel("by_round", "faulty/upload_cosine", "Updates against the honest mean", "cosine",
+                  reference=0),
+            Panel("by_round", "faulty/upload_mean_distance", "Running means", "distance", log=True,
+                  reference=1),
+            Panel("by_round", "faulty/upload_var_distance", "Running variances", "distance",
+                  log=True, reference=1),
+        ],
+    ),
 }
 # fmt: on
 
 # The names of all the figures that a report can have.
-FIGURES = ["accuracy", "score", "loss", "other_scores", "clients", *DIAGNOSTICS, "partition"]
+FIGURES = [
+    "accuracy",
+    "score",
+    "bytes",
+    "loss",
+    "other_scores",
+    "clients",
+    *DIAGNOSTICS,
+    "partition",
+]

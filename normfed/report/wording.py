@@ -89,6 +89,13 @@ def _entries(table: Table, group: SeedGroup, wins: bool) -> dict[str, Entry]:
         texts[names.words(name)] = (
             names.value_text(group.fields[name]) if name in group.fields else MISSING
         )
+    row = table.rows[group]
+    texts["epsilon"] = MISSING if math.isnan(row["epsilon"]) else f"{row['epsilon']:.3g}"
+    if any(each.runs[0].config["compression.kind"] != "none" for each in table.groups):
+        sent = row["upload_bytes"] / 1e6
+        texts["MB uploaded"] = (
+            MISSING if math.isnan(sent) else f"{sent:,.{1 if sent >= 10 else 3}f}"
+        )
     if len(table.settings) == 1 and not math.isnan(table.target):
         texts[f"rounds to {target(table)}"] = _text(table, group, _ROUNDS)
     first = {f"test {metric.label}": Entry(_text(table, group, metric.name), wins)}
@@ -138,6 +145,13 @@ def notes(table: Table) -> list[str]:
             "A lead is the mean difference over the seeds that both methods finished, signed so "
             "that more is better, with Student's 95% interval in brackets. A score is bold if the "
             "interval of its lead over every other method lies above zero."
+        )
+    if private := [g for g, row in table.rows.items() if not math.isnan(row["epsilon"])]:
+        deltas = dict.fromkeys(f"{group.runs[0].config['privacy.delta']:g}" for group in private)
+        lines.append(
+            f"Epsilon is for one client's data in one run, at delta {listed(deltas)}. "
+            "It covers the global model with its statistics, and not these scores, the diagnostics "
+            "or tuning. The noise comes from a known seed: this is a simulation."
         )
     if any(group.trials for group in table.groups):
         lines.append(

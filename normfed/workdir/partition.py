@@ -3,6 +3,7 @@
 class_names     the name of each class, or of each group that the task has in place of classes
 class_title     what those are; without it, classes
 client_names    for natural clients, the user's own id of each
+faulty          under an attack, the positions of the faulty clients
 class_counts    for each client, its number of examples of every class
 held_classes    in place of `class_counts`, where that would be large and mostly zeros: for each
                 client, the classes that it holds and its number of examples of each
@@ -27,6 +28,7 @@ def write(
     class_names: Sequence[str],
     client_names: Sequence[str],
     class_title: str = "class",
+    faulty: np.ndarray | None = None,
 ) -> None:
     """`labels` has the labels of each client's examples."""
     content: dict[str, Any] = {"class_names": class_names}
@@ -34,6 +36,8 @@ def write(
         content["class_title"] = class_title
     if client_names:
         content["client_names"] = client_names
+    if faulty is not None:
+        content["faulty"] = faulty.tolist()
     classes = len(class_names)
     if len(labels) * classes <= _MOST_DENSE_COUNTS:
         content["class_counts"] = [np.bincount(own, minlength=classes).tolist() for own in labels]
@@ -45,6 +49,12 @@ def write(
 
 def count_clients(content: Mapping[str, Any]) -> int:
     return len(content.get("class_counts") or content["held_classes"])
+
+
+def faulty_clients(content: Mapping[str, Any] | None) -> list[str]:
+    """The ids by which the user knows the faulty clients."""
+    names = (content or {}).get("client_names")
+    return [names[i] if names else str(i) for i in (content or {}).get("faulty", [])]
 
 
 def class_counts(content: Mapping[str, Any], clients: Iterable[int]) -> np.ndarray:

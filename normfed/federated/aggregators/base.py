@@ -6,9 +6,19 @@ from typing import Any, NamedTuple
 import jax
 
 from normfed.federated.upload import Upload
+from normfed.federated.variables import Path, Statistics
+
+_EPSILON = 1e-5  # Keeps the unit of a constant channel from being zero.
 
 
-class Received(NamedTuple):
+class _ReceivedItems(NamedTuple):
+    uploads: Upload
+    weights: jax.Array
+    round: jax.Array
+    key: jax.Array
+
+
+class Received(_ReceivedItems):
     """What the server has received from a cohort.
 
     A stacked array has one row for each slot, in an order that depends on the devices. A slot
@@ -17,15 +27,21 @@ class Received(NamedTuple):
     Attributes:
       uploads: `statistics` is always stacked. `update` and `control` are stacked too if the
         aggregator `needs_every_upload`, and otherwise are already their weighted sums.
-      weights: each slot's share of the cohort's examples. They sum to one.
+      weights: each slot's share of the cohort's examples, or of its clients. They sum to one.
       round: the round, from 1.
       key: a random key that depends on the seed and the round alone.
+      clients: the id of each slot's client.
+      previous: the global statistics before the round.
+      reads_statistics: whether the policy will read the statistics in this round.
+      expected_size: the mean size of a cohort, if the aggregator `is_private`.
+
+    The last four are not items of the tuple, because programs rely on unpacking exactly four.
     """
 
-    uploads: Upload
-    weights: jax.Array
-    round: jax.Array
-    key: jax.Array
+    clients: jax.Array
+    previous: Statistics
+    reads_statistics: Any
+    expected_size: int
 
 
 class Aggregator(NamedTuple):
@@ -40,9 +56,26 @@ class Aggregator(NamedTuple):
         client. Otherwise they are summed as the clients finish.
       needs_all_statistics: whether the rule would be wrong if statistics reached the server outside
         the uploads. If so, policies that exchange more, such as `recompute`, are refused.
+      prepare: changes each upload before any are summed, as clipping does.
+      weighted: whether a client's weight is its share of the examples. Otherwise all are equal.
+      outlives_faults: whether the result is finite whatever the clients send. A client whose
+        training is not finite then keeps its old state, and the run goes on.
+      is_private: whether it gives differential privacy. Each client then joins a round
+        independently, an empty cohort is aggregated too, and unaccounted uploads are refused.
+      least_cohort: the smallest cohort that the rule works for.
     """
 
     apply: Callable[[Received, Any], tuple[Upload, Any]]
     init: Callable[[Upload], Any] = lambda upload: ()
     needs_every_upload: bool = False
     needs_all_statistics: bool = True
+    prepare: Callable[[Upload], Upload] = lambda upload: upload
+    weighted: bool = True
+    outlives_faults: bool = False
+    is_private: bool = False
+    least_cohort: int = 1
+
+
+def squared_units(previous: Statistics) -> dict[Path, jax.Array]:
+    """For each channel, the variance against which changes to its statistics are measured."""
+    return {path: each.var + _EPSILON for path, each in previous.items()}

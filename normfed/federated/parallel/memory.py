@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+import psutil
 from jax.experimental import multihost_utils
 
+from normfed.errors import InputError
 from normfed.federated.adapters.base import Model
 from normfed.federated.adapters.samples import batch_like
 from normfed.federated.variables import Variables, select
@@ -14,6 +16,7 @@ from normfed.federated.variables import Variables, select
 _COPIES_ON_THE_SERVER = 5  # The model and its initial weights, before and after, and the updates.
 _COPIES_ON_A_CLIENT = 2  # Its weights and its momentum. A gradient is used up layer by layer.
 _SHARE_OF_ACTIVATIONS = 0.85  # By fusing, XLA keeps fewer than JAX saves for the backward pass.
+_COPIES_IN_A_STACK = 3  # The uploads as they arrive, as one matrix, and sorted.
 # The rest is left for the evaluation, the diagnostics and any error of the estimate.
 _SHARE_OF_MEMORY = 0.6
 
@@ -48,6 +51,19 @@ def clients_that_fit(model: Model, batch_size: int, data_bytes: int = 0) -> int:
     needs = estimate(model, batch_size)
     fit = max(int(_SHARE_OF_MEMORY * (limit - data_bytes) - needs.server) // needs.client, 1)
     return int(multihost_utils.broadcast_one_to_all(np.int32(min(fit, 2**30))))
+
+
+def check_stack(upload_bytes: int, slots: int, local_devices: int) -> None:
+    """Refuses a cohort whose uploads do not fit on a device. CPU devices share one memory."""
+    limit = device_memory() or psutil.virtual_memory().total // local_devices
+    each = _COPIES_IN_A_STACK * upload_bytes
+    if slots * each > _SHARE_OF_MEMORY * limit:
+        raise InputError(
+            f"This aggregator or attack holds every upload at once, which for {slots:,} clients "
+            f"takes {slots * each / 1e9:.1f} GB on each device. About "
+            f"{int(_SHARE_OF_MEMORY * limit / each):,} clients fit: lower "
+            "server.clients_per_round, or use the mean, which holds only their sum."
+        )
 
 
 def estimate(model: Model, batch_size: int) -> Estimate:

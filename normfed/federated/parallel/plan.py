@@ -5,6 +5,7 @@ end. A client loops over its own rows only, so a large client costs the others n
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ class Layout(NamedTuple):
         every step, to learn whether the loop goes on.
       can_diagnose: whether the program holds the costly diagnostics, behind conditionals.
       max_steps: the most steps that a client takes, if that cuts any client's epochs short.
+      expected_cohort: the mean size of a cohort if each client joins independently, and else 0.
     """
 
     devices: int
@@ -43,11 +45,18 @@ class Layout(NamedTuple):
     fixed_steps: tuple[int, int] | None = None
     can_diagnose: bool = True
     max_steps: int | None = None
+    expected_cohort: int = 0
 
     @property
     def slots(self) -> int:
         """The number of clients that a device has room for."""
         return self.waves * self.in_flight
+
+    def with_room_for(self, clients: int) -> "Layout":
+        """Doubles the slots until they suffice. Dropping a client would void the accounting."""
+        if clients <= self.devices * self.slots:
+            return self
+        return self._replace(waves=2 * self.waves, rows=2 * self.rows).with_room_for(clients)
 
 
 class Slot(NamedTuple):
@@ -55,7 +64,7 @@ class Slot(NamedTuple):
 
     Attributes:
       client: the client's id.
-      weight: its share of the cohort's examples.
+      weight: its share of the cohort's examples, or of its clients.
       start: its first row in the table.
       epoch_stop: the row after its first epoch.
       stop: the row after its last batch.
@@ -78,6 +87,7 @@ class Plan(NamedTuple):
       round: the round, from 1.
       participation: the cohort's share of all the clients' examples.
       diagnose: whether to take the costly diagnostics. It is set when the round starts.
+      faulty: for each slot, whether its client is faulty; None without an attack.
     """
 
     table: Any
@@ -86,6 +96,7 @@ class Plan(NamedTuple):
     round: Any
     participation: Any
     diagnose: Any
+    faulty: Any = None
 
 
 class Assignment(NamedTuple):
@@ -100,6 +111,12 @@ class Assignment(NamedTuple):
     clients: np.ndarray
     slots: np.ndarray
     sizes: np.ndarray
+
+
+def usual_most(expected: int, num_clients: int) -> int:
+    """A size that a cohort of independently sampled clients exceeds about once in 1,000 rounds."""
+    deviation = math.sqrt(expected * (1 - expected / num_clients))
+    return min(math.ceil(expected + 3.5 * deviation), num_clients)
 
 
 def lay_out(
@@ -151,12 +168,16 @@ def plan_round(
     *,
     seed: int,
     round: int,
-    cohort_size: int,
+    cohort: np.ndarray,
     epochs: int,
     failure_rate: float = 0.0,
+    weighted: bool = True,
+    faulty: np.ndarray | None = None,
 ) -> tuple[Plan, Assignment]:
-    """Samples a round's cohort and batches. The plan has a first axis over the devices."""
-    cohort = schedule.sample_cohort(seed, round, len(clients), cohort_size)
+    """Samples a round's batches. The plan has a first axis over the devices.
+
+    Unless they are `weighted`, all clients with examples count alike. `faulty` has clients' ids.
+    """
     # A client that fails is planned like one without examples.
     sent = np.where(schedule.sample_failures(seed, round, cohort, failure_rate), 0, sizes[cohort])
     batches = [
@@ -166,14 +187,20 @@ def plan_round(
         for i, size in zip(cohort, sent, strict=True)
     ]
     table, slots, positions = fill_slots(layout, cohort, batches, sent, probe)
+    participation = sent.sum() / max(sizes.sum(), 1)
+    if not weighted:
+        senders = int(np.count_nonzero(sent))
+        slots = slots._replace(weight=((slots.weight > 0) / max(senders, 1)).astype(np.float32))
+        participation = senders / max(int(np.count_nonzero(sizes)), 1)
     on_every_device = functools.partial(np.full, layout.devices)
     plan = Plan(
         table=table,
         slots=slots,
         seed=on_every_device(seed, np.uint32),
         round=on_every_device(round, np.int32),
-        participation=on_every_device(sent.sum() / max(sizes.sum(), 1), np.float32),
+        participation=on_every_device(participation, np.float32),
         diagnose=None,
+        faulty=None if faulty is None else np.isin(slots.client, faulty),
     )
     return plan, Assignment(cohort, positions, sent)
 

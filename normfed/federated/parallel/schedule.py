@@ -7,13 +7,25 @@ resume, and neither the model nor the number of devices changes what a client se
 import numpy as np
 
 # Streams that keep draws from one seed independent of each other.
-_COHORT, _BATCHES, _PROBE, _FAILURES = range(4)
+_COHORT, _BATCHES, _PROBE, _FAILURES, _FAULTY = range(5)
 
 
 def sample_cohort(seed: int, round: int, num_clients: int, size: int) -> np.ndarray:
     """Returns `size` different client ids, in ascending order."""
     rng = np.random.default_rng([seed, _COHORT, round])
     return np.sort(rng.choice(num_clients, size, replace=False))
+
+
+def sample_poisson_cohort(seed: int, round: int, num_clients: int, expected: int) -> np.ndarray:
+    """Lets each client join independently, as the privacy accountant assumes."""
+    draws = np.random.default_rng([seed, _COHORT, round]).random(num_clients)
+    return np.flatnonzero(draws < expected / num_clients)
+
+
+def sample_faulty(seed: int, num_clients: int, fraction: float) -> np.ndarray:
+    """Returns the ids of the clients that are faulty in every round, in ascending order."""
+    order = np.random.default_rng([seed, _FAULTY]).permutation(num_clients)
+    return np.sort(order[: int(fraction * num_clients + 0.5)])
 
 
 def sample_failures(seed: int, round: int, cohort: np.ndarray, rate: float) -> np.ndarray:

@@ -31,15 +31,26 @@ class Transform(NamedTuple):
         one round that it trains in to the next.
       needs_all_statistics: whether the transform would be wrong if statistics reached the server
         outside the upload. If so, policies that exchange more, such as `recompute`, are refused.
+      bits: from the shapes of an upload, the bits that its `update` is sent in. By default every
+        value is counted in full.
     """
 
     apply: Callable[[Upload, Any, Sender], tuple[Upload, Any]]
     init: Callable[[Upload], Any] = lambda upload: ()
     needs_all_statistics: bool = True
+    bits: Callable[[Upload], int] | None = None
+
+
+def plain_bits(tree: Any) -> int:
+    """The bits in the arrays of a tree, without compression."""
+    return sum(8 * leaf.dtype.itemsize * leaf.size for leaf in jax.tree.leaves(tree))
 
 
 def chain(*transforms: Transform) -> Transform:
-    """Applies the transforms in order, each with its own state and its own random key."""
+    """Applies the transforms in order, each with its own state and its own random key.
+
+    The bits that are sent are those of the last transform that counts them.
+    """
 
     def init(upload: Upload) -> tuple:
         return tuple(transform.init(upload) for transform in transforms)
@@ -52,4 +63,5 @@ def chain(*transforms: Transform) -> Transform:
             new_states.append(state)
         return upload, tuple(new_states)
 
-    return Transform(apply, init, any(each.needs_all_statistics for each in transforms))
+    bits = next((each.bits for each in reversed(transforms) if each.bits), None)
+    return Transform(apply, init, any(each.needs_all_statistics for each in transforms), bits)

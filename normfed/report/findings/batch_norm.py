@@ -169,7 +169,9 @@ def _allows(group: SeedGroup, policy: str) -> bool:
     config = group.runs[0].config
     if config["model.norm"] == "batch_renorm" and policy in _FOR_WEIGHTS:
         return False
-    return config["server.aggregator"] == "mean" or policy in ("freeze", "pooled")
+    guarded = config["server.aggregator"] != "mean" or config["privacy.clip_norm"]
+    forged = config["attack.kind"] != "none"
+    return not (guarded or forged) or policy in ("freeze", "pooled")
 
 
 def _policy(group: SeedGroup) -> str:
@@ -184,6 +186,6 @@ def _other_differences(group: SeedGroup, other: SeedGroup) -> list[str]:
         name
         for name in ours
         if ours[name] != theirs.get(name, ours[name])
-        and not name.startswith((*of_norms, "server.average_decay"))
+        and not name.startswith((*of_norms, "server.average_decay", "privacy.statistics_"))
         and not (name in group.tuned and name in other.tuned)
     ]
