@@ -4,8 +4,11 @@ A round is a Gaussian mechanism on a Poisson sample of the clients, and two data
 if one has a client more.
 """
 
+import contextlib
 import functools
+import logging
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -14,6 +17,20 @@ from normfed.errors import InputError
 __all__ = ["epsilon", "noise_multiplier"]
 
 _MOST_NOISE = 1e4
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The accountant warns of each order that it leaves out, which can only overstate epsilon."""
+
+    def is_other(record: logging.LogRecord) -> bool:
+        return "Excluding this order" not in str(record.msg)
+
+    logging.getLogger("absl").addFilter(is_other)
+    try:
+        yield
+    finally:
+        logging.getLogger("absl").removeFilter(is_other)
 
 
 def epsilon(noise_multiplier: float, rate: float, rounds: int, delta: float) -> float:
@@ -27,6 +44,7 @@ def epsilon(noise_multiplier: float, rate: float, rounds: int, delta: float) -> 
 
 
 @functools.cache
+@_quietly()
 def noise_multiplier(target: float, rate: float, rounds: int, delta: float) -> float:
     """The least noise, to about three digits, with which these rounds spend at most `target`."""
     import dp_accounting
@@ -43,6 +61,7 @@ def noise_multiplier(target: float, rate: float, rounds: int, delta: float) -> f
 
 
 @functools.lru_cache(maxsize=64)
+@_quietly()
 def _divergences(noise_multiplier: float, rate: float) -> tuple[np.ndarray, np.ndarray]:
     """Renyi divergences add up over the rounds, so those of one round serve the whole run."""
     from dp_accounting import rdp

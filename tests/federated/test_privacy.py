@@ -83,7 +83,9 @@ def test_without_clipping_or_noise_it_is_the_unweighted_mean_and_pooling(monkeyp
 @pytest.mark.parametrize("reads", [True, False])
 def test_the_two_releases_together_have_the_noise_that_is_accounted_for(reads):
     zeros, ones = np.zeros((2, 50_000), "f4"), np.ones((2, 50_000), "f4")
-    upload = federated.Upload({"w": zeros[0]}, {"n": ops.Moments(np.zeros(2), zeros, ones)}, {})
+    upload = federated.Upload(
+        {"w": jax.numpy.asarray(zeros[0])}, {"n": ops.Moments(np.zeros(2, "f4"), zeros, ones)}, {}
+    )
     received = federated.Received(upload, np.zeros(2, "f4"), 1, jax.random.key(0))
     received.previous = {"n": ops.Moments(1.0, zeros[0], ones[0])}
     received.reads_statistics, received.expected_size = reads, 100
