@@ -1,11 +1,13 @@
 """What normfed's own features cost, as ratios of rounds that alternate within one run.
 
-python benchmarks/scaling.py
+python benchmarks/scaling.py [population_size paper_cnn uploads fine_tuning own_model]
 """
 
 import functools
 import os
+import sys
 import time
+import timeit
 from collections.abc import Callable
 from unittest import mock
 
@@ -114,6 +116,34 @@ def paper_cnn() -> None:
     )
 
 
+def uploads() -> None:
+    momentum = functools.partial(federated.client_sgd, momentum=0.5)
+    module, protocol = models.CNN(10, models.Norm("batch")), {"batch_size": 64, "epochs": 10}
+
+    def rounds(**options) -> Rounds:
+        built = build(module, (32, 32, 3), client_optimizer=momentum, **options)
+        return Rounds(*built, [200] * 100, cohort_size=10, probe_size=0, **protocol)
+
+    plain = rounds()
+    private = rounds(aggregator=federated.aggregators.private_mean(1.0, 1.0))
+    # Private cohorts vary in size, so the times are summed over rounds with ten clients on average.
+    sizes = np.array([len(private.population.cohort(round)) for round in range(2, 500)])
+    count = next(n for n in range(20, len(sizes)) if sizes[:n].sum() == 10 * n)
+    seconds = np.zeros(2)
+    for _ in range(count):
+        seconds += [timeit.timeit(each, number=1) / count for each in (private, plain)]
+    label = "CNN round with privacy against without"
+    print(f"| {label} | {seconds[0]:.3g} s | {seconds[1]:.3g} s | {seconds[0] / seconds[1]:.2f} |")
+
+    layers = plain.federation.model.layers
+    for name in "median", "krum", "geometric_median":
+        robust = rounds(aggregator=getattr(federated.aggregators, name)())
+        compare(f"CNN round with {name} against the mean", robust, plain)
+    for name, amount in ("quantize", 8), ("top_k", 0.1):
+        compressed = rounds(upload_transform=getattr(federated.transforms, name)(amount, layers))
+        compare(f"CNN round with {name} against without", compressed, plain)
+
+
 def fine_tuning() -> None:
     module, protocol = models.ResNet18(10, models.Norm("batch")), {"batch_size": 32}
     momentum = functools.partial(federated.client_sgd, momentum=0.9)
@@ -184,7 +214,6 @@ def own_model() -> None:
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", len(os.sched_getaffinity(0)))
     print("| A against B | A | B | A / B |\n|---|--:|--:|--:|")
-    population_size()
-    paper_cnn()
-    fine_tuning()
-    own_model()
+    for part in population_size, paper_cnn, uploads, fine_tuning, own_model:
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            part()

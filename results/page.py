@@ -1,8 +1,8 @@
-"""Rebuilds the tables and figures of docs/results.md from the summaries in this folder.
+"""Rebuilds the tables and figures of the docs from the summaries in this folder.
 
     python results/page.py
 
-The text between `<!-- NAME -->` and `<!-- end -->`, in that page and in the README, is replaced by
+The text between `<!-- NAME -->` and `<!-- end -->`, in each of `PAGES`, is replaced by
 the table that the function NAME returns.
 """
 
@@ -19,7 +19,11 @@ from normfed.plotting.sheet import Sheet
 from normfed.plotting.style import styled
 
 HERE = Path(__file__).parent
-PAGES = [HERE.parent / "docs/results.md", HERE.parent / "README.md"]
+PAGES = [
+    HERE.parent / "docs/results.md",
+    HERE.parent / "docs/uploads.md",
+    HERE.parent / "README.md",
+]
 
 ACCURACY, WITH_TEST_BATCHES = "test/accuracy", "test/accuracy_batch_statistics"
 # Table 2 of Du et al. 2022, after 5,000 rounds.
@@ -185,8 +189,48 @@ def causes() -> str:
     return markdown(["Run", "Round", *header], rows)
 
 
+def _over_seeds(summary: str) -> pd.DataFrame:
+    """Reads a comparison's `table.csv`, and adds its scores as text, in percent."""
+    table = pd.read_csv(HERE / f"{summary}.csv", keep_default_na=False, na_values=[""])
+    scores = zip(100 * table["accuracy"], 100 * table["accuracy_std"], strict=True)
+    return table.assign(score=[f"{mean:.1f} ± {deviation:.1f}" for mean, deviation in scores])
+
+
+def _by_variant(table: pd.DataFrame, field: str, text: str = "score") -> pd.DataFrame:
+    wide = table.pivot(index="variant", columns=field, values=text)
+    return wide.loc[table["variant"].unique()]
+
+
+def private() -> str:
+    table = _over_seeds("uploads_private")
+    table["text"] = table["score"] + table["privacy.clip_norm"].map(" ({:g})".format)
+    wide = _by_variant(table, "privacy.epsilon", "text")
+    header = ["Norm", *(f"Epsilon {epsilon:g}" for epsilon in wide), "No privacy"]
+    wide["public"] = _over_seeds("uploads_public").set_index("variant")["score"]
+    return markdown(header, wide.reset_index().values.tolist())
+
+
+def faulty() -> str:
+    wide = _by_variant(_over_seeds("uploads_faulty"), "attack.kind")
+    header = ["Aggregator", "No attack", "Means flipped", "Variances times 1,000"]
+    return markdown(header, wide[["none", "sign_flip", "variance"]].reset_index().values.tolist())
+
+
+def compressed() -> str:
+    rows = [
+        [row.variant, f"{row.upload_bytes / 1e6:.1f}", row.score, _lead(row)]
+        for row in _over_seeds("uploads_compressed").itertuples()
+    ]
+    return markdown(["Upload", "MB", "Test accuracy", "Lead, with its 95% interval"], rows)
+
+
+def _lead(row: Any) -> str:
+    lead, low, high = 100 * row.lead, 100 * row.lead_low, 100 * row.lead_high
+    return "" if pd.isna(lead) else f"{lead:z.1f} [{low:z.1f}, {high:z.1f}]"
+
+
 def fill(page: str) -> str:
-    tables = (mcmahan, niid_bench, cnn, policies, other_norms, causes)
+    tables = (mcmahan, niid_bench, cnn, policies, other_norms, causes, private, faulty, compressed)
     by_name = {table.__name__: table for table in tables}
     return re.sub(
         r"(?s)<!-- (\w+) -->.*?<!-- end -->",

@@ -10,7 +10,7 @@ from tests.report.workdirs import write_diagnostics, write_run
 @pytest.mark.parametrize("path", page.PAGES, ids=lambda path: path.name)
 def test_the_tables_are_those_of_the_summaries(path):
     text = path.read_text("utf-8")
-    assert "<!-- cnn -->" in text
+    assert "<!-- end -->" in text
     assert page.fill(text) == text
 
 
