@@ -11,7 +11,7 @@ from normfed.errors import InputError
 from normfed.experiment import results
 from normfed.experiment.data import SOURCE_FIELDS
 from normfed.report import formats
-from normfed.report.grouping import without_lost_trials
+from normfed.report.grouping import group_seeds
 from normfed.report.names import printable
 from normfed.workdir import files
 from normfed.workdir.runs import find_runs
@@ -25,23 +25,24 @@ def evaluate(workdirs: Sequence[str], changes: Mapping[str, Any], out: str | Non
             "such as --config.data.name=PATH."
         )
     rows = []
-    for run in without_lost_trials(find_runs(workdirs)):
+    labels = {run: group.label for group in group_seeds(find_runs(workdirs)) for run in group.runs}
+    for run, label in labels.items():
         if run.state != "finished":
             logging.warning("Leaving out %s, which is %s.", printable(run.name), run.state)
             continue
         result = results.load(run.folder)
         predictor = results.predictor_of(result)
         split = predictor.read(changes)
-        row = {"run": run.name, "examples": len(split.y)}
+        row = {"method": label, "seed": run.config["seed"], "examples": len(split.y)}
         row |= predictor.evaluate(predictor.variables(result.variables), split)
         if result.averaged_variables:
             scores = predictor.evaluate(predictor.variables(result.averaged_variables), split)
             row[f"{run.headline.name}_averaged"] = scores[run.headline.name]
-        rows.append(row)
+        rows.append(row | {"run": run.name})
     if not rows:
         raise InputError("None of these runs has finished, so there is no model to evaluate.")
     table = pd.DataFrame(rows)
-    shown = table[[name for name in table if "/" not in name]].assign(run=table.run.map(printable))
+    shown = table[[name for name in table if "/" not in name and name != "run"]]
     text = tabulate(shown, "keys", "plain", floatfmt=".4g", showindex=False)
     if out is None:
         return (

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from absl import logging
 
 from normfed.data import arrays, labels, sources, targets, tokens
 from normfed.data.dataset import Encoding, Split
@@ -159,14 +160,21 @@ def _renumbered(y: np.ndarray, names: Sequence[str], form: Form, kind: str) -> n
 
 
 def _positions(names: Sequence[str], form: Form) -> np.ndarray:
-    """The output for each name. Where the classes are not numbers, a number is a position."""
+    """The model's output for each name. Letter case counts only if it tells classes apart."""
     from normfed.data.tables.cells import name_key
 
-    known = {name_key(name): i for i, name in enumerate(form.class_names)}
-    if not any(name.lstrip("+-").isdecimal() for name in form.class_names):
-        known |= {str(i): i for i in range(len(form.class_names))}
-    known |= {name: i for i, name in enumerate(form.class_names)}
-    found = [known.get(name, known.get(name_key(name), -1)) for name in names]
+    known: dict[str, int] = {}
+    keys = [name_key(name).casefold() for name in form.class_names]
+    if len(set(keys)) == len(keys):
+        known = {key: i for i, key in enumerate(keys)}
+    exact = {name: i for i, name in enumerate(form.class_names)}
+    found = [exact.get(name, known.get(name_key(name).casefold(), -1)) for name in names]
+    # Arrays of labels usually hold positions. A table's 0 and 1 could mean its classes either way.
+    are_positions = set(names) <= set(map(str, range(len(keys))))
+    if are_positions and not _is_table(form) and not any(key.isdecimal() for key in keys):
+        pairs = (f"{i} as {name}" for i, name in enumerate(form.class_names))
+        logging.warning("Reading the labels as positions: %s.", labels.abridge(pairs, 4))
+        return np.array(names, np.int32)
     if unknown := [name for name, i in zip(names, found, strict=True) if i < 0]:
         raise InputError(
             f"The model was not trained on the labels {labels.abridge(unknown)}. It knows: "

@@ -102,6 +102,7 @@ def _field(fields: Mapping[str, Field], name: str) -> Field:
     valid = [known for known in fields if known.startswith(section)]
     valid = valid or list(dict.fromkeys(known.partition(".")[0] for known in fields))
     close = [c for c in difflib.get_close_matches(name, fields, 1) if _is_similar(name, c)]
+    close = close or [known for known in fields if known.endswith(f".{name}")]
     guess = f" Did you mean {close[0]}?" if close else ""
     hint = _PLUGIN_HINT if any(field.startswith(section) for field in methods.REGISTRY) else ""
     raise InputError(f"There is no config field {name!r}.{guess} Valid: {', '.join(valid)}.{hint}")

@@ -137,7 +137,9 @@ def read_finished(folder: epath.Path) -> dict[str, Any]:
     """A finished run's content, in a form that can be sent to other processes."""
     found = record.read_record(folder)
     if found is None:
-        raise InputError(f"{folder} holds no run: it has no config.json.")
+        below = sorted(path.parent.name for path in folder.glob("*/config.json"))
+        hint = f" Load one of the folders in it, such as {below[0]}." if below else ""
+        raise InputError(f"{folder} holds no run: it has no config.json.{hint}")
     status = record.read_status(folder)
     if status["state"] != "finished":
         raise InputError(f"The run in {folder} is {status['state']}, so it has no final model.")

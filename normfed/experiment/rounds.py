@@ -60,6 +60,9 @@ def train(
     shown: dict[str, str] = {}
     # Nothing is known about the scale of a plug-in's loss.
     watch_loss = methods.is_built_in("task.kind", config.task.kind)
+    watch_faults = "server.faulty" in methods.arguments(
+        "server.aggregator", config.server.aggregator
+    )
     watch_clients, headline = True, setup.data.task.headline
     with tqdm.tqdm(
         initial=state.round,
@@ -78,9 +81,12 @@ def train(
             if watch_clients and not report.finite.all():
                 watch_clients = False
                 _warn_of_dropped_client(setup, round, report)
-            row = {"round": round, "seconds": seconds} | _of_training(
+            row: dict[str, Any] = {"round": round, "seconds": seconds} | _of_training(
                 setup, population, round, report
             )
+            if watch_faults and row.get("attack/clients", 0) > values["server.faulty"]:
+                watch_faults = False
+                _warn_of_too_many_faults(round, row["attack/clients"], values["server.faulty"])
             row |= privacy.spent(values, len(population.clients), setup.planned_rounds, round)
             if (loss := row["train/loss"]) is not None:
                 shown["loss"] = f"{loss:.3g}"
@@ -125,6 +131,13 @@ def _warn_of_dropped_client(setup: Setup, round: int, report: federated.Report) 
         "Client %s's training is not finite in round %d. Such uploads are left out, here and from "
         "now on without a warning. If that is not expected, lower client.learning_rate.",
         *(_first_not_finite(setup, report), round),
+    )
+
+
+def _warn_of_too_many_faults(round: int, count: int, withstood: int) -> None:
+    logging.warning(
+        "Round %d's cohort has %d faulty clients, which is more than server.faulty=%d.",
+        *(round, count, withstood),
     )
 
 

@@ -1,36 +1,52 @@
 """Writes the command for a comparison that follows on from a run."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from normfed.report import names
 from normfed.report.grouping import SeedGroup
+from normfed.workdir.runs import Run
 
 _LEAST_SEEDS = 3
+# A new variant that sets a field with one of these prefixes inherits no other such field.
+_REPLACED = "statistics.", "model.norm", "model.replace_norms", "privacy.statistics_share"
 
 
-def compare_with(
-    group: SeedGroup, name: str, fields: Mapping[str, Any], more_seeds: bool = False
+def compare(
+    groups: Sequence[SeedGroup],
+    new: Mapping[str, Mapping[str, Any]] | None = None,
+    more_seeds: bool = False,
 ) -> str:
-    """Compares the group's method with a variant of it, which sets these fields.
+    """Compares the groups' methods, and `new` variants of the first one, each with these fields.
 
     A run whose model or data was passed in Python gets a call, as no flags can repeat it.
     """
-    run = group.runs[0]
-    defaults, launch = names.defaults(run), run.record["launch"]
-    tune = run.part.candidates if run.part else {}
-    changed = {k: v for k, v in run.config.items() if v != defaults.get(k, v) and k != "seed"}
-    changed = {k: v for k, v in changed.items() if k not in tune}
-    # The settings of one policy or norm have no effect under another.
-    of_method = {k: changed.pop(k) for k in list(changed) if k.startswith("statistics.")}
-    if "model.norm" in fields:
-        of_method |= {k: changed.pop(k) for k in list(changed) if k.startswith("model.norm")}
-    variants = {"before": of_method, name: dict(fields)}
-    seeds = {each.config["seed"] for each in group.runs}
+    run, new = groups[0].runs[0], new or {}
+    launch, tune = run.record["launch"], run.part.candidates if run.part else {}
+    first, *others = changes = [_changes(group.runs[0], tune) for group in groups]
+    replaced = tuple(
+        prefix
+        for prefix in _REPLACED
+        if any(f.startswith(prefix) for fields in new.values() for f in fields)
+    )
+    changed = {
+        field: value
+        for field, value in first.items()
+        if all(other.get(field) == value for other in others) and not field.startswith(replaced)
+    }
+    variants = {
+        group.method.replace(":", " "): {f: v for f, v in own.items() if f not in changed}
+        for group, own in zip(groups, changes, strict=True)
+    }
+    kept = {f: v for f, v in first.items() if f not in changed and not f.startswith(replaced)}
+    variants |= {
+        f"new {n}" if n in variants else n: kept | dict(fields) for n, fields in new.items()
+    }
+    seeds = {each.config["seed"] for each in groups[0].runs}
     count = max(len(seeds) * (2 if more_seeds else 1), _LEAST_SEEDS)
     all_seeds = sorted([*seeds, *(s for s in range(2 * count) if s not in seeds)][:count])
-    workdir = f"runs/try-{name}"
+    workdir = f"runs/try-{'-'.join(new) or 'more-seeds'}"
 
     if launch["given"]:
         passed = "".join(f", {argument}={argument}" for argument in launch["given"])
@@ -39,7 +55,8 @@ def compare_with(
             f"experiment.compare(config, {workdir!r}, {variants!r}{tuned}, "
             f"sweep={ {'seed': all_seeds}!r}{passed})"
         )
-    words = [f"--plugin={path}" for path in launch["plugins"]]
+    plugins = {path for group in groups for path in group.runs[0].record["launch"]["plugins"]}
+    words = [f"--plugin={path}" for path in sorted(plugins)]
     words += [f"--config.{field}={value}" for field, value in sorted(changed.items())]
     for variant, own in variants.items():
         assignments = ",".join(f"{field}={value}" for field, value in own.items())
@@ -47,6 +64,15 @@ def compare_with(
     words += [f"--tune={field}={_items(values)}" for field, values in tune.items()]
     words += [f"--sweep=seed={_items(all_seeds)}", f"--workdir={workdir}"]
     return names.printable(shlex.join(["python", "launch.py", *words]))
+
+
+def _changes(run: Run, tuned: Mapping[str, Any]) -> dict[str, Any]:
+    """The run's fields that differ from their defaults, but for the seed and what is tuned."""
+    defaults = names.defaults(run)
+    own = {
+        field: value for field, value in run.config.items() if value != defaults.get(field, value)
+    }
+    return {field: value for field, value in own.items() if field not in ("seed", *tuned)}
 
 
 def _items(values: list[Any]) -> str:

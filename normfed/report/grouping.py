@@ -66,7 +66,7 @@ class SeedGroup:
 
 def group_seeds(runs: Sequence[Run]) -> list[SeedGroup]:
     """Returns the groups by setting and then by method. Values that lost in tuning form none."""
-    fields = _identifying_fields(without_lost_trials(runs))
+    fields = _identifying_fields(_without_lost_trials(runs))
     tuned = {name for run in fields if run.part for name in run.part.values}
     shown = sorted({*_varying(list(fields.values())), *tuned} - {"model.norm", "variant"})
     groups = []
@@ -84,7 +84,7 @@ def group_seeds(runs: Sequence[Run]) -> list[SeedGroup]:
     return [dataclasses.replace(group, colour=palette[group.method]) for group in groups]
 
 
-def without_lost_trials(runs: Sequence[Run]) -> list[Run]:
+def _without_lost_trials(runs: Sequence[Run]) -> list[Run]:
     """Leaves out the runs whose tuned values lost against others among these runs."""
     decided = {_contest(run) for run in runs if run.part and run.part.chosen}
     return [run for run in runs if _contest(run) not in decided or (run.part and run.part.chosen)]
@@ -108,7 +108,13 @@ def _trials(winner: Run, runs: Sequence[Run]) -> list[Run]:
     if not part or not part.values or not part.chosen:
         return []
     rivals = (run for run in runs if _contest(run) == _contest(winner))
-    tried = [run for run in rivals if run.config["seed"] == part.tuning_seed]
+    # The values of earlier launches have not competed, unless the last launch named them too.
+    tried = [
+        run
+        for run in rivals
+        if run.config["seed"] == part.tuning_seed
+        and all(run.config.get(name) in values for name, values in part.candidates.items())
+    ]
     return sorted(tried, key=lambda run: [_sort_key(run.config.get(name)) for name in part.values])
 
 

@@ -43,6 +43,12 @@ class Lead(NamedTuple):
         basis = "one seed" if self.seeds < 2 else f"95% interval {self._ends(metric, ' to ')}"
         return f"{amount(metric, self.mean)} ({basis})"
 
+    def as_change(self, metric: Metric) -> str:
+        """Such as `gains 2.10 points (one seed)`, or `loses` if it is negative."""
+        if self.mean < 0:
+            return f"loses {(-self).in_sentence(metric)}"
+        return f"gains {self.in_sentence(metric)}"
+
     def _ends(self, metric: Metric, separator: str) -> str:
         return separator.join(metric.format(end + 0.0) for end in (self.low, self.high))
 

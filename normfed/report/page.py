@@ -27,6 +27,7 @@ _SUBTITLE = {
     "model.name": "{}",
     "partition.kind": "partition {}",
     "statistics.policy": "policy {}",
+    "attack.kind": "attack {}",
     "rounds": "{} rounds",
 }
 
@@ -61,7 +62,12 @@ def render(
     shared, details = _shared_fields(table.groups), wording.details(table)
     overview = wording.overview(table)
     return environment.from_string(source.read_text("utf-8")).render(
-        subtitle=[form.format(shared[name]) for name, form in _SUBTITLE.items() if name in shared],
+        subtitle=[
+            form.format(shared[name])
+            for name, form in _SUBTITLE.items()
+            if shared.get(name, "none") != "none"
+        ],
+        compresses=any(g.runs[0].config["compression.kind"] != "none" for g in table.groups),
         headlines=verdicts.headlines(table),
         findings=findings.find(table, means),
         overview=overview,

@@ -56,7 +56,7 @@ def of_scores(metrics: Sequence[Metric]) -> dict[str, Topic]:
         "loss": Topic(
             "Loss",
             "Training loss is taken on each client's own batches as it trains, test loss on the "
-            "averaged model. A low training loss beside a high test loss means that the clients "
+            "global model. A low training loss beside a high test loss means that the clients "
             "fit their data and their average does not.",
             [
                 Panel("metrics", "train/loss", "Local training", "loss", log=True),

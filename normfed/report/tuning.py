@@ -31,6 +31,7 @@ def edge_warnings(winner: Run) -> list[str]:
             edge, beyond = ("lowest", "lower") if value == min(tried) else ("highest", "higher")
             warnings.append(
                 f"{printable(field)}={value:g} is at the edge of its range: it is the {edge} value "
-                f"tried. Add a {beyond} one to --tune; the finished runs are kept."
+                f"of --tune. Launch again with these values and a {beyond} one; finished runs are "
+                "not repeated."
             )
     return warnings

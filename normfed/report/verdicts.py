@@ -75,7 +75,8 @@ def _in_words(table: Table, setting: str, verdict: Verdict) -> str:
             f"{ahead[0].method} leads it by {(-margins[ahead[0]]).in_sentence(metric)}."
         ]
     elif level:
-        sentences = [f"No clear winner: {listed(g.method for g in [front, *level])} are level."]
+        names = listed(group.method for group in [front, *level])
+        sentences = [f"No clear winner: {names} are level, as far as these seeds can tell."]
     else:
         sentences = ["No clear winner."]
     if behind:

@@ -67,6 +67,8 @@ def test_a_wider_range_keeps_the_finished_runs_and_replaces_the_winner(rigged, t
     assert before == {path: path.stat().st_mtime_ns for path in before}
     assert csv(tmp_path)[[RATE, "seeds"]].values.tolist() == [[0.1, 2]]
     assert "edge" not in report.format_table(tmp_path)
+    (group,) = grouping.group_seeds(find_runs(tmp_path))
+    assert [run.config[RATE] for run in group.trials] == [0.01, 0.1, 0.3]
 
 
 def test_an_interrupted_tuning_names_no_winner_and_goes_on(rigged, tmp_path):

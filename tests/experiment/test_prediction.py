@@ -13,6 +13,7 @@ from tensorboardX.proto import event_pb2
 
 from normfed import data, experiment, report
 from normfed.cli import evaluation
+from normfed.data import new_examples
 from normfed.errors import InputError
 from tests.experiment import tiny
 
@@ -58,6 +59,15 @@ def test_examples_that_do_not_fit_are_refused(result, x, y, options, message):
         result.evaluate(x, y, **options)
 
 
+def test_a_tables_classes_are_matched_by_name_and_never_by_position():
+    images = new_examples.Form("pixels", (2,), "float32", ("no", "yes"), None)
+    table = images._replace(inputs="table", encoding={"columns": []})
+    assert list(new_examples.as_labels(["Yes", "No", "YES"], table, "classes")) == [1, 0, 1]
+    assert list(new_examples.as_labels([1, 0], images, "classes")) == [1, 0]
+    with pytest.raises(InputError, match="not trained on the labels 0, 1"):
+        new_examples.as_labels([1, 0], table, "classes")
+
+
 def launched(run, folder, name, **changes):
     evaluation.evaluate([str(run)], {"data.name": str(name)} | changes, str(folder))
     return pd.read_csv(folder / "evaluation.csv").iloc[0]
@@ -92,6 +102,7 @@ def test_a_regression_predicts_rows_in_their_own_units_without_its_training_data
     result, rows = experiment.load(tmp_path / "run"), table[table.town == "b"].iloc[:, ::-1]
     errors = result.predict(rows)[:, 0] - rows.price
     rmse = np.sqrt(np.mean(errors**2))
+    np.testing.assert_allclose(result.predict(rows.iloc[0]), result.predict(rows)[:1], rtol=1e-5)
     assert rmse < 0.2 * table.price.std()
     rows.to_csv(tmp_path / "new.csv", sep=";", decimal=",", index=False)
     assert [

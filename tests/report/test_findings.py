@@ -37,8 +37,19 @@ def test_a_loss_that_true_statistics_bring_back(tmp_path):
 def test_a_loss_that_lies_in_the_weights(tmp_path):
     compared(tmp_path, [0.60, 0.62, 0.61], [0.59, 0.61, 0.60])
     split, remedy = find(tmp_path)
-    assert "gains -1.00 points" in split.text and "0% of it. The other 20.00 points" in split.text
-    assert "statistics.policy=freeze" in remedy.command
+    assert "loses 1.00 points" in split.text and "none of it comes back" in split.text
+    variants = [word for word in shlex.split(remedy.command) if word.startswith("--variant")]
+    assert variants == [
+        "--variant=batch",
+        "--variant=layer:model.norm=layer",
+        "--variant=freeze:statistics.policy=freeze",
+    ]
+
+
+def test_under_privacy_no_policy_is_proposed_that_is_refused_or_changes_nothing(tmp_path):
+    compared(tmp_path, [0.60, 0.62, 0.61], [0.78, 0.80, 0.79], {"privacy.clip_norm": 1.0})
+    _, remedy = find(tmp_path)
+    assert "policy" not in remedy.command and "statistics_share=0.5" in remedy.command
 
 
 def test_a_remedy_that_has_run_is_reported_and_not_proposed_again(tmp_path):
@@ -60,8 +71,9 @@ def test_no_loss_gets_no_cause_and_no_command(tmp_path, batch):
 
 def test_a_loss_that_may_be_chance_asks_for_more_seeds(tmp_path):
     compared(tmp_path, [0.5, 0.85, 0.8], [0.5, 0.85, 0.8])
-    split, remedy = find(tmp_path)
-    assert "which may be chance" in split.text and "seed=0,1,2,3,4,5" in remedy.command
+    (finding,) = find(tmp_path)
+    assert "which may be chance" in finding.text and "trained weights" not in finding.text
+    assert "seed=0,1,2,3,4,5" in finding.command and "policy" not in finding.command
 
 
 def test_a_reference_that_differs_in_more_than_its_norm_is_called_so(tmp_path):
@@ -134,6 +146,22 @@ def test_the_layer_of_most_drift_is_named_and_none_where_there_is_none(tmp_path)
 def test_weights_that_run_away(tmp_path, norms, said):
     with_layers(tmp_path, "none", first=(0.0, [1, 1, 1, 1]), second=(0.0, norms))
     assert said in find(tmp_path)[1].text
+
+
+@pytest.mark.parametrize(
+    ("distance", "said"), [(0.9, "lie among the honest ones"), (5.0, "updates stand out most")]
+)
+def test_faulty_uploads_stand_out_only_if_they_lie_far_off(tmp_path, distance, said):
+    run = write_run(tmp_path / "a", fields={"attack.kind": "sign_flip"})
+    partition = {"class_names": ["a"], "client_names": ["north", "south"], "faulty": [1]}
+    (run / "partition.json").write_text(json.dumps(partition))
+    row = {"round": 1, "layer": "dense", "examples": 1, "weight_norm": 1.0}
+    honest = {"client": 0, "faulty": False, "upload_distance": 1.0, "upload_cosine": 0.5}
+    faulty = {"client": 1, "faulty": True, "upload_distance": distance, "upload_cosine": -1.0}
+    write_diagnostics(run, [row | honest, row | faulty])
+    (finding,) = find(tmp_path)
+    assert "are: south." in finding.text and said in finding.text
+    assert "a cosine of -1.00" in finding.text
 
 
 def test_a_run_that_diverged_is_named_in_the_sentences_and_the_legend(tmp_path):

@@ -51,7 +51,8 @@ def test_methods_are_level_if_the_interval_holds_zero(tmp_path):
     norms(tmp_path, none=[0.1, 0.2, 0.1], layer=[0.6, 0.8, 0.7], group=[0.62, 0.7, 0.66])
     table = make_table(tmp_path)
     (line,) = verdicts.headlines(table)
-    assert line.startswith("No clear winner: layer and group are level. layer leads none by 56.67")
+    assert line.startswith("No clear winner: layer and group are level, as far as these seeds")
+    assert "layer leads none by 56.67" in line
     assert "textbf" not in formats.as_latex(table)
 
 

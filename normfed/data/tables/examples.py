@@ -94,6 +94,7 @@ def _read(raw: Any, names: list[str]) -> formats.Table:
     if isinstance(raw, str | os.PathLike):
         return formats.read(Path(raw).expanduser(), names)
     is_one_row = isinstance(raw, dict) and not any(map(np.ndim, raw.values()))
+    is_one_row = is_one_row or (isinstance(raw, pd.Series) and names[-1] in raw.index)
     return formats.from_frame(pd.DataFrame([raw] if is_one_row else raw))
 
 

@@ -12,8 +12,7 @@ def find(table: Table) -> Iterator[Finding]:
     measured = sorted((g for g in gains if gains[g].seeds), key=lambda g: gains[g].mean)
     if measured:
         ends = dict.fromkeys([measured[0], measured[-1]])
-        parts = [f"{gains[g].in_sentence(table.headline)} for {g.label}" for g in ends]
-        extent = f"from {parts[0]} to {parts[1]}" if parts[1:] else parts[0]
-        yield Finding(
-            f"Against the last global model, its moving average gains {extent}.", "scores"
-        )
+        parts = [f"{gains[g].as_change(table.headline)} for {g.label}" for g in ends]
+        rest = " The other methods lie between." if measured[2:] else ""
+        text = f"Against the last global model, its moving average {', and '.join(parts)}.{rest}"
+        yield Finding(text, "scores")

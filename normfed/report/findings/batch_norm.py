@@ -41,15 +41,15 @@ class _Case(NamedTuple):
 
 
 def find(table: Table) -> Iterator[Finding]:
-    """Explains plain batch norm if it is there, in the setting where it loses most."""
+    """Explains plain batch norm if it is there, in the setting where it most surely loses."""
     cases = [case for group in table.groups if (case := _case(table, group))]
     if cases:
         yield from _explain(table, max(cases, key=_priority))
 
 
-def _priority(case: _Case) -> tuple[bool, float]:
+def _priority(case: _Case) -> tuple[bool, bool, float]:
     loss = case.loss.mean if case.reference else -math.inf
-    return _policy(case.group) == "average", loss
+    return _policy(case.group) == "average", case.loss.low > 0, loss
 
 
 def _case(table: Table, group: SeedGroup) -> _Case | None:
@@ -99,9 +99,9 @@ def _explain(table: Table, case: _Case) -> Iterator[Finding]:
             fields["model.replace_norms"] = True
         yield Finding(
             f"{name} has no finished method without batch norm beside it, so its loss is not "
-            f"known. {tested} gains {regained.in_sentence(metric)}. To measure the loss:",
+            f"known. {tested} {regained.as_change(metric)}. To measure the loss:",
             "scores",
-            commands.compare_with(group, "layer", fields),
+            commands.compare([group], {"layer": fields}),
         )
         return
 
@@ -120,25 +120,35 @@ def _explain(table: Table, case: _Case) -> Iterator[Finding]:
         )
         return
 
-    in_doubt = loss.low <= 0
     text = f"{name} trails {reference.method} by {loss.in_sentence(metric)}"
-    text += ", which may be chance." if in_doubt else "."
+    change = f"{caveat} {tested} {regained.as_change(metric)}"
+    if loss.low <= 0:
+        yield Finding(
+            f"{text}, which may be chance.{change}. To see whether there is a loss to explain, run "
+            "twice as many seeds:",
+            "scores",
+            commands.compare([group, reference], more_seeds=True),
+        )
+        return
     back = min(max(regained.mean, 0), loss.mean)
-    text += f"{caveat} {tested} gains {regained.in_sentence(metric)}"
     if back == loss.mean:
-        text += ", which is all of it."
-    else:
+        text += f".{change}, which is all of it."
+    elif back:
         text += (
-            f", which is {back / loss.mean:.0%} of it. The other "
+            f".{change}, which is {back / loss.mean:.0%} of it. The other "
             f"{leads.amount(metric, loss.mean - back)} stay: they lie in the trained weights."
         )
+    else:
+        text += f".{change}, so none of it comes back: it lies in the trained weights."
     yield Finding(text, "scores")
-    yield from _remedies(table, case, back >= loss.mean / 2, in_doubt)
+    if group.runs[0].config["attack.kind"] == "none":  # No policy is a remedy for an attack.
+        yield from _remedies(table, group, reference, by_statistics=back >= loss.mean / 2)
 
 
-def _remedies(table: Table, case: _Case, by_statistics: bool, in_doubt: bool) -> Iterator[Finding]:
+def _remedies(
+    table: Table, group: SeedGroup, reference: SeedGroup, by_statistics: bool
+) -> Iterator[Finding]:
     """The best other policy among these runs, and the next one to try."""
-    group = case.group
     tried = [
         other
         for other in table.in_setting(group.setting)
@@ -148,18 +158,21 @@ def _remedies(table: Table, case: _Case, by_statistics: bool, in_doubt: bool) ->
     ]
     gains = {other: leads.paired(other, group) for other in tried if table.is_ranked(other)}
     sentences = [
-        f"{other.method}, with another statistics policy, gains {gain.in_sentence(table.headline)}."
+        f"{other.method}, with another statistics policy, {gain.as_change(table.headline)}."
         for other, gain in sorted(gains.items(), key=lambda item: -item[1].mean)[:2]
         if gain.seeds
     ]
     policies = _FOR_STATISTICS if by_statistics else _FOR_WEIGHTS
     untried = [p for p in policies if p not in map(_policy, [group, *tried]) and _allows(group, p)]
-    command = ""
+    command, config = "", group.runs[0].config
     if untried:
         what = "the statistics for testing" if by_statistics else "what training normalizes with"
         sentences.append(f"Next, try the policy {untried[0]}, which changes {what}:")
         fields = {"statistics.policy": untried[0]} | policies[untried[0]]
-        command = commands.compare_with(group, untried[0], fields, more_seeds=in_doubt)
+        command = commands.compare([group, reference], {untried[0]: fields})
+    elif by_statistics and config["privacy.clip_norm"] and config["privacy.statistics_share"] < 0.5:
+        sentences.append("Next, give the statistics a larger share of the privacy budget:")
+        command = commands.compare([group, reference], {"half": {"privacy.statistics_share": 0.5}})
     if sentences:
         yield Finding(" ".join(sentences), "scores", command)
 
@@ -169,9 +182,9 @@ def _allows(group: SeedGroup, policy: str) -> bool:
     config = group.runs[0].config
     if config["model.norm"] == "batch_renorm" and policy in _FOR_WEIGHTS:
         return False
-    guarded = config["server.aggregator"] != "mean" or config["privacy.clip_norm"]
-    forged = config["attack.kind"] != "none"
-    return not (guarded or forged) or policy in ("freeze", "pooled")
+    if config["privacy.clip_norm"]:  # Here `pooled` is the same as `average`.
+        return policy == "freeze"
+    return config["server.aggregator"] == "mean" or policy in ("freeze", "pooled")
 
 
 def _policy(group: SeedGroup) -> str:

@@ -13,6 +13,7 @@ from normfed.workdir import partition
 from normfed.workdir.runs import Run
 
 _MOST_NAMED, _MOST_ATTACKS = 10, 4
+_FAR = 2  # An upload stands out from this many times an honest one's distance.
 _DISTANCES = {
     "faulty/upload_distance": "updates",
     "faulty/upload_mean_distance": "running means",
@@ -24,7 +25,7 @@ def find(table: Table, means: Mapping[Run, CohortMeans]) -> Iterator[Finding]:
     """One finding for each kind of attack, from the first run that has it."""
     attacks: dict[tuple, SeedGroup] = {}
     for group in table.groups:
-        if partition.faulty_clients((run := group.runs[0]).partition()):
+        if named(run := group.runs[0]):
             fields = tuple(
                 value for name, value in run.config.items() if name.startswith("attack.")
             )
@@ -35,16 +36,23 @@ def find(table: Table, means: Mapping[Run, CohortMeans]) -> Iterator[Finding]:
             f"Under the attack {printable(run.config['attack.kind'])}, the faulty clients of seed "
             f"{run.config['seed']} are: {named(run)}."
         )
-        by_round = means[run].by_round
-        distances = pd.Series(
-            {what: by_round[c].median() for c, what in _DISTANCES.items() if c in by_round}
-        )
-        if distances.notna().any():
-            text += (
-                f" For {group.label}, their {distances.idxmax()} stand out most, at "
-                f"{distances.max():.3g} times an honest client's distance from the honest mean."
-            )
-        yield Finding(text, "faults")
+        medians = means[run].by_round.filter(like="faulty/").median().dropna()
+        yield Finding(text + _how_they_differ(group, medians), "faults")
+
+
+def _how_they_differ(group: SeedGroup, medians: pd.Series) -> str:
+    distances = medians.filter(list(_DISTANCES))
+    if distances.empty:
+        return ""
+    how_far = f"{distances.max():.3g} times an honest client's distance from the honest mean"
+    if distances.max() >= _FAR:
+        part = _DISTANCES[distances.idxmax()]
+        text = f" For {group.method}, their {part} stand out most, at {how_far}."
+    else:
+        text = f" For {group.method}, their uploads lie among the honest ones, within {how_far}."
+    if (cosine := medians.get("faulty/upload_cosine", 1)) < 0:
+        text += f" Their updates point against that mean, with a cosine of {cosine:.2f}."
+    return text
 
 
 def named(run: Run) -> str:
