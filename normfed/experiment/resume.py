@@ -41,6 +41,9 @@ def next_record(folder: epath.Path, setup: Setup) -> dict[str, Any]:
     for name in of_plugins & unused_fields(values).keys():
         if values[name] == brought[name].default:
             del values[name], brought[name]
+    without_effect = unused_fields(values, "model" in setup.given, "dataset" in setup.given)
+    defaults = values_of({})
+    unused = [name for name in without_effect if values.get(name, defaults[name]) != defaults[name]]
     new = {
         "format_version": record.FORMAT_VERSION,
         "config": traverse_util.unflatten_dict(values, sep="."),
@@ -49,7 +52,7 @@ def next_record(folder: epath.Path, setup: Setup) -> dict[str, Any]:
         "traits": setup.programs.traits._asdict(),
         "metrics": [metric._asdict() for metric in setup.data.task.metrics],
         "fingerprints": setup.fingerprints(),
-        "launch": {"given": setup.given, "plugins": _plugins(values)},
+        "launch": {"given": setup.given, "plugins": _plugins(values), "unused": sorted(unused)},
         "versions": {name: _version(name) for name in _LIBRARIES},
     }
     if old := record.read_record(folder):

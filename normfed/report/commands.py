@@ -67,12 +67,13 @@ def compare(
 
 
 def _changes(run: Run, tuned: Mapping[str, Any]) -> dict[str, Any]:
-    """The run's fields that differ from their defaults, but for the seed and what is tuned."""
+    """The fields that the run sets, but for the seed and those that are tuned or unused."""
     defaults = names.defaults(run)
     own = {
         field: value for field, value in run.config.items() if value != defaults.get(field, value)
     }
-    return {field: value for field, value in own.items() if field not in ("seed", *tuned)}
+    left_out = "seed", *tuned, *run.record["launch"]["unused"]
+    return {field: value for field, value in own.items() if field not in left_out}
 
 
 def _items(values: list[Any]) -> str:

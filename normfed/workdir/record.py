@@ -9,7 +9,8 @@ A record has these keys:
     traits          what a reader must know about the methods; see `Traits`
     metrics         the task's, the headline first; see `normfed.metric.Metric`
     fingerprints    of the data, the model and the user's code; see `normfed.workdir.fingerprints`
-    launch          the `plugins` that its methods need, and what was `given` in Python
+    launch          the `plugins` that its methods need, what was `given` in Python, and the fields
+                    that are set but `unused`, as they can be in a sweep
     versions        of the libraries
 """
 
@@ -102,7 +103,7 @@ def _guess_launch(record: Mapping[str, Any]) -> dict[str, list[str]]:
     """Older formats show only whether the model was passed: the config then names no file."""
     name = by_dotted_name(record["config"]).get("model.name", "")
     passed = record["fingerprints"].get("model") and ":" not in name
-    return {"given": ["model"] if passed else [], "plugins": []}
+    return {"given": ["model"] if passed else [], "plugins": [], "unused": []}
 
 
 def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The launcher in this process. Devices are set up already, so that step is left out."""
 
+import shlex
 import subprocess
 import sys
 import tarfile
@@ -153,6 +154,19 @@ def test_flags_replace_the_parts_of_a_files_comparison_that_they_name(launch, mo
     assert second["sweep"] == {"seed": [0, 1, 2], "client.learning_rate": [0.5]}
     assert "every variant sets it" in launch("--config=one_class", "--config.model.norm=group")
     assert "no effect with --report" in launch("--report=x", "--variant=a")
+
+
+@pytest.mark.slow
+def test_the_command_that_a_report_proposes_runs(launch, capsys, tmp_path):
+    words = ["--config.model.name=mlp", "--config.rounds=1", "--config.diagnostics.every=0"]
+    # The first run has a setting that only the second uses, and which it could not have by itself.
+    words += ["--sweep=compression.kind=none,quantize", "--config.compression.bits=4"]
+    assert launch(*words, "--sweep_index=0") is None
+    assert launch("--report=runs/comparison") is None
+    (command,) = [line for line in capsys.readouterr().out.splitlines() if "launch.py" in line]
+    assert launch(*shlex.split(command)[2:], "--sweep_index=3") is None
+    result = experiment.load(tmp_path / "runs/try-layer/variant=layer,seed=0")
+    assert (result.config.model.name, result.config.model.norm) == ("mlp", "layer")
 
 
 def test_an_own_model_without_a_config_runs_once(launch, monkeypatch):
