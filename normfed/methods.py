@@ -34,6 +34,7 @@ REGISTRY: dict[str, dict[str, Callable[..., Any]]] = {
 
 # Plug-ins that are older than these methods may use their names or their fields, and keep working.
 _GIVING_WAY = {
+    "statistics.policy": ("hbn",),
     "server.aggregator": ("median", "trimmed_mean", "krum", "geometric_median"),
     "compression.kind": ("quantize", "top_k"),
 }

@@ -22,12 +22,28 @@ case "${1-}" in
       --sweep=statistics.hybrid_rate=0.1) ;;
   other_norms)
     flags=("${validated[@]}" --sweep=model.norm=layer,fedwon,feature,fedws,none) ;;
+  parts)
+    batch=model.norm=batch,statistics.policy
+    flags=("${validated[@]}" --plugin=results/cause_plugins.py --config.rounds=200
+      --config.diagnostics.every=0 --config.server.average_decay=0.9 --sweep=seed=0,1,2
+      --variant=batch:model.norm=batch --variant=layer:model.norm=layer
+      --variant=conv:model.norm=conv_batch --variant=dense:model.norm=dense_batch
+      --variant=backward-mean:$batch=constant_backward
+      --variant=backward-variance:$batch=constant_backward,statistics.constant_moment=var
+      --variant=forward-mean:$batch=global_forward
+      --variant=forward-both:$batch=global_forward,statistics.forward_variance=true) ;;
+  failure_map)
+    flags=(--config=results/failure_map.py) ;;
   *)
     echo "NAME is one of: mcmahan_iid mcmahan_shards niid_dirichlet niid_classes" \
-      "cnn policies hybrid_rate other_norms" >&2
+      "cnn policies hybrid_rate other_norms parts failure_map" >&2
     exit 2 ;;
 esac
 
 workdir="${RUNS:-runs}/$1"
 python launch.py "${flags[@]}" --workdir="$workdir" "${@:2}"
-python results/summarize.py "$workdir" "results/$1.csv"
+if [ "$1" = failure_map ]; then  # The report's table has the scores at the tuned rates.
+  cp "$workdir/table.csv" "results/$1.csv"
+else
+  python results/summarize.py "$workdir" "results/$1.csv"
+fi

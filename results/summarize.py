@@ -18,6 +18,8 @@ ACCURACIES = [
     "test/accuracy_batch_statistics",
     "validation/accuracy",
     "clients/accuracy_mean",
+    "test/accuracy_averaged",
+    "validation/accuracy_averaged",
 ]
 COSTLY = [
     "gradient_cosine",

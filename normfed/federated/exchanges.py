@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -134,9 +135,15 @@ def _measurements(model: Model, policy: Policy) -> int:
             calls.append(True)
             return read_statistics(variables, momentum)
 
+        def first_step(variables: Variables, state: Any) -> Statistics:
+            calls.append(True)
+            return clients
+
         previous = read_statistics(variables, momentum)
         clients = jax.tree.map(lambda x: x[None], previous)
-        cohort = Cohort(jnp.int32(1), clients, previous, momentum, variables, variables, measure)
+        cohort = Cohort(
+            jnp.int32(1), clients, previous, momentum, variables, variables, measure, first_step
+        )
         policy.aggregate(cohort, policy.init(previous))
 
     jax.eval_shape(trace, model.shapes)

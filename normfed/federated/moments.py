@@ -1,13 +1,18 @@
 """Measures the moments of a model's activations over many batches."""
 
+import dataclasses
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from normfed import ops
-from normfed.federated.inputs import RoundInputs
+from normfed.federated import client as client_side
+from normfed.federated.inputs import Client, RoundInputs
 from normfed.federated.parallel.cohort import gather_slots
 from normfed.federated.parallel.plan import Slot
+from normfed.federated.state import ClientState
 from normfed.federated.variables import Statistics, Variables, read_statistics, write_statistics
 
 
@@ -40,6 +45,25 @@ def true_statistics(
     calls = sum(layers.stacked.get(path, 1) * layers.reused.get(path, 1) for path in paths)
     passes = calls if wanted is True else jnp.where(wanted, calls, 0)
     return read_statistics(lax.fori_loop(0, passes, one_pass, variables), paths)
+
+
+def after_first_step(
+    inputs: RoundInputs, states: ClientState, variables: Variables, policy_state: Any
+) -> Statistics:
+    """The running statistics that each client would upload after one step from `variables`."""
+    server = inputs.server._replace(variables=variables, policy=policy_state)
+    inputs = dataclasses.replace(inputs, server=server)
+
+    def of_client(client: Client) -> Statistics:
+        start, slot = client_side.begin(inputs, client), client.slot
+        # The gradient is not used, so the compiler leaves the backward pass out.
+        step = client_side.compute_gradient(
+            inputs, client, start, slot.start, inputs.layout.widths[0]
+        )
+        statistics = read_statistics(step.batch_stats, inputs.roles.uploaded_layers)
+        return {path: each._replace(count=slot.weight) for path, each in statistics.items()}
+
+    return gather_slots(lax.map(of_client, Client(inputs.plan.slots, states)))
 
 
 def over_rows(

@@ -47,7 +47,7 @@ def run_round(
     cohort = for_each_client(on_client, clients, layout, algorithm.stacks_uploads)
     cohort = faults.forge(inputs, cohort)
     aggregated, aggregator_state = server_side.aggregate(inputs, cohort)
-    new_server = server_side.update(inputs, aggregated, aggregator_state)
+    new_server = server_side.update(inputs, aggregated, aggregator_state, cohort.states)
 
     return new_server, cohort.states, monitor.observe_cohort(inputs, cohort, new_server)
 

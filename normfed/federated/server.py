@@ -17,7 +17,7 @@ from normfed.federated.parallel.cohort import CohortOutput
 from normfed.federated.parallel.devices import DEVICE_AXIS
 from normfed.federated.policies import Cohort, weighted_means
 from normfed.federated.roles import Roles
-from normfed.federated.state import ServerState
+from normfed.federated.state import ClientState, ServerState
 from normfed.federated.upload import Upload
 from normfed.federated.variables import (
     Statistics,
@@ -60,11 +60,16 @@ def aggregate(inputs: RoundInputs, cohort: CohortOutput) -> tuple[Upload, Any]:
     return contracts.aggregate_uploads(aggregator, received, inputs.server.aggregator)
 
 
-def update(inputs: RoundInputs, upload: Upload, aggregator_state: Any) -> ServerState:
-    """The server optimizer steps the shared parameters, and then the policy sets the statistics."""
+def update(
+    inputs: RoundInputs, upload: Upload, aggregator_state: Any, clients: ClientState
+) -> ServerState:
+    """The server optimizer steps the shared parameters, and then the policy sets the statistics.
+
+    `clients` has the states of this device's clients, which the policy may ask to measure again.
+    """
     server, participation = inputs.server, inputs.plan.participation
     variables, optimizer_state = _step_parameters(inputs, upload.update)
-    variables, policy_state = _set_statistics(inputs, variables, upload.statistics)
+    variables, policy_state = _set_statistics(inputs, variables, upload.statistics, clients)
     decay = inputs.algorithm.average_decay
     updated = server._replace(
         variables=variables,
@@ -103,7 +108,7 @@ def _step_parameters(inputs: RoundInputs, update: Variables) -> tuple[Variables,
 
 
 def _set_statistics(
-    inputs: RoundInputs, variables: Variables, uploaded: Statistics
+    inputs: RoundInputs, variables: Variables, uploaded: Statistics, clients: ClientState
 ) -> tuple[Variables, Any]:
     server, momentum = inputs.server, inputs.model.layers.momentum
     cohort = Cohort(
@@ -114,6 +119,7 @@ def _set_statistics(
         old_variables=server.variables,
         new_variables=variables,
         measure=functools.partial(moments.true_statistics, inputs),
+        first_step=functools.partial(moments.after_first_step, inputs, clients),
     )
     # A layer for which the policy returns nothing gets the weighted means, as under FedAvg.
     variables = write_statistics(variables, weighted_means(cohort, ())[0])

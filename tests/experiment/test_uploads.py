@@ -156,5 +156,7 @@ def test_an_older_plug_in_keeps_a_name_or_a_field_that_normfed_has_since_taken(r
 
     experiment.register("compression.kind", "top_k", lambda: federated.transforms.identity())
     experiment.register("server.aggregator", "mine", mine)
+    experiment.register("statistics.policy", "hbn", lambda: federated.policies.pooled())
+    assert not methods.is_built_in("statistics.policy", "hbn")
     assert not methods.is_built_in("compression.kind", "top_k") and "replaces" in caplog.text
     assert experiment.default_config().server.faulty == 2

@@ -72,6 +72,7 @@ DENSE, NORMS, MOMENTS = 4 * 59, 4 * 16, 4 * 16
         ({"policy": policies.shared()}, 1, DENSE + NORMS + MOMENTS),
         ({"policy": policies.recompute()}, 1, DENSE + NORMS + MOMENTS),
         ({"policy": policies.hybrid()}, 1, DENSE + NORMS + 2 * MOMENTS),
+        ({"policy": policies.hbn()}, 1, DENSE + NORMS + 2 * MOMENTS),
         ({"policy": policies.sync()}, 1, DENSE + NORMS + 3 * MOMENTS),
         ({"correction": federated.scaffold()}, 1, 2 * (DENSE + NORMS) + MOMENTS),
         ({"trainable": "head"}, 1, 4 * 15 + MOMENTS),

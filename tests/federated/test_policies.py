@@ -11,7 +11,11 @@ from normfed.errors import InputError
 from normfed.federated import policies
 from tests.federated import toy
 
-OPTIONS = {"freeze": {"freeze_round": 3}, "hybrid": {"hybrid_rate": 0.25}}
+OPTIONS = {
+    "freeze": {"freeze_round": 3},
+    "hybrid": {"hybrid_rate": 0.25},
+    "hbn": {"hybrid_rate": 0.25},
+}
 SAMPLING = {"cohort_size": 5, "batch_size": 4, "epochs": 2}
 
 
@@ -110,6 +114,37 @@ def reference(policy, rounds):
 @pytest.mark.parametrize("name", ["average", "pooled", "recompute", "freeze", "shared", "hybrid"])
 def test_global_model_equals_a_plain_loop(name):
     toy.assert_close(three_rounds(name)[0], reference(name, 3)[0], atol=1e-4)
+
+
+def hbn_reference(rounds):
+    """The authors' rule: a pass of its own measures the blended moments of one batch a client."""
+    params, slow, blends = toy.initial()["params"], toy.initial()["batch_stats"], {}
+
+    def measure_blended(round, ids):
+        parts = []
+        for client in ids:
+            a = jax.tree.map(jax.nn.sigmoid, blends.get(client, blend(0)))
+            _, seen = forward(params, toy.X[toy.batches(round, client, 4, 2)[0]], slow, a)
+            parts.append({name: move(seen[name], slow[name], a[name]) for name in toy.NORMS})
+        return pool(parts, np.full(len(ids), 1 / len(ids)))
+
+    for round in range(1, rounds + 1):
+        (ids, weights), models = toy.cohort(round, 5), []
+        measured = measure_blended(round, ids)
+        for client in ids:
+            local, a = params, blends.get(client, blend(0))
+            for rows in toy.batches(round, client, 4, 2):
+                each = np.full(len(rows), 1 / len(rows))
+                gradient, _ = gradients(local, a, slow, toy.X[rows], toy.Y[rows], each)
+                local, a = toy.tree(lambda p, g: p - toy.RATE * g, (local, a), gradient)
+            blends[client] = a
+            models.append(local)
+        params, slow = toy.mean(models, weights), move(slow, measured, 0.75)
+    return {"params": params, "batch_stats": measure_blended(rounds, ids)}
+
+
+def test_hbn_equals_a_plain_loop_of_its_authors_rule():
+    toy.assert_close(three_rounds("hbn")[0], hbn_reference(3), atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["local", "fedbn"])

@@ -152,6 +152,7 @@ def test_the_noise_for_a_target_spends_just_that():
     [
         ({"policy": policies.sync()}, "outside the clients' uploads"),
         ({"policy": policies.hybrid()}, "outside the clients' uploads"),
+        ({"policy": policies.hbn()}, "outside the clients' uploads"),
         ({"correction": federated.scaffold()}, "control variate"),
         ({"attack": attacks.alie("both")}, "reads the honest uploads"),
     ],

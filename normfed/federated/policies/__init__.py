@@ -25,6 +25,7 @@ from normfed.federated.policies.freeze import freeze
 from normfed.federated.policies.sync import sync
 from normfed.federated.policies.shared import shared
 from normfed.federated.policies.hybrid import hybrid
+from normfed.federated.policies.hbn import hbn
 # isort: on
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "average",
     "fedbn",
     "freeze",
+    "hbn",
     "hybrid",
     "local",
     "mix",

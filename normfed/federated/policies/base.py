@@ -53,6 +53,9 @@ class Cohort(NamedTuple):
       new_variables: those after the server optimizer's step.
       measure: gives the true statistics of any variables on all the cohort's examples. This takes
         one more exchange with the clients for each batch norm.
+      first_step: `(variables, state) -> clients`. Gives the running statistics that each client
+        would have after one local step from any variables and state of the policy, stacked like
+        `clients`. This takes one more exchange.
     """
 
     round: jax.Array
@@ -62,6 +65,7 @@ class Cohort(NamedTuple):
     old_variables: Variables
     new_variables: Variables
     measure: Callable[[Variables], Statistics]
+    first_step: Callable[[Variables, Any], Statistics] = lambda variables, state: {}
 
 
 def mix(a: Moments, b: Moments, share_of_a: ArrayLike) -> Moments:
@@ -106,8 +110,8 @@ class Policy(NamedTuple):
       inference: `(step, state) -> moments`. Gives the moments that a client's trained model
         normalizes with when the diagnostics measure it. By default they are what `normalize`
         chooses when the client's running statistics stand in for the batch's.
-      trains_with_global: for a round, whether training normalizes with the global running
-        statistics alone. The weights then fit those statistics, and would not fit measured ones.
+      trains_with_global: for a round, whether training normalizes with global statistics that need
+        not be the true ones. The weights then fit the policy's statistics, and no measured ones.
       reads_running: for a round, whether `aggregate` reads the clients' running statistics. If it
         does not, they are not counted as uploaded. The round may be traced.
     """

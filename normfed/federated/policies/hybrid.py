@@ -20,11 +20,11 @@ def hybrid(hybrid_rate: Annotated[float, methods.Range(0, below=1, traced=True)]
 
     It normalizes with `a * batch + (1 - a) * global`, where `a = sigmoid(blend)` per channel.
     Evaluation uses the statistics measured for the new weights. The global statistics follow
-    another rule than in the authors' code; `docs/policies.md` has the differences.
+    another rule than in the authors' code, which `hbn` has.
 
     Args:
-      hybrid_rate: how far a round moves the global statistics of hybrid toward those measured for
-        the weights that the clients received.
+      hybrid_rate: how far a round moves the global statistics of hybrid and hbn toward those
+        measured for the weights that the clients received.
     """
 
     def init(statistics: Statistics) -> HybridState:
