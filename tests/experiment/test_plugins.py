@@ -57,7 +57,7 @@ def test_the_example_policy_in_a_sweep_a_checkpoint_and_a_report(tmp_path):
 
     del policies.POLICIES["slow"]  # Reading the runs does not need the plug-in.
     assert experiment.load(folders[1]).config.statistics.slow_momentum == 0.75
-    assert "statistics.policy=slow" in report.format_table(tmp_path / "runs")
+    assert "own model + slow, rounds 2" in report.format_table(tmp_path / "runs")
 
 
 def test_the_example_norm_is_placed_kept_by_fedbn_and_reported(tmp_path):

@@ -56,7 +56,12 @@ def test_tensorboard_events_read_back_as_the_metrics(original):
 def test_a_module_from_python_with_diagnostics_gives_the_same_bytes(original, tmp_path):
     changes = {"model.name": "vgg11", "diagnostics.every": 3}  # config.model is ignored
     experiment.run(tiny.config(changes), tmp_path, model=tiny.Tiny())
-    tiny.assert_same_run(tmp_path, original)
+    rows = tiny.rows(tmp_path)
+    for row in rows:  # The diagnostics add this score to every evaluation, and nothing else.
+        if "test/accuracy" in row:
+            del row["test/accuracy_true_statistics"]
+    assert rows == tiny.rows(original)
+    assert (tmp_path / "model.msgpack").read_bytes() == (original / "model.msgpack").read_bytes()
     table = report.load_diagnostics(tmp_path)
     assert set(table["round"][table.statistics_std_gap.notna()]) == {1, 3, 4}
     assert (tmp_path / "report.html").exists()
