@@ -127,8 +127,8 @@ def uploads() -> None:
     plain = rounds()
     private = rounds(aggregator=federated.aggregators.private_mean(1.0, 1.0))
     # Private cohorts vary in size, so the times are summed over rounds with ten clients on average.
-    sizes = np.array([len(private.population.cohort(round)) for round in range(2, 500)])
-    count = next(n for n in range(20, len(sizes)) if sizes[:n].sum() == 10 * n)
+    sizes = np.array([len(private.population.cohort(round)) for round in range(2, 62)])
+    count = min(range(20, len(sizes)), key=lambda n: abs(sizes[:n].mean() - 10))
     seconds = np.zeros(2)
     for _ in range(count):
         seconds += [timeit.timeit(each, number=1) / count for each in (private, plain)]

@@ -189,11 +189,17 @@ def causes() -> str:
     return markdown(["Run", "Round", *header], rows)
 
 
-def _over_seeds(summary: str) -> pd.DataFrame:
+def over_seeds(summary: str) -> pd.DataFrame:
     """Reads a comparison's `table.csv`, and adds its scores as text, in percent."""
     table = pd.read_csv(HERE / f"{summary}.csv", keep_default_na=False, na_values=[""])
-    scores = zip(100 * table["accuracy"], 100 * table["accuracy_std"], strict=True)
-    return table.assign(score=[f"{mean:.1f} ± {deviation:.1f}" for mean, deviation in scores])
+    return table.assign(score=[_score_over_seeds(row) for row in table.itertuples()])
+
+
+def _score_over_seeds(row: Any) -> str:
+    if not row.finished:
+        return "diverged" if row.diverged else "unfinished"
+    text = f"{100 * row.accuracy:.1f} ± {100 * row.accuracy_std:.1f}"
+    return f"{text}, {row.diverged} diverged" if row.diverged else text
 
 
 def _by_variant(table: pd.DataFrame, field: str, text: str = "score") -> pd.DataFrame:
@@ -202,16 +208,16 @@ def _by_variant(table: pd.DataFrame, field: str, text: str = "score") -> pd.Data
 
 
 def private() -> str:
-    table = _over_seeds("uploads_private")
+    table = over_seeds("uploads_private")
     table["text"] = table["score"] + table["privacy.clip_norm"].map(" ({:g})".format)
     wide = _by_variant(table, "privacy.epsilon", "text")
     header = ["Norm", *(f"Epsilon {epsilon:g}" for epsilon in wide), "No privacy"]
-    wide["public"] = _over_seeds("uploads_public").set_index("variant")["score"]
+    wide["public"] = over_seeds("uploads_public").set_index("variant")["score"]
     return markdown(header, wide.reset_index().values.tolist())
 
 
 def faulty() -> str:
-    wide = _by_variant(_over_seeds("uploads_faulty"), "attack.kind")
+    wide = _by_variant(over_seeds("uploads_faulty"), "attack.kind")
     header = ["Aggregator", "No attack", "Means flipped", "Variances times 1,000"]
     return markdown(header, wide[["none", "sign_flip", "variance"]].reset_index().values.tolist())
 
@@ -219,7 +225,7 @@ def faulty() -> str:
 def compressed() -> str:
     rows = [
         [row.variant, f"{row.upload_bytes / 1e6:.1f}", row.score, _lead(row)]
-        for row in _over_seeds("uploads_compressed").itertuples()
+        for row in over_seeds("uploads_compressed").itertuples()
     ]
     return markdown(["Upload", "MB", "Test accuracy", "Lead, with its 95% interval"], rows)
 

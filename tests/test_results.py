@@ -61,3 +61,11 @@ def test_the_layers_summary_has_cohort_means_and_the_least_share_of_any_round(tm
     write_diagnostics(run, [dict(zip(names, row, strict=True), layer="dense") for row in rows])
     summarize.summarize(tmp_path / "runs", tmp_path / "out.csv")
     assert pd.read_csv(tmp_path / "out_layers.csv").values.tolist() == [["a", 2, "dense", 0.3, 0.2]]
+
+
+def test_a_score_over_seeds_says_how_many_diverged(tmp_path, monkeypatch):
+    rows = ["accuracy,accuracy_std,finished,diverged", "0.5,0.01,3,0", "0.1,0.002,2,1", ",,0,3"]
+    (tmp_path / "made.csv").write_text("\n".join(rows))
+    monkeypatch.setattr(page, "HERE", tmp_path)
+    scores = page.over_seeds("made")["score"].tolist()
+    assert scores == ["50.0 ± 1.0", "10.0 ± 0.2, 1 diverged", "diverged"]
