@@ -183,7 +183,7 @@ def test_a_plugin_adds_its_value_and_its_field_to_the_flags(launch, registry, ca
     listed = capsys.readouterr().out
     assert "statistics.slow_momentum = 0.5\n    The share of the global statistics that" in listed
     assert "model.l1_epsilon = 1e-05\n    Added to the mean absolute deviation." in listed
-    assert "hybrid, slow." in " ".join(listed.split())
+    assert "hybrid, hbn, slow." in " ".join(listed.split())
     assert "below 1" in launch(*plugins, "--config.statistics.slow_momentum=1")
 
 
