@@ -32,16 +32,25 @@ def from_leader(function: Callable[[], Any]) -> Any:
     message = b""
     if is_leader():
         try:
-            outcome = {"result": function()}
+            message = serialization.msgpack_serialize({"result": function()})
         except (InputError, OSError) as error:
-            outcome = {"error": str(error)}
-        message = serialization.msgpack_serialize(outcome)
+            message = serialization.msgpack_serialize({"error": str(error)})
+        except Exception as error:
+            # The others are waiting for a message, and would hold their machines until it came.
+            _broadcast(serialization.msgpack_serialize({"failure": repr(error)}))
+            raise
+    outcome = serialization.msgpack_restore(_broadcast(message))
+    if "failure" in outcome:
+        raise RuntimeError(f"The job's first process failed: {outcome['failure']}")
+    if "error" in outcome:
+        raise InputError(outcome["error"])
+    return outcome["result"]
+
+
+def _broadcast(message: bytes) -> bytes:
+    """Returns the leader's message in every process."""
     # The message travels as 32-bit words, because a collective would widen each byte to a word.
     size = multihost_utils.broadcast_one_to_all(np.array(divmod(len(message), 4), np.uint32))
     length = 4 * int(size[0]) + int(size[1])
     words = np.frombuffer(message.ljust(4 * (length // 4 + 1), b"\0"), np.uint32)
-    message = np.asarray(multihost_utils.broadcast_one_to_all(words)).tobytes()[:length]
-    outcome = serialization.msgpack_restore(message)
-    if "error" in outcome:
-        raise InputError(outcome["error"])
-    return outcome["result"]
+    return np.asarray(multihost_utils.broadcast_one_to_all(words)).tobytes()[:length]

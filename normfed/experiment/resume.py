@@ -52,7 +52,11 @@ def next_record(folder: epath.Path, setup: Setup) -> dict[str, Any]:
         "traits": setup.programs.traits._asdict(),
         "metrics": [metric._asdict() for metric in setup.data.task.metrics],
         "fingerprints": setup.fingerprints(),
-        "launch": {"given": setup.given, "plugins": _plugins(values), "unused": sorted(unused)},
+        "launch": {
+            "given": list(setup.given),
+            "plugins": _plugins(values),
+            "unused": sorted(unused),
+        },
         "versions": {name: _version(name) for name in _LIBRARIES},
     }
     if old := record.read_record(folder):

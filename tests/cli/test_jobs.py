@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import pytest
 
-from normfed import experiment
+from normfed import experiment, report
 from tests.experiment import tiny
 
 pytestmark = pytest.mark.slow
@@ -63,6 +63,14 @@ def finish(job, code=0):
     return log
 
 
+def start_two(start, folder, *words):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"--coordinator_address=127.0.0.1:{probe.getsockname()[1]}"
+    common = address, "--num_processes=2", "--cpu_devices=1", "--heartbeat_timeout=10"
+    return [start(folder / str(i), *common, f"--process_id={i}", *words) for i in (0, 1)]
+
+
 def wait_for(job, folder, pattern):
     deadline = time.monotonic() + 300
     while not any((folder / RUN / "checkpoints").glob(pattern)):
@@ -104,12 +112,8 @@ def test_two_processes_match_one_and_resume_after_one_is_killed(start, uninterru
     before = tiny.files(tmp_path / "1")
 
     def start_both():
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            address = f"--coordinator_address=127.0.0.1:{probe.getsockname()[1]}"
-        common = address, "--num_processes=2", "--cpu_devices=1", "--heartbeat_timeout=10"
-        common += ("--config.compute.stream",)  # Each process then feeds only its own device.
-        return [start(tmp_path / str(i), *common, f"--process_id={i}") for i in (0, 1)]
+        # With streaming, each process feeds only its own device.
+        return start_two(start, tmp_path, "--config.compute.stream")
 
     leader, worker = start_both()
     wait_for(leader, tmp_path / "0", "[48].npz")
@@ -128,6 +132,28 @@ def test_two_processes_match_one_and_resume_after_one_is_killed(start, uninterru
     )
     trees = ((result.variables, result.client_variables) for result in (two, one))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), *trees)
+
+
+def test_two_processes_tune_a_private_run_as_one_does(start, tmp_path):
+    fields = "rounds=2 statistics.policy=average client.correction=none server.average_decay=0.5"
+    fields += " data.validation_fraction=0.1 privacy.noise_multiplier=0.5"
+    words = [f"--config.{field}" for field in fields.split()] + ["--tune=privacy.clip_norm=0.01,1"]
+    for job in [*start_two(start, tmp_path, *words), start(tmp_path / "one", *words)]:
+        finish(job)
+    two, one = (report.load_metrics(tmp_path / name) for name in ("0", "one"))
+    assert len(one) == 4
+    for metric in "train/loss", "validation/loss", "privacy/epsilon":
+        np.testing.assert_allclose(two[metric], one[metric], rtol=1e-3)
+
+
+def test_any_failure_of_the_leader_ends_the_other_process(start, tmp_path):
+    plugin = tmp_path / "failing.py"
+    plugin.write_text(
+        "from normfed.experiment import resume\nresume.next_record = lambda *_: 1 / 0\n"
+    )
+    leader, worker = start_two(start, tmp_path, f"--plugin={plugin}")
+    assert "first process failed: ZeroDivisionError" in finish(worker, 1)
+    assert "in <lambda>" in finish(leader, 1)
 
 
 def test_an_accelerator_can_be_required(start, tmp_path):

@@ -164,8 +164,9 @@ def test_the_average_resumes_changes_no_training_and_is_saved(original, tmp_path
 
 @pytest.mark.slow
 def test_true_statistics_score_as_recompute_and_tensorboard_has_the_diagnostics(tmp_path):
-    row = tiny.run(tmp_path / "a", {"diagnostics.every": 3}).metrics[-1]
-    recomputed = tiny.run(tmp_path / "b", {"statistics.policy": "recompute"}).metrics[-1]
+    lagging = {"client.max_steps": 1}  # After four steps the running statistics are far from true.
+    row = tiny.run(tmp_path / "a", lagging | {"diagnostics.every": 3}).metrics[-1]
+    recomputed = tiny.run(tmp_path / "b", lagging | {"statistics.policy": "recompute"}).metrics[-1]
     assert (
         row["test/accuracy_true_statistics"] == recomputed["test/accuracy"] != row["test/accuracy"]
     )
