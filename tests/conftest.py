@@ -56,6 +56,15 @@ def quick_compilation(request):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def room_for_programs():
+    """Each compiled program holds memory mappings, and Linux allows a process only 65,530."""
+    mappings = Path("/proc/self/maps")
+    if mappings.exists() and mappings.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
+
+
 def with_older_code_generator(*args, get_options=compiler.get_compile_options, **kwargs):
     options = get_options(*args, **kwargs)
     older = [("xla_cpu_use_fusion_emitters", False), ("xla_cpu_parallel_codegen_split_count", 1)]
