@@ -10,8 +10,10 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.ticker import MultipleLocator
+from scipy import stats
 from tabulate import DataRow, Line, TableFormat, tabulate
 
 from normfed.plotting.colours import NORM_COLOURS
@@ -48,6 +50,16 @@ POLICIES = [
     "hybrid",
     FAST_HYBRID,
 ]
+PARTS = {
+    "layer": "layer norm",
+    "batch": "batch norm",
+    "conv": "batch norm after the two convolutions only",
+    "dense": "batch norm after the dense layer only",
+    "backward-mean": "batch norm, with no gradient through the mean",
+    "backward-variance": "batch norm, with no gradient through the variance",
+    "forward-mean": "batch norm, with the mean moved to the global one",
+    "forward-both": "batch norm, with both moments moved to the global ones",
+}
 OTHER_NORMS = ["layer", "none", "feature", "fedwon", "fedws"]
 
 # Markdown without padding, like the docs' other tables. Labels align left and numbers right.
@@ -189,6 +201,36 @@ def causes() -> str:
     return markdown(["Run", "Round", *header], rows)
 
 
+def by_seed(table: pd.DataFrame, metric: str) -> pd.DataFrame:
+    """Returns each run's mean of ten last evaluations, with a row a seed and a column a variant."""
+    scores = curves(table, metric).tail(10).mean(skipna=False)  # An unfinished run has no score.
+    names = scores.index.str.extract(r"variant=(?P<variant>.*),seed=(?P<seed>\d+)")
+    return scores.set_axis(pd.MultiIndex.from_frame(names)).unstack("variant")
+
+
+def paired_lead(scores: pd.Series, baseline: pd.Series) -> str:
+    """Returns the mean difference over the seeds that both have, with any 95% interval."""
+    differences = (scores - baseline).dropna()
+    text = f"{differences.mean():z.1f}"
+    if len(differences) < 2:
+        return text
+    low, high = stats.ttest_1samp(differences, 0).confidence_interval()
+    return f"{text} [{low:z.1f}, {high:z.1f}]"
+
+
+def parts() -> str:
+    table = pd.read_csv(HERE / "parts.csv")
+    last, averaged = by_seed(table, ACCURACY), by_seed(table, f"{ACCURACY}_averaged")
+    rows = []
+    for name in (name for name in PARTS if name in last):
+        row = [PARTS[name], str(last[name].count())]
+        for scores in last, averaged:
+            lead = "" if name == "layer" else paired_lead(scores[name], scores["layer"])
+            row += [f"{scores[name].mean():.1f}", lead]
+        rows.append(row)
+    return markdown(["Norms", "Seeds", "Test", "Lead", "Averaged", "Lead"], rows)
+
+
 def over_seeds(summary: str) -> pd.DataFrame:
     """Reads a comparison's `table.csv`, and adds its scores as text, in percent."""
     table = pd.read_csv(HERE / f"{summary}.csv", keep_default_na=False, na_values=[""])
@@ -236,7 +278,8 @@ def _lead(row: Any) -> str:
 
 
 def fill(page: str) -> str:
-    tables = (mcmahan, niid_bench, cnn, policies, other_norms, causes, private, faulty, compressed)
+    tables = [mcmahan, niid_bench, cnn, policies, other_norms, causes, parts]
+    tables += [private, faulty, compressed]
     by_name = {table.__name__: table for table in tables}
     return re.sub(
         r"(?s)<!-- (\w+) -->.*?<!-- end -->",
@@ -283,8 +326,38 @@ def draw_policies() -> None:
     draw("policies", "Batch norm's policies, beside layer norm", runs, styles)
 
 
+def draw_failure_map() -> None:
+    table = over_seeds("failure_map").query("variant == 'batch'")
+    table = table.set_index(["client.max_steps", "partition.classes_per_client"])
+    with styled():
+        sheet = Sheet(2, 2, {}, (5.0, 3.4))
+        for title, column in ("the last model", "lead"), ("the averaged model", "lead_averaged"):
+            lead, low, high = (100 * table[column + end].unstack() for end in ("", "_low", "_high"))
+            axes = sheet.panel(
+                f"Batch norm's lead over layer norm, in points\nFashion-MNIST, {title}",
+                "classes a client",
+                "local steps",
+            )
+            axes.imshow(lead, cmap="PuOr_r", vmin=-30, vmax=30, origin="lower", aspect="auto")
+            axes.set_xticks(range(len(lead.columns)), lead.columns)
+            axes.set_yticks(range(len(lead.index)), lead.index)
+            axes.grid(False)
+            for cell, value in np.ndenumerate(lead):
+                axes.text(
+                    *reversed(cell),
+                    f"{value:+z.1f}\n[{low.iat[cell]:z.1f}, {high.iat[cell]:z.1f}]",
+                    ha="center",
+                    va="center",
+                    color="white" if abs(value) > 18 else "black",
+                    weight="bold" if low.iat[cell] > 0 or high.iat[cell] < 0 else "normal",
+                    fontsize=8,
+                )
+        sheet.figure.savefig(HERE.parent / "docs/figures/results-failure-map.png")
+
+
 if __name__ == "__main__":
     for path in PAGES:
         path.write_text(fill(path.read_text("utf-8")), "utf-8")
     draw_norms()
     draw_policies()
+    draw_failure_map()

@@ -69,3 +69,17 @@ def test_a_score_over_seeds_says_how_many_diverged(tmp_path, monkeypatch):
     monkeypatch.setattr(page, "HERE", tmp_path)
     scores = page.over_seeds("made")["score"].tolist()
     assert scores == ["50.0 ± 1.0", "10.0 ± 0.2, 1 diverged", "diverged"]
+
+
+def test_scores_by_seed_take_the_last_ten_evaluations_of_finished_runs():
+    runs = {"variant=a,seed=0": [0.9] + [0.4, 0.5] * 5, "variant=a,seed=1": [0.3] * 5}
+    rows = [(run, *row) for run, scores in runs.items() for row in enumerate(scores)]
+    scores = page.by_seed(pd.DataFrame(rows, columns=["run", "round", "score"]), "score")
+    assert scores["a"].dropna().to_dict() == {"0": pytest.approx(45)}
+
+
+def test_a_lead_pairs_the_seeds_that_both_have():
+    baseline = pd.Series([10.0, 20.0, 30.0, 40.0])
+    # The differences 1, 2 and 3 have a standard error of 0.577, and Student's factor is 4.303.
+    assert page.paired_lead(pd.Series([11.0, 22.0, 33.0]), baseline) == "2.0 [-0.5, 4.5]"
+    assert page.paired_lead(pd.Series([7.0]), baseline) == "-3.0"
