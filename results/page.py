@@ -208,14 +208,17 @@ def by_seed(table: pd.DataFrame, metric: str) -> pd.DataFrame:
     return scores.set_axis(pd.MultiIndex.from_frame(names)).unstack("variant")
 
 
+def _interval(low: float, high: float) -> str:
+    return f"[{low:z.1f}, {high:z.1f}]"
+
+
 def paired_lead(scores: pd.Series, baseline: pd.Series) -> str:
     """Returns the mean difference over the seeds that both have, with any 95% interval."""
     differences = (scores - baseline).dropna()
     text = f"{differences.mean():z.1f}"
     if len(differences) < 2:
         return text
-    low, high = stats.ttest_1samp(differences, 0).confidence_interval()
-    return f"{text} [{low:z.1f}, {high:z.1f}]"
+    return f"{text} {_interval(*stats.ttest_1samp(differences, 0).confidence_interval())}"
 
 
 def parts() -> str:
@@ -274,7 +277,7 @@ def compressed() -> str:
 
 def _lead(row: Any) -> str:
     lead, low, high = 100 * row.lead, 100 * row.lead_low, 100 * row.lead_high
-    return "" if pd.isna(lead) else f"{lead:z.1f} [{low:z.1f}, {high:z.1f}]"
+    return "" if pd.isna(lead) else f"{lead:z.1f} {_interval(low, high)}"
 
 
 def fill(page: str) -> str:
@@ -345,7 +348,7 @@ def draw_failure_map() -> None:
             for cell, value in np.ndenumerate(lead):
                 axes.text(
                     *reversed(cell),
-                    f"{value:+z.1f}\n[{low.iat[cell]:z.1f}, {high.iat[cell]:z.1f}]",
+                    f"{value:+z.1f}\n{_interval(low.iat[cell], high.iat[cell])}",
                     ha="center",
                     va="center",
                     color="white" if abs(value) > 18 else "black",
