@@ -32,11 +32,18 @@ case "${1-}" in
       --variant=backward-variance:$batch=constant_backward,statistics.constant_moment=var
       --variant=forward-mean:$batch=global_forward
       --variant=forward-both:$batch=global_forward,statistics.forward_variance=true) ;;
+  rivals)
+    batch=model.norm=batch,statistics.policy
+    flags=("${validated[@]}" --config.diagnostics.every=0 --config.server.average_decay=0.9
+      --sweep=seed=0,1,2 --variant=layer:model.norm=layer --variant=whitened:model.norm=whitened
+      --variant=fedwon:model.norm=fedwon --variant=hybrid:$batch=hybrid,statistics.hybrid_rate=0.1
+      --variant=freeze:$batch=freeze,statistics.freeze_round=101,diagnostics.every=50
+      --variant=hbn:$batch=hbn,client.clip_norm=10) ;;
   failure_map)
     flags=(--config=results/failure_map.py) ;;
   *)
     echo "NAME is one of: mcmahan_iid mcmahan_shards niid_dirichlet niid_classes" \
-      "cnn policies hybrid_rate other_norms parts failure_map" >&2
+      "cnn policies hybrid_rate other_norms parts rivals failure_map" >&2
     exit 2 ;;
 esac
 

@@ -52,7 +52,7 @@ def test_every_model_without_attention_takes_every_norm(name, norm):
                 module, variables, (32, 33, 2), check_padding=False
             ).layers.normalized_by
         )
-        fewer = {"none": 0, "fedwon": 0, "feature": 0, "dynamic_tanh": 0}
+        fewer = {"none": 0, "fedwon": 0, "whitened": 0, "feature": 0, "dynamic_tanh": 0}
         assert followed == (fewer | {"instance": 2, "filter_response": 2}).get(norm, 3)
 
 

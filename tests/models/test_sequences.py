@@ -12,7 +12,7 @@ from tests.ops.reference import cheap_jit
 
 TOKENS = np.array([[3, 1, 4, 1, 5, 2], [2, 6, 5, 3, 0, 0]])
 IMAGES = np.random.default_rng(0).normal(size=(2, 4, 6, 3)).astype("f4")
-NOT_IN_VIT = {"fedwon", "fedws", "filter_response"}
+NOT_IN_VIT = {"fedwon", "whitened", "fedws", "filter_response"}
 NOT_CAUSAL = NOT_IN_VIT | {"instance", "batch_fixed"}
 
 
