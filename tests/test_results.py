@@ -3,7 +3,7 @@
 import pandas as pd
 import pytest
 
-from results import page, summarize
+from results import page, summaries, summarize, tables
 from tests.report.workdirs import write_diagnostics, write_run
 
 
@@ -16,33 +16,35 @@ def test_the_tables_are_those_of_the_summaries(path):
 
 def test_a_score_takes_the_last_ten_evaluations_that_a_run_has():
     curve = pd.Series([99.0] + [40.0, 46.0] * 5 + [None])
-    assert page.score(curve) == "43.0 ± 3.2"  # the root of 10 * 9 / 9
+    assert summaries.score(curve) == "43.0 ± 3.2"  # the root of 10 * 9 / 9
 
 
 def test_a_paired_difference_compares_the_same_rounds_when_one_run_is_longer():
     runs = pd.DataFrame({"long": [30.0, 40.0, 90.0], "short": [31.0, 43.0, None]})
-    assert page.paired_difference(runs["short"], runs["long"]) == "2.0 ± 1.4"  # of 1 and 3
-    assert page.paired_difference(runs["long"], runs["short"]) == "-2.0 ± 1.4"
+    assert summaries.paired_difference(runs["short"], runs["long"]) == "2.0 ± 1.4"  # of 1 and 3
+    assert summaries.paired_difference(runs["long"], runs["short"]) == "-2.0 ± 1.4"
 
 
 def test_a_score_that_rounds_to_zero_has_no_sign():
-    assert page.score(pd.Series([-0.04, -0.04])) == "0.0 ± 0.0"
+    assert summaries.score(pd.Series([-0.04, -0.04])) == "0.0 ± 0.0"
 
 
 def test_markdown_keeps_text_as_it_is():
-    lines = page.markdown(["a|b", "Rate"], [["007", "0.100"], ["1e3", ""]]).splitlines()
+    lines = tables.markdown(["a|b", "Rate"], [["007", "0.100"], ["1e3", ""]]).splitlines()
     assert lines == [r"| a\|b | Rate |", "|---|--:|", "| 007 | 0.100 |", "| 1e3 |  |"]
 
 
 def test_rounds_to_a_target():
     curve = pd.Series({10: 30.0, 20: 40.0, 30: 35.0, 1000: 45.0, 1010: None})
-    assert page.rounds_to(40, curve) == "20"
-    assert page.rounds_to(50, curve) == "not reached"
+    assert summaries.rounds_to(40, curve) == "20"
+    assert summaries.rounds_to(50, curve) == "not reached"
 
 
 def test_one_lucky_evaluation_does_not_reach_a_target_once_smoothed():
     curve = pd.Series([30.0, 45, 30, 40, 40, 40, 50, 50], index=range(10, 90, 10))
-    assert page.rounds_to(40, page.smoothed(curve)) == "50"  # the means are 37, 39, 40 and 44
+    assert (
+        summaries.rounds_to(40, summaries.smoothed(curve)) == "50"
+    )  # the means are 37, 39, 40 and 44
 
 
 def test_a_summary_replaces_the_runs_of_its_workdir_and_keeps_the_others(tmp_path):
@@ -66,20 +68,20 @@ def test_the_layers_summary_has_cohort_means_and_the_least_share_of_any_round(tm
 def test_a_score_over_seeds_says_how_many_diverged(tmp_path, monkeypatch):
     rows = ["accuracy,accuracy_std,finished,diverged", "0.5,0.01,3,0", "0.1,0.002,2,1", ",,0,3"]
     (tmp_path / "made.csv").write_text("\n".join(rows))
-    monkeypatch.setattr(page, "HERE", tmp_path)
-    scores = page.over_seeds("made")["score"].tolist()
+    monkeypatch.setattr(summaries, "HERE", tmp_path)
+    scores = summaries.over_seeds("made")["score"].tolist()
     assert scores == ["50.0 ± 1.0", "10.0 ± 0.2, 1 diverged", "diverged"]
 
 
 def test_scores_by_seed_take_the_last_ten_evaluations_of_finished_runs():
     runs = {"variant=a,seed=0": [0.9] + [0.4, 0.5] * 5, "variant=a,seed=1": [0.3] * 5}
     rows = [(run, *row) for run, scores in runs.items() for row in enumerate(scores)]
-    scores = page.by_seed(pd.DataFrame(rows, columns=["run", "round", "score"]), "score")
+    scores = summaries.by_seed(pd.DataFrame(rows, columns=["run", "round", "score"]), "score")
     assert scores["a"].dropna().to_dict() == {"0": pytest.approx(45)}
 
 
 def test_a_lead_pairs_the_seeds_that_both_have():
     baseline = pd.Series([10.0, 20.0, 30.0, 40.0])
     # The differences 1, 2 and 3 have a standard error of 0.577, and Student's factor is 4.303.
-    assert page.paired_lead(pd.Series([11.0, 22.0, 33.0]), baseline) == "2.0 [-0.5, 4.5]"
-    assert page.paired_lead(pd.Series([7.0]), baseline) == "-3.0"
+    assert summaries.paired_lead(pd.Series([11.0, 22.0, 33.0]), baseline) == "2.0 [-0.5, 4.5]"
+    assert summaries.paired_lead(pd.Series([7.0]), baseline) == "-3.0"

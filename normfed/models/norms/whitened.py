@@ -23,7 +23,7 @@ _MOST_COLOURS = 3
 def _whitening_matrix(patch: tuple[int, ...]) -> np.ndarray:
     """The ZCA matrix of flattened patches. `patch` is their shape, with the colours last."""
     *sides, colours = patch
-    covariance = _CORRELATION + (1 - _CORRELATION) * np.eye(colours)
+    covariance: np.ndarray = _CORRELATION + (1 - _CORRELATION) * np.eye(colours)
     for side in reversed(sides):
         distance = np.abs(np.subtract.outer(np.arange(side), np.arange(side)))
         covariance = np.kron(_CORRELATION**distance, covariance)

@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# The real federations of docs/results.md:  results/federations.sh NAME --config.data.name=PATH [FLAGS]
+# It leaves the table in results/federations_NAME.csv. Each preset says where to get its data.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+batch=model.norm=batch,statistics.policy
+layer=--variant=layer:model.norm=layer
+policies=(--variant=batch:model.norm=batch --variant=freeze:$batch=freeze
+  --variant=hybrid:$batch=hybrid,statistics.hybrid_rate=0.1)
+others=(--variant=group:model.norm=group --variant=none:model.norm=none
+  --variant=fedwon:model.norm=fedwon)
+whitened=--variant=whitened:model.norm=whitened
+# These two need test data of the clients that train.
+personal=(--variant=fedbn:$batch=fedbn "--variant=private head:model.norm=batch,model.private=head")
+
+case "${1-}" in
+  hospitals)
+    flags=(--config=hospitals "$layer" "${policies[@]}" "${others[@]}" "${personal[@]}"
+      --config.data.validation_fraction=0.2 --tune=client.learning_rate=0.003,0.01,0.03,0.1) ;;
+  writers)
+    flags=(--config=mnist_writers "$layer" "${policies[@]}" "${others[@]}" "$whitened"
+      --config.rounds=50 --config.data.validation_fraction=0.05
+      --tune=client.learning_rate=0.02,0.06,0.2) ;;
+  office)
+    flags=(--config=office_caltech "$layer" "${policies[@]}" "${others[@]}" "$whitened" "${personal[@]}"
+      --config.model.pretrained= --config.model.name=cnn --config.data.resize=32 --config.rounds=40
+      --config.eval_every=2 --config.data.validation_fraction=0.15
+      --tune=client.learning_rate=0.003,0.01,0.03) ;;
+  office_pretrained)
+    flags=(--config=office_caltech "$layer" --variant=batch:model.norm=batch
+      --variant=freeze:$batch=freeze "${personal[@]}") ;;
+  shakespeare)
+    flags=(--config=shakespeare "$layer" --variant=batch:model.norm=batch
+      --variant=none:model.norm=none --config.rounds=100) ;;
+  *)
+    echo "NAME is one of: hospitals writers office office_pretrained shakespeare" >&2
+    exit 2 ;;
+esac
+
+workdir="${RUNS:-runs}/federations_$1"
+python launch.py "${flags[@]}" --config.diagnostics.every=0 --config.server.average_decay=0.8 \
+  --sweep=seed=0,1,2 --workdir="$workdir" "${@:2}"
+cp "$workdir/table.csv" "results/federations_$1.csv"

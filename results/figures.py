@@ -1,0 +1,90 @@
+"""The figures of docs/results.md."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.ticker import MultipleLocator
+
+from normfed.plotting.colours import NORM_COLOURS
+from normfed.plotting.sheet import Sheet
+from normfed.plotting.style import styled
+from results.summaries import (
+    FAST_HYBRID,
+    HERE,
+    PUBLISHED,
+    cnn_curves,
+    curves,
+    interval,
+    over_seeds,
+    read,
+    read_policies,
+    smoothed,
+)
+
+
+def draw(name: str, title: str, runs: pd.DataFrame, styles: dict[str, dict[str, Any]]) -> None:
+    with styled():
+        sheet = Sheet(1, 1, styles, (7.5, 3.8))
+        axes = sheet.panel(
+            f"{title}\nJPEG re-encoded CIFAR-10, one seed; means of five evaluations",
+            "round",
+            "test accuracy (%)",
+        )
+        for run, style in styles.items():
+            axes.plot(smoothed(runs[run]), **style)
+        axes.yaxis.set_major_locator(MultipleLocator(5))
+        sheet.figure.savefig(HERE.parent / f"docs/figures/results-{name}.png")
+
+
+def draw_norms() -> None:
+    styles: dict[str, dict[str, Any]] = {n: {"color": NORM_COLOURS[n]} for n in PUBLISHED}
+    styles["batch, test-batch statistics"] = styles["batch"] | {"linestyle": "--"}
+    draw("cnn", "Six norms in the CNN of Du et al.", cnn_curves(), styles)
+
+
+def draw_policies() -> None:
+    # A colour stands for a norm, so the policies are told apart by their markers.
+    marks = {
+        "average": "",
+        "recompute": "x",
+        "sync": "^",
+        "freeze": "o",
+        "shared": "v",
+        "hybrid": "s",
+    }
+    styles: dict[str, dict[str, Any]] = {"layer": {"color": NORM_COLOURS["layer"]}}
+    for policy, mark in marks.items():
+        styles[policy] = {"color": NORM_COLOURS["batch"], "marker": mark, "markevery": 3}
+    styles[FAST_HYBRID] = styles["hybrid"] | {"linestyle": "--"}
+    runs = curves(read_policies()).assign(layer=curves(read("other_norms"))["layer"])
+    draw("policies", "Batch norm's policies, beside layer norm", runs, styles)
+
+
+def draw_failure_map() -> None:
+    table = over_seeds("failure_map").query("variant == 'batch'")
+    table = table.set_index(["client.max_steps", "partition.classes_per_client"])
+    with styled():
+        sheet = Sheet(2, 2, {}, (5.0, 3.4))
+        for title, column in ("the last model", "lead"), ("the averaged model", "lead_averaged"):
+            lead, low, high = (100 * table[column + end].unstack() for end in ("", "_low", "_high"))
+            axes = sheet.panel(
+                f"Batch norm's lead over layer norm, in points\nFashion-MNIST, {title}",
+                "classes a client",
+                "local steps",
+            )
+            axes.imshow(lead, cmap="PuOr_r", vmin=-30, vmax=30, origin="lower", aspect="auto")
+            axes.set_xticks(range(len(lead.columns)), lead.columns)
+            axes.set_yticks(range(len(lead.index)), lead.index)
+            axes.grid(False)
+            for cell, value in np.ndenumerate(lead):
+                axes.text(
+                    *reversed(cell),
+                    f"{value:+z.1f}\n{interval(low.iat[cell], high.iat[cell])}",
+                    ha="center",
+                    va="center",
+                    color="white" if abs(value) > 18 else "black",
+                    weight="bold" if low.iat[cell] > 0 or high.iat[cell] < 0 else "normal",
+                    fontsize=8,
+                )
+        sheet.figure.savefig(HERE.parent / "docs/figures/results-failure-map.png")

@@ -1,0 +1,231 @@
+"""The docs' tables. `BY_NAME` has the functions that return them as Markdown."""
+
+from typing import Any
+
+import pandas as pd
+from tabulate import DataRow, Line, TableFormat, tabulate
+
+from results.summaries import (
+    ACCURACY,
+    FAST_HYBRID,
+    HERE,
+    PUBLISHED,
+    by_seed,
+    cnn_curves,
+    curves,
+    interval,
+    over_seeds,
+    paired_difference,
+    paired_lead,
+    read,
+    read_policies,
+    rounds_to,
+    rounds_trained,
+    score,
+    smoothed,
+)
+
+POLICIES = [
+    "average",
+    "pooled",
+    "recompute",
+    "local",
+    "fedbn",
+    "sync",
+    "freeze",
+    "shared",
+    "hybrid",
+    FAST_HYBRID,
+]
+PARTS = {
+    "layer": "layer norm",
+    "batch": "batch norm",
+    "conv": "batch norm after the two convolutions only",
+    "dense": "batch norm after the dense layer only",
+    "backward-mean": "batch norm, with no gradient through the mean",
+    "backward-variance": "batch norm, with no gradient through the variance",
+    "forward-mean": "batch norm, with the mean moved to the global one",
+    "forward-both": "batch norm, with both moments moved to the global ones",
+}
+RIVALS = {
+    "layer": "`layer`",
+    "whitened": "`whitened`",
+    "fedwon": "`fedwon`",
+    "hybrid": "`hybrid`, rate 0.1",
+    "freeze": "`freeze`, from round 101",
+    "hbn": "`hbn`",
+}
+OTHER_NORMS = ["layer", "none", "feature", "fedwon", "fedws"]
+
+# Markdown without padding, like the docs' other tables. Labels align left and numbers right.
+_ROW = DataRow("| ", " | ", " |")
+MARKDOWN = TableFormat(None, Line("|---|", "", "--:|", ""), None, None, _ROW, _ROW, 0, None)
+
+
+def row_name(run: str) -> str:
+    """Formats a config value as code, and any remark after a comma as text."""
+    value, comma, remark = run.partition(",")
+    return f"`{value}`{comma}{remark}"
+
+
+def markdown(header: list[str], rows: list[list[str]]) -> str:
+    header, *rows = ([text.replace("|", r"\|") for text in row] for row in [header, *rows])
+    return tabulate(rows, header, MARKDOWN, stralign=None, disable_numparse=True)
+
+
+def mcmahan() -> str:
+    rows = []
+    for name, label, published in ("iid", "IID", "87 or 92"), ("shards", "shards", "664 or 831"):
+        runs = curves(read(f"mcmahan_{name}"))
+        rows.append([label, published, *(rounds_to(97, runs[rate]) for rate in runs)])
+    return markdown(["Partition", "Published", *(f"Rate {rate}" for rate in runs)], rows)
+
+
+def niid_bench() -> str:
+    rows = []
+    for name, label, published in (
+        ("dirichlet", "Dirichlet 0.5", "68.2 ± 0.7"),
+        ("classes", "two classes a client", "49.8 ± 3.3"),
+    ):
+        curve = curves(read(f"niid_{name}")).squeeze()
+        rows.append([label, published, f"{curve.iloc[-1]:.1f}", f"{curve.max():.1f}", score(curve)])
+    return markdown(["Partition", "Published", "Last round", "Best round", "Last ten"], rows)
+
+
+def cnn() -> str:
+    runs = cnn_curves()
+    rows = []
+    for name, curve in runs.items():
+        figures = [rounds_trained(curve), score(curve), paired_difference(curve, runs["layer"])]
+        reached = rounds_to(40, smoothed(curve))
+        rows.append([row_name(name), PUBLISHED[name.split(",")[0]], *figures, reached])
+    header = ["Norm", "Published", "Rounds", "normfed", "Lead over `layer`", "Rounds to 40%"]
+    return markdown(header, rows)
+
+
+def _scores(kind: str, table: pd.DataFrame, names: list[str]) -> str:
+    """Compares the runs `names` with the first of them."""
+    validation = curves(table, "validation/accuracy")
+    test, own_classes = curves(table), curves(table, "clients/accuracy_mean")
+    rows = []
+    for name in names:
+        curve = validation[name]
+        figures = [
+            rounds_trained(curve),
+            score(curve),
+            paired_difference(curve, validation[names[0]]),
+        ]
+        rows.append([row_name(name), *figures, score(test[name]), score(own_classes[name])])
+    header = [kind, "Rounds", "Validation", f"Lead over `{names[0]}`", "Test"]
+    return markdown([*header, "Test, each client's own classes"], rows)
+
+
+def policies() -> str:
+    return _scores("Policy", read_policies(), POLICIES)
+
+
+def other_norms() -> str:
+    return _scores("Norm", read("other_norms"), OTHER_NORMS)
+
+
+def causes() -> str:
+    table = pd.concat([read_policies("_layers"), read("other_norms_layers")])
+    ends = table.groupby("run")["round"].transform("max")
+    last = table[table["round"] == ends].set_index(["run", "layer"])
+    rows = []
+    for name in "average", "sync", "freeze", "hybrid", FAST_HYBRID, "layer", "none":
+        run = last.loc[name]
+        figures = [
+            run[["statistics_mean_gap", "statistics_std_gap"]].max(axis=None),
+            run["own_mean_shift"]["dense2"],
+            run["probe_mean_shift"]["conv2"],
+            run["gradient_cosine"][["conv1", "conv2", "dense1"]].abs().max(),
+            run["least_weight_share"].min(),
+        ]
+        texts = ["" if pd.isna(x) else f"{x:.3f}" for x in figures]
+        rows.append([row_name(name), f"{run['round'].max():,}", *texts])
+    header = ["Statistics gap", "Own-data shift", "Probe shift", "Cosine", "Smallest share"]
+    return markdown(["Run", "Round", *header], rows)
+
+
+def parts() -> str:
+    rows = _beside_layer_norm(pd.read_csv(HERE / "parts.csv"), PARTS)
+    return markdown(["Norms", *_BESIDE_LAYER_NORM], rows)
+
+
+def _beside_layer_norm(table: pd.DataFrame, labels: dict[str, str]) -> list[list[str]]:
+    """Returns a row for each variant of `labels` that has run, with the columns below."""
+    last, averaged = by_seed(table, ACCURACY), by_seed(table, f"{ACCURACY}_averaged")
+    rows = []
+    for name in (name for name in labels if name in last):
+        row = [labels[name], str(last[name].count())]
+        for scores in last, averaged:
+            lead = "" if name == "layer" else paired_lead(scores[name], scores["layer"])
+            row += [f"{scores[name].mean():.1f}", lead]
+        rows.append(row)
+    return rows
+
+
+_BESIDE_LAYER_NORM = ["Seeds", "Test", "Lead", "Averaged", "Lead"]
+
+
+def _rivals(last_round: int) -> list[list[str]]:
+    table = pd.read_csv(HERE / "rivals.csv").query(f"round <= {last_round}")
+    return _beside_layer_norm(table, RIVALS)
+
+
+def rivals() -> str:
+    rows = [[name, str(end), *rest] for end in (200, 500) for name, *rest in _rivals(end)]
+    return markdown(["Method", "Round", *_BESIDE_LAYER_NORM], rows)
+
+
+def headline() -> str:
+    return markdown(["Method", *_BESIDE_LAYER_NORM], _rivals(500))
+
+
+def _by_variant(table: pd.DataFrame, field: str, text: str = "score") -> pd.DataFrame:
+    wide = table.pivot(index="variant", columns=field, values=text)
+    return wide.loc[table["variant"].unique()]
+
+
+def private() -> str:
+    table = over_seeds("uploads_private")
+    table["text"] = table["score"] + table["privacy.clip_norm"].map(" ({:g})".format)
+    wide = _by_variant(table, "privacy.epsilon", "text")
+    header = ["Norm", *(f"Epsilon {epsilon:g}" for epsilon in wide), "No privacy"]
+    wide["public"] = over_seeds("uploads_public").set_index("variant")["score"]
+    return markdown(header, wide.reset_index().values.tolist())
+
+
+def faulty() -> str:
+    wide = _by_variant(over_seeds("uploads_faulty"), "attack.kind")
+    header = ["Aggregator", "No attack", "Means flipped", "Variances times 1,000"]
+    return markdown(header, wide[["none", "sign_flip", "variance"]].reset_index().values.tolist())
+
+
+def compressed() -> str:
+    rows = [
+        [row.variant, f"{row.upload_bytes / 1e6:.1f}", row.score, _lead(row)]
+        for row in over_seeds("uploads_compressed").itertuples()
+    ]
+    return markdown(["Upload", "MB", "Test accuracy", "Lead, with its 95% interval"], rows)
+
+
+def _lead(row: Any) -> str:
+    lead, low, high = 100 * row.lead, 100 * row.lead_low, 100 * row.lead_high
+    return "" if pd.isna(lead) else f"{lead:z.1f} {interval(low, high)}"
+
+
+_TABLES = (
+    mcmahan,
+    niid_bench,
+    cnn,
+    policies,
+    other_norms,
+    causes,
+    parts,
+    private,
+    faulty,
+    compressed,
+)
+BY_NAME = {table.__name__: table for table in _TABLES}
