@@ -20,7 +20,7 @@ https://archive.ics.uci.edu/ml/machine-learning-databases/heart-disease/ and joi
     table["disease"] = (table.disease > 0).map({False: "no", True: "yes"})
     table.to_csv("heart-disease.csv", index=False)
 
-docs/tasks.md has the results.
+docs/results.md has the results.
 """
 
 from ml_collections import ConfigDict

@@ -18,23 +18,13 @@ case "${1-}" in
   hospitals)
     flags=(--config=hospitals "$layer" "${policies[@]}" "${others[@]}" "${personal[@]}"
       --config.data.validation_fraction=0.2 --tune=client.learning_rate=0.003,0.01,0.03,0.1) ;;
-  writers)
-    flags=(--config=mnist_writers "$layer" "${policies[@]}" "${others[@]}" "$whitened"
-      --config.rounds=50 --config.data.validation_fraction=0.05
-      --tune=client.learning_rate=0.02,0.06,0.2) ;;
   office)
     flags=(--config=office_caltech "$layer" "${policies[@]}" "${others[@]}" "$whitened" "${personal[@]}"
       --config.model.pretrained= --config.model.name=cnn --config.data.resize=32 --config.rounds=40
       --config.eval_every=2 --config.data.validation_fraction=0.15
       --tune=client.learning_rate=0.003,0.01,0.03) ;;
-  office_pretrained)
-    flags=(--config=office_caltech "$layer" --variant=batch:model.norm=batch
-      --variant=freeze:$batch=freeze "${personal[@]}") ;;
-  shakespeare)
-    flags=(--config=shakespeare "$layer" --variant=batch:model.norm=batch
-      --variant=none:model.norm=none --config.rounds=100) ;;
   *)
-    echo "NAME is one of: hospitals writers office office_pretrained shakespeare" >&2
+    echo "NAME is one of: hospitals office" >&2
     exit 2 ;;
 esac
 
@@ -42,3 +32,5 @@ workdir="${RUNS:-runs}/federations_$1"
 python launch.py "${flags[@]}" --config.diagnostics.every=0 --config.server.average_decay=0.8 \
   --sweep=seed=0,1,2 --workdir="$workdir" "${@:2}"
 cp "$workdir/table.csv" "results/federations_$1.csv"
+# The table has only the means of the clients' scores, and a paired lead needs each seed's.
+python results/summarize.py "$workdir" "results/federations_$1_runs.csv"

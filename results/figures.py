@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import MultipleLocator
 
-from normfed.plotting.colours import NORM_COLOURS
+from normfed.plotting.colours import NORM_COLOURS, palette
 from normfed.plotting.sheet import Sheet
 from normfed.plotting.style import styled
 from results.summaries import (
+    ACCURACY,
     FAST_HYBRID,
     HERE,
     PUBLISHED,
@@ -23,11 +24,17 @@ from results.summaries import (
 )
 
 
-def draw(name: str, title: str, runs: pd.DataFrame, styles: dict[str, dict[str, Any]]) -> None:
+def draw(
+    name: str,
+    title: str,
+    runs: pd.DataFrame,
+    styles: dict[str, dict[str, Any]],
+    seeds: str = "one seed",
+) -> None:
     with styled():
         sheet = Sheet(1, 1, styles, (7.5, 3.8))
         axes = sheet.panel(
-            f"{title}\nJPEG re-encoded CIFAR-10, one seed; means of five evaluations",
+            f"{title}\nJPEG re-encoded CIFAR-10, {seeds}; means of five evaluations",
             "round",
             "test accuracy (%)",
         )
@@ -59,6 +66,19 @@ def draw_policies() -> None:
     styles[FAST_HYBRID] = styles["hybrid"] | {"linestyle": "--"}
     runs = curves(read_policies()).assign(layer=curves(read("other_norms"))["layer"])
     draw("policies", "Batch norm's policies, beside layer norm", runs, styles)
+
+
+def draw_rivals() -> None:
+    table = pd.read_csv(HERE / "rivals.csv")
+    table["run"] = table["run"].str.extract("variant=(.*),", expand=False)
+    means = table.groupby(["run", "round"], as_index=False).mean()
+    colours = palette(["layer", "whitened"])
+    runs, styles = {}, {}
+    for norm, colour in colours.items():
+        for label, suffix, line in (f"{norm}, averaged", "_averaged", "-"), (norm, "", ":"):
+            runs[label] = curves(means, ACCURACY + suffix)[norm]
+            styles[label] = {"color": colour, "linestyle": line}
+    draw("rivals", "whitened beside layer norm", pd.DataFrame(runs), styles, "three seeds")
 
 
 def draw_failure_map() -> None:

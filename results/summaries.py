@@ -95,6 +95,23 @@ def over_seeds(summary: str) -> pd.DataFrame:
     return table.assign(score=[_score_over_seeds(row) for row in table.itertuples()])
 
 
+def own_data_by_seed(summary: str) -> pd.DataFrame:
+    """Returns the clients' mean accuracy, with a row for each seed and a column for each variant.
+
+    It takes the runs and the evaluations that the comparison's table took.
+    """
+    runs = curves(pd.read_csv(HERE / f"{summary}_runs.csv"), "clients/accuracy_mean")
+    scores = {
+        row.variant: runs[row.runs.split("; ")].tail(row.evaluations).mean().rename(_seed_of)
+        for row in over_seeds(summary).itertuples()
+    }
+    return pd.DataFrame(scores)
+
+
+def _seed_of(run: str) -> str:
+    return run.rpartition("seed=")[2]
+
+
 def _score_over_seeds(row: Any) -> str:
     if not row.finished:
         return "diverged" if row.diverged else "unfinished"

@@ -15,6 +15,7 @@ from results.summaries import (
     curves,
     interval,
     over_seeds,
+    own_data_by_seed,
     paired_difference,
     paired_lead,
     read,
@@ -54,6 +55,10 @@ RIVALS = {
     "hybrid": "`hybrid`, rate 0.1",
     "freeze": "`freeze`, from round 101",
     "hbn": "`hbn`",
+}
+FEDERATIONS = {
+    "hospitals": "Hospitals",
+    "office": "Office-Caltech",
 }
 OTHER_NORMS = ["layer", "none", "feature", "fedwon", "fedws"]
 
@@ -157,7 +162,7 @@ def _beside_layer_norm(table: pd.DataFrame, labels: dict[str, str]) -> list[list
     """Returns a row for each variant of `labels` that has run, with the columns below."""
     last, averaged = by_seed(table, ACCURACY), by_seed(table, f"{ACCURACY}_averaged")
     rows = []
-    for name in (name for name in labels if name in last):
+    for name in (name for name in labels if name in last and last[name].count()):
         row = [labels[name], str(last[name].count())]
         for scores in last, averaged:
             lead = "" if name == "layer" else paired_lead(scores[name], scores["layer"])
@@ -181,6 +186,37 @@ def rivals() -> str:
 
 def headline() -> str:
     return markdown(["Method", *_BESIDE_LAYER_NORM], _rivals(500))
+
+
+def federations() -> str:
+    columns = {}
+    for name, label in FEDERATIONS.items():
+        table = over_seeds(f"federations_{name}").query("has_global_model")
+        columns[label] = {f"`{row.variant}`": _federation_cell(row) for row in table.itertuples()}
+    wide = pd.DataFrame(columns).fillna("")
+    return markdown(["Method", *wide], wide.reset_index().values.tolist())
+
+
+def _federation_cell(row: Any) -> str:
+    if row.finished < row.seeds:
+        return f"{row.diverged} of {row.seeds} diverged"
+    scores = f"{100 * row.accuracy:.1f} ({100 * row.accuracy_averaged:.1f})"
+    if pd.isna(row.lead):
+        return scores
+    is_clear = row.lead_low > 0 or row.lead_high < 0
+    return f"{scores}<br>**{_lead(row)}**" if is_clear else f"{scores}<br>{_lead(row)}"
+
+
+def personal() -> str:
+    rows, variants = [], ["layer", "batch", "fedbn", "private head"]
+    for name in FEDERATIONS:
+        scores = own_data_by_seed(f"federations_{name}")
+        means = [f"{scores[variant].mean():.1f}" for variant in variants]
+        rows.append(
+            [FEDERATIONS[name], *means, paired_lead(scores["fedbn"], scores["private head"])]
+        )
+    header = ["`layer`", "`batch`", "`fedbn`", "`batch`, private head", "`fedbn`'s lead over that"]
+    return markdown(["Federation", *header], rows)
 
 
 def _by_variant(table: pd.DataFrame, field: str, text: str = "score") -> pd.DataFrame:
@@ -216,16 +252,6 @@ def _lead(row: Any) -> str:
     return "" if pd.isna(lead) else f"{lead:z.1f} {interval(low, high)}"
 
 
-_TABLES = (
-    mcmahan,
-    niid_bench,
-    cnn,
-    policies,
-    other_norms,
-    causes,
-    parts,
-    private,
-    faulty,
-    compressed,
-)
+_TABLES = [mcmahan, niid_bench, cnn, policies, other_norms, causes, parts, rivals, headline]
+_TABLES += [federations, personal, private, faulty, compressed]
 BY_NAME = {table.__name__: table for table in _TABLES}

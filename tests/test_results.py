@@ -85,3 +85,15 @@ def test_a_lead_pairs_the_seeds_that_both_have():
     # The differences 1, 2 and 3 have a standard error of 0.577, and Student's factor is 4.303.
     assert summaries.paired_lead(pd.Series([11.0, 22.0, 33.0]), baseline) == "2.0 [-0.5, 4.5]"
     assert summaries.paired_lead(pd.Series([7.0]), baseline) == "-3.0"
+
+
+def test_the_clients_scores_come_from_the_runs_and_evaluations_of_the_table(tmp_path, monkeypatch):
+    table = "variant,runs,evaluations,finished,diverged,accuracy,accuracy_std\n"
+    table += 'a,"rate=2,seed=1; rate=2,seed=0",2,2,0,0.5,0.1'
+    (tmp_path / "made.csv").write_text(table)
+    runs = {"rate=1,seed=0": [1, 1, 1], "rate=2,seed=0": [0, 0.2, 0.4], "rate=2,seed=1": [0, 0, 1]}
+    rows = [(run, *row) for run, scores in runs.items() for row in enumerate(scores)]
+    columns = ["run", "round", "clients/accuracy_mean"]
+    pd.DataFrame(rows, columns=columns).to_csv(tmp_path / "made_runs.csv")
+    monkeypatch.setattr(summaries, "HERE", tmp_path)
+    assert summaries.own_data_by_seed("made")["a"].to_dict() == pytest.approx({"0": 30, "1": 50})

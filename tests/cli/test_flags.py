@@ -106,6 +106,7 @@ def test_without_a_config_five_norms_are_compared(launch, monkeypatch, tmp_path)
 
 
 PRESETS = {  # The rounds, data, model, local epochs and learning rate of the published protocols.
+    "best_cnn": (5000, "cifar10", "cnn", 10, 0.01),
     "default": (40, "digits", "small_cnn", 1, 0.05),
     "hospitals": (20, "heart-disease.csv", "mlp", 1, 0.01),
     "mnist_writers": (100, "./mnist", "small_cnn", 1, 0.02),

@@ -39,6 +39,14 @@ def test_clients_have_the_published_size_and_classes(preset, examples, clients, 
     assert np.count_nonzero(counts, axis=1).max() == classes
 
 
+def test_best_cnn_changes_only_the_norm_and_the_averaging_of_the_papers_protocol():
+    best, paper = (
+        runpy.run_path(CONFIGS / f"{name}_cnn.py")["get_config"]() for name in ("best", "paper")
+    )
+    paper.model.norm, paper.server.average_decay = "whitened", 0.9
+    assert best.to_dict() == paper.to_dict()
+
+
 def test_the_dirichlet_preset_deals_everything_unevenly_to_ten_clients():
     counts = class_counts("niid_dirichlet", 50_000)
     assert counts.shape == (10, 10)
