@@ -48,6 +48,7 @@ PARTS = {
     "forward-mean": "batch norm, with the mean moved to the global one",
     "forward-both": "batch norm, with both moments moved to the global ones",
 }
+EARLY_FREEZE = "freeze, from round 101"
 RIVALS = {
     "layer": "`layer`",
     "whitened": "`whitened`",
@@ -134,11 +135,14 @@ def other_norms() -> str:
 
 
 def causes() -> str:
-    table = pd.concat([read_policies("_layers"), read("other_norms_layers")])
+    frozen = pd.read_csv(HERE / "rivals_layers.csv").query("run == 'variant=freeze,seed=0'")
+    table = pd.concat(
+        [read_policies("_layers"), read("other_norms_layers"), frozen.assign(run=EARLY_FREEZE)]
+    )
     ends = table.groupby("run")["round"].transform("max")
     last = table[table["round"] == ends].set_index(["run", "layer"])
     rows = []
-    for name in "average", "sync", "freeze", "hybrid", FAST_HYBRID, "layer", "none":
+    for name in "average", "sync", EARLY_FREEZE, "hybrid", FAST_HYBRID, "layer", "none":
         run = last.loc[name]
         figures = [
             run[["statistics_mean_gap", "statistics_std_gap"]].max(axis=None),
@@ -171,7 +175,7 @@ def _beside_layer_norm(table: pd.DataFrame, labels: dict[str, str]) -> list[list
     return rows
 
 
-_BESIDE_LAYER_NORM = ["Seeds", "Test", "Lead", "Averaged", "Lead"]
+_BESIDE_LAYER_NORM = ["Seeds", "Test", "Lead", "Averaged", "Averaged lead"]
 
 
 def _rivals(last_round: int) -> list[list[str]]:

@@ -47,7 +47,7 @@ def launch(monkeypatch, tmp_path):
         ("--config.client.learning_rate=nan", "is not a number"),
         ("--config.client.epochs=0", "at least 1"),
         ("--config.data.flip=maybe", "true or false"),
-        ("--config=paper", "not one of: default,"),
+        ("--config=paper", "not one of: best_cnn, default,"),
         ("--sweep=statistics.policy=average,polled", "not one of: average, pooled,"),
         ("--sweep=seed", "must look like"),
         ("--sweep_index=5", "runs 0 to 4"),
