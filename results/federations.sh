@@ -5,21 +5,17 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 batch=model.norm=batch,statistics.policy
-layer=--variant=layer:model.norm=layer
-policies=(--variant=batch:model.norm=batch --variant=freeze:$batch=freeze
-  --variant=hybrid:$batch=hybrid,statistics.hybrid_rate=0.1)
-others=(--variant=group:model.norm=group --variant=none:model.norm=none
-  --variant=fedwon:model.norm=fedwon)
-whitened=--variant=whitened:model.norm=whitened
-# These two need test data of the clients that train.
-personal=(--variant=fedbn:$batch=fedbn "--variant=private head:model.norm=batch,model.private=head")
+variants=(--variant=layer:model.norm=layer --variant=batch:model.norm=batch
+  --variant=freeze:$batch=freeze --variant=hybrid:$batch=hybrid,statistics.hybrid_rate=0.1
+  --variant=group:model.norm=group --variant=none:model.norm=none --variant=fedwon:model.norm=fedwon
+  --variant=fedbn:$batch=fedbn "--variant=private head:model.norm=batch,model.private=head")
 
 case "${1-}" in
   hospitals)
-    flags=(--config=hospitals "$layer" "${policies[@]}" "${others[@]}" "${personal[@]}"
+    flags=(--config=hospitals "${variants[@]}"
       --config.data.validation_fraction=0.2 --tune=client.learning_rate=0.003,0.01,0.03,0.1) ;;
   office)
-    flags=(--config=office_caltech "$layer" "${policies[@]}" "${others[@]}" "$whitened" "${personal[@]}"
+    flags=(--config=office_caltech "${variants[@]}" --variant=whitened:model.norm=whitened
       --config.model.pretrained= --config.model.name=cnn --config.data.resize=32 --config.rounds=40
       --config.eval_every=2 --config.data.validation_fraction=0.15
       --tune=client.learning_rate=0.003,0.01,0.03) ;;

@@ -49,14 +49,8 @@ PARTS = {
     "forward-both": "batch norm, with both moments moved to the global ones",
 }
 EARLY_FREEZE = "freeze, from round 101"
-RIVALS = {
-    "layer": "`layer`",
-    "whitened": "`whitened`",
-    "fedwon": "`fedwon`",
-    "hybrid": "`hybrid`, rate 0.1",
-    "freeze": "`freeze`, from round 101",
-    "hbn": "`hbn`",
-}
+RIVALS = {name: name for name in ("layer", "whitened", "fedwon")}
+RIVALS |= {"hybrid": FAST_HYBRID, "freeze": EARLY_FREEZE, "hbn": "hbn"}
 FEDERATIONS = {
     "hospitals": "Hospitals",
     "office": "Office-Caltech",
@@ -180,7 +174,7 @@ _BESIDE_LAYER_NORM = ["Seeds", "Test", "Lead", "Averaged", "Averaged lead"]
 
 def _rivals(last_round: int) -> list[list[str]]:
     table = pd.read_csv(HERE / "rivals.csv").query(f"round <= {last_round}")
-    return _beside_layer_norm(table, RIVALS)
+    return _beside_layer_norm(table, {variant: row_name(run) for variant, run in RIVALS.items()})
 
 
 def rivals() -> str:
@@ -196,14 +190,16 @@ def federations() -> str:
     columns = {}
     for name, label in FEDERATIONS.items():
         table = over_seeds(f"federations_{name}").query("has_global_model")
-        columns[label] = {f"`{row.variant}`": _federation_cell(row) for row in table.itertuples()}
+        columns[label] = {
+            row_name(row.variant): _federation_cell(row) for row in table.itertuples()
+        }
     wide = pd.DataFrame(columns).fillna("")
     return markdown(["Method", *wide], wide.reset_index().values.tolist())
 
 
 def _federation_cell(row: Any) -> str:
     if row.finished < row.seeds:
-        return f"{row.diverged} of {row.seeds} diverged"
+        return row.score
     scores = f"{100 * row.accuracy:.1f} ({100 * row.accuracy_averaged:.1f})"
     if pd.isna(row.lead):
         return scores

@@ -14,6 +14,7 @@ import numpy as np
 
 from normfed import linen, methods
 from normfed.models.norms.base import NormMethod
+from normfed.models.norms.fedwon import fedwon
 
 _CORRELATION = 0.85  # Between adjacent pixels, and between the colours of one pixel.
 _RIDGE = 0.05  # Added to each variance, so that the finest detail is not amplified without bound.
@@ -47,7 +48,7 @@ class _WhitenedConv(linen.StandardizedConv):
 
 def whitened() -> NormMethod:
     """FedWon, with a fixed whitening of the image patches that the first convolution sees."""
-    return NormMethod(conv=_WhitenedConv, dense=linen.StandardizedDense, settings=())
+    return fedwon()._replace(conv=_WhitenedConv)
 
 
 methods.register("model.norm", "whitened", whitened)
