@@ -39,11 +39,14 @@ case "${1-}" in
       --variant=fedwon:model.norm=fedwon --variant=hybrid:$batch=hybrid,statistics.hybrid_rate=0.1
       --variant=freeze:$batch=freeze,statistics.freeze_round=101,diagnostics.every=50
       --variant=hbn:$batch=hbn,client.clip_norm=10) ;;
+  full_length)
+    flags=(--config=best_cnn --config.eval_every=50 --config.evaluation.clients=0
+      --config.diagnostics.every=0 --sweep=model.norm=layer,whitened) ;;
   failure_map)
     flags=(--config=results/failure_map.py) ;;
   *)
     echo "NAME is one of: mcmahan_iid mcmahan_shards niid_dirichlet niid_classes" \
-      "cnn policies hybrid_rate other_norms parts rivals failure_map" >&2
+      "cnn policies hybrid_rate other_norms parts rivals full_length failure_map" >&2
     exit 2 ;;
 esac
 
