@@ -7,7 +7,7 @@ beside them qmnist-train-labels-idx2-int.gz from https://github.com/facebookrese
 qmnist-*-images and qmnist-test-labels files can take the place of MNIST's.
 
 Other people wrote the test images, so the score is that for a new writer. LEAF's FEMNIST folder
-works with this preset too. docs/tasks.md has the results.
+works with this preset too. docs/results.md has the results.
 """
 
 from ml_collections import ConfigDict

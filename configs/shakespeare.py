@@ -12,7 +12,7 @@ then, as those files have no columns to name:
     python launch.py --config=shakespeare --config.data.name=leaf/data/shakespeare \\
         --config.data.target= --config.data.client_feature=
 
-docs/tasks.md has the results.
+docs/results.md has the results.
 """
 
 from ml_collections import ConfigDict

@@ -19,14 +19,14 @@ case "${1-}" in
       --config.data.validation_fraction=0.2 --tune=client.learning_rate=0.003,0.01,0.03,0.1) ;;
   writers)
     flags=(--config=mnist_writers "${from_scratch[@]}" "$whitened" --config.rounds=50
-      --config.data.validation_fraction=0.05 --tune=client.learning_rate=0.06,0.2,0.6) ;;
+      --config.data.validation_fraction=0.05 --tune=client.learning_rate=0.02,0.06,0.2,0.6) ;;
   office)
     flags=(--config=office_caltech "${from_scratch[@]}" "${personal[@]}" "$whitened"
       --config.model.pretrained= --config.model.name=cnn --config.data.resize=32 --config.rounds=40
       --config.eval_every=2 --config.data.validation_fraction=0.15
       --tune=client.learning_rate=0.003,0.01,0.03) ;;
   office_pretrained)
-    flags=(--config=office_caltech "$freeze" "${personal[@]}" --config.rounds=6 --config.eval_every=0) ;;
+    flags=(--config=office_caltech "$freeze" --config.rounds=6 --config.eval_every=0) ;;
   shakespeare)
     flags=(--config=shakespeare --variant=rms:model.norm=rms --variant=none:model.norm=none
       --config.rounds=100 --config.eval_every=0 --config.evaluation.clients=0) ;;

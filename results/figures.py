@@ -72,13 +72,27 @@ def draw_rivals() -> None:
     table = pd.read_csv(HERE / "rivals.csv")
     table["run"] = table["run"].str.extract("variant=(.*),", expand=False)
     means = table.groupby(["run", "round"], as_index=False).mean()
-    colours = palette(["layer", "whitened"])
+    draw("rivals", "whitened beside layer norm", *_with_and_without_averaging(means), "three seeds")
+
+
+def draw_full_length() -> None:
+    runs, styles = _with_and_without_averaging(read("full_length"))
+    runs["layer, published after 5,000 rounds"] = float(PUBLISHED["layer"].partition(" ")[0])
+    styles[runs.columns[-1]] = {"color": "grey", "linestyle": "--"}
+    draw("full-length", "The protocol of Du et al. at full length", runs, styles)
+
+
+def _with_and_without_averaging(
+    table: pd.DataFrame,
+) -> tuple[pd.DataFrame, dict[str, dict[str, Any]]]:
+    """Returns the curves of layer norm and whitened, as far as the table has them, and styles."""
     runs, styles = {}, {}
-    for norm, colour in colours.items():
-        for label, suffix, line in (f"{norm}, averaged", "_averaged", "-"), (norm, "", ":"):
-            runs[label] = curves(means, ACCURACY + suffix)[norm]
-            styles[label] = {"color": colour, "linestyle": line}
-    draw("rivals", "whitened beside layer norm", pd.DataFrame(runs), styles, "three seeds")
+    for norm, colour in palette(["layer", "whitened"]).items():
+        if norm in table["run"].values:
+            for label, suffix, line in (f"{norm}, averaged", "_averaged", "-"), (norm, "", ":"):
+                runs[label] = curves(table, ACCURACY + suffix)[norm]
+                styles[label] = {"color": colour, "linestyle": line}
+    return pd.DataFrame(runs), styles
 
 
 def draw_failure_map() -> None:

@@ -28,4 +28,5 @@ if __name__ == "__main__":
     figures.draw_norms()
     figures.draw_policies()
     figures.draw_rivals()
+    figures.draw_full_length()
     figures.draw_failure_map()

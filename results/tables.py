@@ -53,7 +53,10 @@ RIVALS = {name: name for name in ("layer", "whitened", "fedwon")}
 RIVALS |= {"hybrid": FAST_HYBRID, "freeze": EARLY_FREEZE, "hbn": "hbn"}
 FEDERATIONS = {
     "hospitals": "Hospitals",
+    "writers": "MNIST by writer",
     "office": "Office-Caltech",
+    "office_pretrained": "Office-Caltech, pretrained",
+    "shakespeare": "Shakespeare",
 }
 OTHER_NORMS = ["layer", "none", "feature", "fedwon", "fedws"]
 
@@ -186,6 +189,17 @@ def headline() -> str:
     return markdown(["Method", *_BESIDE_LAYER_NORM], _rivals(500))
 
 
+def full_length() -> str:
+    table = read("full_length")
+    last, averaged = curves(table), curves(table, f"{ACCURACY}_averaged")
+    rows = []
+    for norm in last:
+        for end in last[norm].dropna().index.intersection([1000, 2500, 5000]):
+            scores = [score(runs[norm].loc[:end]) for runs in (last, averaged)]
+            rows.append([row_name(norm), f"{end:,}", *scores])
+    return markdown(["Norm", "Round", "Test", "Averaged"], rows)
+
+
 def federations() -> str:
     columns = {}
     for name, label in FEDERATIONS.items():
@@ -209,7 +223,7 @@ def _federation_cell(row: Any) -> str:
 
 def personal() -> str:
     rows, variants = [], ["layer", "batch", "fedbn", "private head"]
-    for name in FEDERATIONS:
+    for name in "hospitals", "office":
         scores = own_data_by_seed(f"federations_{name}")
         means = [f"{scores[variant].mean():.1f}" for variant in variants]
         rows.append(
@@ -253,5 +267,5 @@ def _lead(row: Any) -> str:
 
 
 _TABLES = [mcmahan, niid_bench, cnn, policies, other_norms, causes, parts, rivals, headline]
-_TABLES += [federations, personal, private, faulty, compressed]
+_TABLES += [full_length, federations, personal, private, faulty, compressed]
 BY_NAME = {table.__name__: table for table in _TABLES}
