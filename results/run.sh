@@ -26,7 +26,7 @@ case "${1-}" in
     batch=model.norm=batch,statistics.policy
     flags=("${validated[@]}" --plugin=results/cause_plugins.py --config.rounds=200
       --config.diagnostics.every=0 --config.server.average_decay=0.9 --sweep=seed=0,1,2
-      --variant=batch:model.norm=batch --variant=layer:model.norm=layer
+      --variant=batch:model.norm=batch
       --variant=conv:model.norm=conv_batch --variant=dense:model.norm=dense_batch
       --variant=backward-mean:$batch=constant_backward
       --variant=backward-variance:$batch=constant_backward,statistics.constant_moment=var

@@ -155,7 +155,10 @@ def causes() -> str:
 
 
 def parts() -> str:
-    rows = _beside_layer_norm(pd.read_csv(HERE / "parts.csv"), PARTS)
+    table, rivals = pd.read_csv(HERE / "parts.csv"), pd.read_csv(HERE / "rivals.csv")
+    # The two experiments have the same settings, so layer norm is trained once for both.
+    is_baseline = rivals["run"].str.startswith("variant=layer,") & (rivals["round"] <= 200)
+    rows = _beside_layer_norm(pd.concat([table, rivals[is_baseline]]), PARTS)
     return markdown(["Norms", *_BESIDE_LAYER_NORM], rows)
 
 
