@@ -3,7 +3,8 @@
     python results/summarize.py WORKDIR OUT.csv
 
 The accuracies go to OUT.csv, and any diagnostics to OUT_layers.csv. Rows of runs that are not in
-the workdir are kept, so an experiment can be spread over several machines.
+the workdir are kept, so an experiment can be spread over several machines. So are the rows of a
+run that went further than the workdir's, so that a short trial does not erase a result.
 """
 
 import sys
@@ -43,12 +44,17 @@ def layers(diagnostics: pd.DataFrame) -> pd.DataFrame:
 
 
 def update(path: Path, table: pd.DataFrame) -> None:
-    """Writes the runs in `table` to the file, replacing any earlier rows of the same runs."""
+    """Writes the runs in `table` to the file, replacing earlier ones unless those are longer."""
+    table = table.astype({"run": str})
     if path.exists():
         earlier = pd.read_csv(path)
+        ends, earlier_ends = (rows.groupby("run")["round"].max() for rows in (table, earlier))
+        shorter = ends.index[ends < earlier_ends.reindex(ends.index)]
+        for run in shorter:
+            print(f"{path} keeps its {earlier_ends[run]} rounds of {run}, not these {ends[run]}.")
+        table = table[~table["run"].isin(shorter)]
         table = pd.concat([earlier[~earlier["run"].isin(table["run"])], table])
-    table = table.astype({"run": str}).sort_values("run", kind="stable")
-    table.to_csv(path, index=False, float_format="%.4f")
+    table.sort_values("run", kind="stable").to_csv(path, index=False, float_format="%.4f")
 
 
 def summarize(workdir: Path, out: Path) -> None:

@@ -50,10 +50,22 @@ def test_one_lucky_evaluation_does_not_reach_a_target_once_smoothed():
 def test_a_summary_replaces_the_runs_of_its_workdir_and_keeps_the_others(tmp_path):
     write_run(tmp_path / "here/a", [0.1, 0.2])
     write_run(tmp_path / "here/b", [0.3])
-    write_run(tmp_path / "there/a", [0.4])
+    write_run(tmp_path / "there/a", [0.4, 0.5])
     for workdir in "here", "there":
         summarize.summarize(tmp_path / workdir, tmp_path / "out.csv")
-    assert pd.read_csv(tmp_path / "out.csv").values.tolist() == [["a", 1, 0.4], ["b", 1, 0.3]]
+    rows = pd.read_csv(tmp_path / "out.csv").values.tolist()
+    assert rows == [["a", 1, 0.4], ["a", 2, 0.5], ["b", 1, 0.3]]
+
+
+def test_a_short_trial_does_not_replace_a_longer_run(tmp_path, capsys):
+    write_run(tmp_path / "full/a", [0.1, 0.2])
+    write_run(tmp_path / "trial/a", [0.4])
+    write_run(tmp_path / "trial/new", [0.3])
+    for workdir in "full", "trial":
+        summarize.summarize(tmp_path / workdir, tmp_path / "out.csv")
+    rows = pd.read_csv(tmp_path / "out.csv").values.tolist()
+    assert rows == [["a", 1, 0.1], ["a", 2, 0.2], ["new", 1, 0.3]]
+    assert "keeps its 2 rounds of a, not these 1" in capsys.readouterr().out
 
 
 def test_the_layers_summary_has_cohort_means_and_the_least_share_of_any_round(tmp_path):
