@@ -172,6 +172,9 @@ def _beside_layer_norm(table: pd.DataFrame, labels: dict[str, str]) -> list[list
             lead = "" if name == "layer" else paired_lead(scores[name], scores["layer"])
             row += [f"{scores[name].mean():.1f}", lead]
         rows.append(row)
+    if (last.count() == 1).any():  # The lead of a single seed is over this row.
+        first = [f"{scores['layer']['0']:.1f}" for scores in (last, averaged)]
+        rows.insert(1, [f"{labels['layer']}, first seed", "1", first[0], "", first[1], ""])
     return rows
 
 
@@ -184,8 +187,9 @@ def _rivals(last_round: int) -> list[list[str]]:
 
 
 def rivals() -> str:
-    rows = [[name, str(end), *rest] for end in (200, 500) for name, *rest in _rivals(end)]
-    return markdown(["Method", "Round", *_BESIDE_LAYER_NORM], rows)
+    spans = {200: "110 to 200", 500: "410 to 500"}
+    rows = [[name, span, *rest] for end, span in spans.items() for name, *rest in _rivals(end)]
+    return markdown(["Method", "Rounds", *_BESIDE_LAYER_NORM], rows)
 
 
 def headline() -> str:
@@ -225,14 +229,14 @@ def _federation_cell(row: Any) -> str:
 
 
 def personal() -> str:
-    rows, variants = [], ["layer", "batch", "fedbn", "private head"]
+    rows, variants = [], ["layer", "batch", "hybrid", "fedwon", "fedbn", "private head"]
     for name in "hospitals", "office":
         scores = own_data_by_seed(f"federations_{name}")
         means = [f"{scores[variant].mean():.1f}" for variant in variants]
         rows.append(
             [FEDERATIONS[name], *means, paired_lead(scores["fedbn"], scores["private head"])]
         )
-    header = ["`layer`", "`batch`", "`fedbn`", "`batch`, private head", "`fedbn`'s lead over that"]
+    header = [*map(row_name, variants[:-1]), "`batch`, private head", "`fedbn`'s lead over that"]
     return markdown(["Federation", *header], rows)
 
 
