@@ -172,9 +172,6 @@ def _beside_layer_norm(table: pd.DataFrame, labels: dict[str, str]) -> list[list
             lead = "" if name == "layer" else paired_lead(scores[name], scores["layer"])
             row += [f"{scores[name].mean():.1f}", lead]
         rows.append(row)
-    if (last.count() == 1).any():  # The lead of a single seed is over this row.
-        first = [f"{scores['layer']['0']:.1f}" for scores in (last, averaged)]
-        rows.insert(1, [f"{labels['layer']}, first seed", "1", first[0], "", first[1], ""])
     return rows
 
 
