@@ -50,6 +50,7 @@ def train(
     )
     values, is_private = values_of(config), federation.algorithm.aggregator.is_private
     _warn_of_rounds_at_rate_zero(setup)
+    _warn_of_changes_after_the_end(setup)
     privacy.warn_of_limits(values, setup.data, setup.programs.traits.has_global_model)
     if config.evaluation.clients and not setup.data.test_sets:
         logging.info("No client has test examples of its own, so there are no scores by client.")
@@ -173,4 +174,24 @@ def _warn_of_rounds_at_rate_zero(setup: Setup) -> None:
             "The cosine schedule reaches zero after round %d, so rounds %d to %d do not change the "
             "weights. To train longer, set client.decay_rounds=%d in another workdir.",
             *(end, end + 1, rounds, rounds),
+        )
+
+
+def _warn_of_changes_after_the_end(setup: Setup) -> None:
+    """These are not refused, because a run may be extended until they happen."""
+    config, policy = setup.config, setup.programs.federation.algorithm.policy
+    if not config.rounds:
+        return
+    if config.statistics.policy == "freeze" and not policy.trains_with_global(config.rounds):
+        logging.warning(
+            "The run ends in round %d, before its statistics freeze, so it trains as "
+            "statistics.policy=average does. Raise rounds, or lower statistics.freeze_round.",
+            config.rounds,
+        )
+    last_at_full_rate = config.client.decay_rounds or setup.planned_rounds
+    if config.client.schedule == "step" and config.rounds <= last_at_full_rate:
+        logging.warning(
+            "The step schedule first lowers the learning rate in round %d, after the run has "
+            "ended. Raise rounds, or set client.decay_rounds below them.",
+            last_at_full_rate + 1,
         )

@@ -46,6 +46,24 @@ def test_extending_a_cosine_schedule_past_its_end_is_warned_of(tmp_path, caplog)
     assert "client.decay_rounds=6" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("changes", "warning"),
+    [
+        ({"statistics.policy": "freeze", "statistics.freeze_round": 3}, "before its statistics"),
+        ({"client.schedule": "step", "client.decay_rounds": 2}, "learning rate in round 3"),
+        ({"client.schedule": "step"}, "learning rate in round 3"),
+    ],
+)
+def test_a_change_in_round_3_is_warned_of_until_the_run_reaches_it(
+    changes, warning, tmp_path, caplog
+):
+    tiny.run(tmp_path, changes | {"rounds": 2})
+    assert warning in caplog.text
+    caplog.clear()
+    tiny.run(tmp_path, changes | {"rounds": 3})
+    assert warning not in caplog.text
+
+
 def test_a_huge_finite_loss_is_warned_of_once(original, tmp_path, caplog):
     variables = experiment.load(original).variables
     variables["params"]["Dense_1"]["kernel"] = -1e8 * variables["params"]["Dense_1"]["kernel"]
