@@ -49,8 +49,8 @@ def train(
         setup.programs.evaluator,
     )
     values, is_private = values_of(config), federation.algorithm.aggregator.is_private
-    _warn_of_rounds_at_rate_zero(setup)
-    _warn_of_changes_after_the_end(setup)
+    _warn_if_schedule_does_not_fit(setup)
+    _warn_if_never_frozen(setup)
     privacy.warn_of_limits(values, setup.data, setup.programs.traits.has_global_model)
     if config.evaluation.clients and not setup.data.test_sets:
         logging.info("No client has test examples of its own, so there are no scores by client.")
@@ -166,7 +166,7 @@ def _warn_of_exploded_loss(round: int, loss: float) -> None:
     )
 
 
-def _warn_of_rounds_at_rate_zero(setup: Setup) -> None:
+def _warn_if_schedule_does_not_fit(setup: Setup) -> None:
     client, rounds = setup.config.client, setup.config.rounds
     end = client.decay_rounds or setup.planned_rounds
     if client.schedule == "cosine" and rounds > end:
@@ -175,23 +175,21 @@ def _warn_of_rounds_at_rate_zero(setup: Setup) -> None:
             "weights. To train longer, set client.decay_rounds=%d in another workdir.",
             *(end, end + 1, rounds, rounds),
         )
+    if client.schedule == "step" and 0 < rounds <= end:
+        logging.warning(
+            "The step schedule first lowers the learning rate in round %d, after the run has "
+            "ended. Raise rounds, or set client.decay_rounds below them.",
+            end + 1,
+        )
 
 
-def _warn_of_changes_after_the_end(setup: Setup) -> None:
-    """These are not refused, because a run may be extended until they happen."""
+def _warn_if_never_frozen(setup: Setup) -> None:
+    """Such a run is not refused, because it may be extended until it freezes."""
     config, policy = setup.config, setup.programs.federation.algorithm.policy
-    if not config.rounds:
-        return
-    if config.statistics.policy == "freeze" and not policy.trains_with_global(config.rounds):
+    is_freeze = config.statistics.policy == "freeze"
+    if is_freeze and config.rounds and not policy.trains_with_global(config.rounds):
         logging.warning(
             "The run ends in round %d, before its statistics freeze, so it trains as "
             "statistics.policy=average does. Raise rounds, or lower statistics.freeze_round.",
             config.rounds,
-        )
-    last_at_full_rate = config.client.decay_rounds or setup.planned_rounds
-    if config.client.schedule == "step" and config.rounds <= last_at_full_rate:
-        logging.warning(
-            "The step schedule first lowers the learning rate in round %d, after the run has "
-            "ended. Raise rounds, or set client.decay_rounds below them.",
-            last_at_full_rate + 1,
         )
