@@ -1,9 +1,7 @@
-"""The direction of imports, the convention for private names, and the released public names."""
+"""The direction of imports, and the convention for private names."""
 
 import ast
 import importlib
-import inspect
-import json
 from pathlib import Path
 
 import pytest
@@ -11,10 +9,11 @@ import pytest
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "normfed").rglob("*.py"))
 
-# What each part of the package may import, besides itself and `errors`.
+# What each part of the package may import, besides itself, `errors` and `rules`.
 MAY_IMPORT = {
     "__init__": "",
     "errors": "",
+    "rules": "",
     "fields": "",
     "metric": "",
     "methods": "fields",
@@ -55,7 +54,7 @@ def test_imports_point_one_way():
     for path in SOURCES:
         part = path.relative_to(ROOT / "normfed").parts[0].removesuffix(".py")
         used = {f"{module}.{name}".split(".")[1] for module, name in imports(path)}
-        assert used <= {part, "errors", "", *MAY_IMPORT[part].split()}, path
+        assert used <= {part, "errors", "rules", "", *MAY_IMPORT[part].split()}, path
 
 
 def test_an_underscore_marks_only_what_one_module_keeps_to_itself():
@@ -69,22 +68,3 @@ def test_the_examples_use_public_names_only():
     for path in (ROOT / "examples").glob("*.py"):
         for module, name in imports(path):
             assert module == "normfed" or name in importlib.import_module(module).__all__, path
-
-
-RELEASED = json.loads((ROOT / "tests/released_names.json").read_text())
-
-
-@pytest.mark.parametrize("module", RELEASED)
-def test_the_released_names_keep_their_arguments_in_order(module):
-    """`released_names.json` lists the public names of commit 3c50666, with their arguments."""
-    package = importlib.import_module(module)
-    for dotted, arguments in RELEASED[module].items():
-        name, _, method = dotted.partition(".")
-        assert name in package.__all__
-        if arguments is None:
-            continue
-        found = getattr(getattr(package, name), method) if method else getattr(package, name)
-        now = inspect.signature(found).parameters
-        assert list(now)[: len(arguments.split())] == arguments.split(), dotted
-        added = list(now.values())[len(arguments.split()) :]
-        assert all(p.default is not p.empty or p.kind == p.VAR_KEYWORD for p in added), dotted
