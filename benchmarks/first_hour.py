@@ -50,7 +50,7 @@ def train_each_policy() -> dict[str, np.ndarray]:
         policy = policies.freeze(2) if name == "freeze" else make()
         federation = federated.Federation(model, federated.Algorithm(0.02, policy=policy))
         population = federation.populate(
-            x, train.y, clients, batch_size=16, cohort_size=5, probe_size=0
+            x, train.y, clients, batch_size=16, cohort_size=5, probe_size=0, last_batch="short"
         )
         runs[name] = federation, federation.init(start), population
     # Compiling is nearly all of the time, and XLA can do it for several programs at once.

@@ -59,7 +59,12 @@ class Normfed:
         self.federation = federated.Federation(model, algorithm, clients_in_flight=in_flight)
         self.state = self.federation.init(variables)
         self.population = self.federation.populate(
-            work.x, work.y, work.clients, batch_size=work.batch_size, epochs=work.epochs
+            work.x,
+            work.y,
+            work.clients,
+            batch_size=work.batch_size,
+            epochs=work.epochs,
+            last_batch="short",
         )
 
     def round(self) -> None:

@@ -18,7 +18,7 @@ from normfed.federated.parallel import feed
 from normfed.federated.parallel.feed import Examples
 from normfed.federated.parallel.schedule import as_rows
 from normfed.federated.policies import where
-from normfed.federated.population import as_examples, as_indices, check_whole_number
+from normfed.federated.population import as_examples, as_indices, check_whole_number, is_even
 from normfed.federated.state import State
 from normfed.federated.variables import Path, Variables
 from normfed.ops import Moments
@@ -73,13 +73,19 @@ class Evaluator:
       federation: has the model, and the algorithm with its loss.
       batch_size: the examples in a test batch.
       task: decides the metrics besides the loss. Without it there is only the accuracy.
+      last_batch: as in `Federation.populate`. It matters where a norm uses a test batch's moments.
     """
 
     def __init__(
-        self, federation: Federation, batch_size: int = 128, task: Task | None = None
+        self,
+        federation: Federation,
+        batch_size: int = 128,
+        task: Task | None = None,
+        last_batch: str = "even",
     ) -> None:
         check_whole_number("batch_size", batch_size, 1, 2**63)
         self._devices, self._batch_size = federation.devices, batch_size
+        self._even = is_even(last_batch)
         model, algorithm = federation.model, federation.algorithm
         self._flatten = model.flatten
         tally = task.tally if task else functools.partial(_tally_hits, algorithm)
@@ -153,8 +159,8 @@ class Evaluator:
             own = {key: private.get(client, variables)[key] for key in keys}
             # Test files are often sorted by class, which batch statistics would give away.
             shuffled = np.random.default_rng(0).permutation(indices)
-            batches = as_rows(shuffled, width) if len(indices) else np.full((1, width), -1, "i4")
-            for number, batch in enumerate(batches):
+            batches = as_rows(shuffled, width, self._even)
+            for number, batch in enumerate(batches if len(indices) else [np.full(width, -1, "i4")]):
                 rows.append(_Row(batch, client, number, np.uint32(seed), batch_statistics, own))
                 owners.append(owner)
         by_row = self._run(self._devices.replicate(variables), examples, rows)

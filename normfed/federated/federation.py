@@ -21,7 +21,14 @@ from normfed.federated.monitor import Measurements
 from normfed.federated.parallel import feed, schedule
 from normfed.federated.parallel.devices import Devices, one_copy
 from normfed.federated.parallel.memory import check_stack, clients_that_fit
-from normfed.federated.parallel.plan import Assignment, Plan, lay_out, plan_round, usual_most
+from normfed.federated.parallel.plan import (
+    Assignment,
+    Plan,
+    lay_out,
+    narrowed,
+    plan_round,
+    usual_most,
+)
 from normfed.federated.population import Population
 from normfed.federated.roles import assign_roles
 from normfed.federated.round import measure_statistics, run_round
@@ -137,6 +144,7 @@ class Federation:
         probe_size: int = 128,
         stream: bool | None = None,
         max_steps: int | None = None,
+        last_batch: str = "even",
     ) -> Population:
         """Makes the training examples available to the devices.
 
@@ -154,6 +162,8 @@ class Federation:
             By default they do if they would fill more than a quarter of a device's memory.
           max_steps: the most local steps that a client takes in a round. Its weight in the average
             is still its number of examples.
+          last_batch: `even` shares a client's examples out over its batches, so that 18 at a batch
+            size of 16 give 9 and 9. `short` gives 16 and 2, whose moments can wreck a batch norm.
 
         Raises:
           InputError: if an argument does not fit the others or the model.
@@ -177,7 +187,9 @@ class Federation:
         batch_size = min(batch_size or largest, largest)
         if batch_size == 1:
             self._warn_of_single_examples()
-        probe = schedule.as_rows(schedule.sample_probe(seed, indices, probe_size), batch_size)
+        if even := checks.is_even(last_batch):
+            batch_size = narrowed(batch_size, sizes)
+        probe = schedule.as_rows(schedule.sample_probe(seed, indices, probe_size), batch_size, even)
         placed = feed.place(self.devices, examples, stream)
         largest_first = np.sort(sizes)[::-1].clip(max=(max_steps or largest) * batch_size)
         held, most = len(examples.y), self._usual_most(len(indices), cohort_size)
@@ -195,6 +207,7 @@ class Federation:
             most_in_flight=in_flight,
             accelerator=_on_accelerator(),
             max_steps=max_steps or None,
+            even=even,
         )
         if self.algorithm.aggregator.is_private:
             layout = layout._replace(expected_cohort=cohort_size)

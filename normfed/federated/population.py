@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from normfed.errors import InputError
+from normfed.errors import InputError, look_up
 from normfed.federated.parallel import schedule
 from normfed.federated.parallel.feed import Examples
 from normfed.federated.parallel.plan import Layout
@@ -113,6 +113,10 @@ def as_clients(clients: Any, count: int) -> list[np.ndarray]:
     if not indices:
         raise InputError("clients is empty. Give the indices of at least one client.")
     return indices
+
+
+def is_even(last_batch: str) -> bool:
+    return look_up("last_batch", last_batch, {"even": True, "short": False})
 
 
 def check_whole_number(name: str, value: Any, least: int, most: int = 2**32 - 1) -> None:

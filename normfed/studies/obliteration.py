@@ -75,7 +75,13 @@ def _federated(norm: str, train: data.Split, rounds: int, seeds: int) -> dict[st
             train, "classes", num_clients=_CLIENTS, examples_per_class=64, seed=seed
         )
         population = federation.populate(
-            train.x, train.y, clients, batch_size=_BATCH_SIZE, epochs=_EPOCHS, seed=seed
+            train.x,
+            train.y,
+            clients,
+            batch_size=_BATCH_SIZE,
+            epochs=_EPOCHS,
+            seed=seed,
+            last_batch="short",
         )
         state = federation.init(start)
         for _ in range(rounds):

@@ -22,15 +22,23 @@ def with_decay(rate):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("policy", "batch_size", "widths"),
-    [(policies.recompute(), 7, (7, 3)), (policies.sync(), 5, (5,))],
+    ("policy", "batch_size", "last_batch", "widths"),
+    [(policies.recompute(), 7, "short", (7, 3)), (policies.sync(), 7, "even", (5,))],
     ids=["recompute", "sync"],
 )
-def test_loops_of_known_length_give_the_cpus_result(policy, batch_size, widths, monkeypatch):
+def test_loops_of_known_length_give_the_cpus_result(
+    policy, batch_size, last_batch, widths, monkeypatch
+):
     def train():  # Three clients leave one of the four slots empty.
         federation = toy.federation(in_flight=2, policy=policy, client_optimizer=with_decay)
         return toy.train(
-            federation, 2, clients=EQUAL, cohort_size=3, batch_size=batch_size, epochs=2
+            federation,
+            2,
+            clients=EQUAL,
+            cohort_size=3,
+            batch_size=batch_size,
+            epochs=2,
+            last_batch=last_batch,
         )
 
     expected, _, _, expected_report = train()
@@ -55,21 +63,25 @@ def test_the_diagnostics_are_a_second_program_that_changes_no_bit(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "fixed_steps", "widths"),
+    ("sizes", "last_batch", "fixed_steps", "widths"),
     [
-        ([10, 10], (3, 2), (8, 2)),
-        ([9, 10], (3, 2), (8, 2)),
-        ([9, 9, 9, 16], (3, 2), (8,)),
-        ([10, 20], None, (8, 4)),
-        ([10, 0], None, (8, 2)),
+        ([10, 10], "short", (3, 2), (8, 2)),
+        ([9, 10], "short", (3, 2), (8, 2)),
+        ([9, 9, 9, 16], "short", (3, 2), (8,)),
+        ([10, 20], "short", None, (8, 4)),
+        ([10, 0], "short", None, (8, 2)),
+        ([9, 10], "even", (3, 2), (5,)),
+        ([9, 9, 9, 16], "even", (3, 2), (8,)),
+        ([10, 20], "even", None, (8,)),
     ],
 )
 def test_steps_are_fixed_only_if_no_client_would_pay_for_another(
-    sizes, fixed_steps, widths, monkeypatch
+    sizes, last_batch, fixed_steps, widths, monkeypatch
 ):
     pretend_accelerator(monkeypatch)
     clients = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
-    layout = toy.federation().populate(toy.X, toy.Y, clients, batch_size=8, epochs=3).layout
+    options = {"batch_size": 8, "epochs": 3, "last_batch": last_batch}
+    layout = toy.federation().populate(toy.X, toy.Y, clients, **options).layout
     assert (layout.fixed_steps, layout.widths) == (fixed_steps, widths)
 
 

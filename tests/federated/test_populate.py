@@ -53,6 +53,7 @@ def test_every_usual_way_to_select_examples_gives_the_same_clients(select):
         ({"epochs": 1.5}, "epochs=1.5"),
         ({"epochs": 10**9}, "from 1 to 10,000"),
         ({"batch_size": -1}, "batch_size=-1"),
+        ({"last_batch": "drop"}, "last_batch='drop' is not one of: even, short"),
         ({"seed": -1}, "seed=-1"),
         ({"probe_size": -1}, "probe_size=-1"),
     ],

@@ -28,16 +28,20 @@ def test_equals_a_plain_loop(norm, devices, in_flight):
     np.testing.assert_allclose(report.diagnostics["weight_norm"]["before_beta"], norms, rtol=1e-4)
 
 
-def test_short_last_batches_get_their_own_shape_and_the_same_result():
+@pytest.mark.parametrize(
+    ("last_batch", "sizes", "widths"),
+    [("short", [7, 13, 8], (6, 2)), ("even", [7, 6, 8], (6, 4)), ("even", [7, 3, 8], (4,))],
+)
+def test_short_batches_get_their_own_shape_and_the_same_result(last_batch, sizes, widths):
     federation = toy.federation(client_optimizer=MOMENTUM)
-    sizes = [7, 13, 8]
-    clients = np.split(np.arange(28), np.cumsum(sizes)[:-1])
-    variables, _, population, _ = toy.train(federation, 1, clients=clients, batch_size=6, epochs=2)
-    assert population.layout.widths == (6, 2)
+    clients = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+    options = {"batch_size": 6, "epochs": 2, "last_batch": last_batch}
+    variables, _, population, _ = toy.train(federation, 1, clients=clients, **options)
+    assert population.layout.widths == widths
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(toy, "SIZES", sizes)
         patch.setattr(toy, "CLIENTS", clients)
-        expected, _, _ = toy.fedavg(toy.Net(), toy.initial(), 1, 3, 6, 2, 0.5)
+        expected, _, _ = toy.fedavg(toy.Net(), toy.initial(), 1, 3, momentum=0.5, **options)
     # Batch norm over two examples magnifies rounding.
     toy.assert_close(variables, expected, atol=1e-3)
 

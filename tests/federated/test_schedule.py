@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from normfed.federated.parallel import schedule
 
@@ -13,7 +14,7 @@ def test_cohorts_depend_on_seed_and_round_and_reach_everyone():
 
 def test_each_epoch_has_every_example_once_in_a_new_order():
     examples = np.arange(100, 110)
-    epochs = schedule.client_batches(0, 1, 7, examples, 4, 2).reshape(2, 12)
+    epochs = schedule.client_batches(0, 1, 7, examples, 4, 2, even=False).reshape(2, 12)
     for epoch in epochs:
         assert sorted(epoch[:10]) == examples.tolist()
         assert epoch[10:].tolist() == [-1, -1]
@@ -27,3 +28,17 @@ def test_seed_round_and_client_each_change_the_order():
 
 def test_an_empty_client_has_no_batches():
     assert schedule.client_batches(0, 1, 0, np.arange(0), 4, 3).shape == (0, 4)
+
+
+@pytest.mark.parametrize(
+    ("size", "batch_size", "expected"),
+    [(18, 16, [9, 9]), (10, 4, [4, 3, 3]), (8, 4, [4, 4]), (3, 2, [2, 1]), (1, 16, [1])],
+)
+def test_even_batches_are_as_many_and_differ_by_one_at_most(size, batch_size, expected):
+    even, short = (
+        schedule.client_batches(0, 1, 0, np.arange(size), batch_size, 2, even=even)
+        for even in (True, False)
+    )
+    assert even.shape == short.shape
+    assert (even >= 0).tolist() == [[i < n for i in range(batch_size)] for n in 2 * expected]
+    assert even[even >= 0].tolist() == short[short >= 0].tolist()

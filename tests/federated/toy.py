@@ -67,9 +67,11 @@ def train(federation, rounds, variables=None, clients=CLIENTS, diagnose=False, *
     return federation.variables(state, population), state, population, report
 
 
-def batches(round, client, batch_size, epochs):
-    rows = schedule.client_batches(0, round, client, CLIENTS[client], batch_size, epochs)
-    return [row[row >= 0] for row in rows]
+def batches(round, client, batch_size, epochs, last_batch="even"):
+    size = len(CLIENTS[client])
+    orders = schedule.client_batches(0, round, client, CLIENTS[client], size, epochs)
+    cuts = -(-size // batch_size) if last_batch == "even" else range(batch_size, size, batch_size)
+    return [batch for order in orders for batch in np.array_split(order, cuts)]
 
 
 def cohort(round, size):
@@ -103,7 +105,9 @@ def flax_gradient(module, variables, x, y):
     return jax.value_and_grad(loss, has_aux=True)(variables["params"])
 
 
-def fedavg(module, variables, rounds, size, batch_size, epochs, momentum=0.0, x=X):
+def fedavg(
+    module, variables, rounds, size, batch_size, epochs, momentum=0.0, x=X, last_batch="even"
+):
     """Returns the final variables, and the last round's client models and losses."""
     for round in range(1, rounds + 1):
         ids, weights = cohort(round, size)
@@ -111,7 +115,7 @@ def fedavg(module, variables, rounds, size, batch_size, epochs, momentum=0.0, x=
         for client in ids:
             local, total = variables, 0.0
             velocity = tree(np.zeros_like, local["params"])
-            for rows in batches(round, client, batch_size, epochs):
+            for rows in batches(round, client, batch_size, epochs, last_batch):
                 inputs = tree(lambda array, rows=rows: array[rows], x)
                 (loss, new), gradient = flax_gradient(module, local, inputs, Y[rows])
                 velocity = tree(lambda v, g: momentum * v + g, velocity, gradient)

@@ -25,7 +25,7 @@ class Layout(NamedTuple):
       waves: how many groups of clients a device trains, one group after the other.
       in_flight: how many clients a group has. They train at once, under `vmap`.
       rows: the length of a device's table.
-      widths: the batch size, followed by a smaller one if the clients' last batches are all short.
+      widths: the batch size, followed by a smaller one if many batches are much shorter.
       probe_rows: the rows at the head of the table that hold the probe batch. Without any, the
         diagnostics that need passes over data are not compiled.
       fixed_steps: if every client takes the same steps, the epochs and the batches in an epoch.
@@ -34,6 +34,7 @@ class Layout(NamedTuple):
       can_diagnose: whether the program holds the costly diagnostics, behind conditionals.
       max_steps: the most steps that a client takes, if that cuts any client's epochs short.
       expected_cohort: the mean size of a cohort if each client joins independently, and else 0.
+      even: whether a client's batches differ by one example at most. If not, its last is short.
     """
 
     devices: int
@@ -46,6 +47,7 @@ class Layout(NamedTuple):
     can_diagnose: bool = True
     max_steps: int | None = None
     expected_cohort: int = 0
+    even: bool = False
 
     @property
     def slots(self) -> int:
@@ -119,6 +121,15 @@ def usual_most(expected: int, num_clients: int) -> int:
     return min(math.ceil(expected + 3.5 * deviation), num_clients)
 
 
+def narrowed(batch_size: int, sizes: np.ndarray) -> int:
+    """The widest of these clients' even batches, if that saves much padding; else `batch_size`.
+
+    Both give every client the same batches.
+    """
+    widest = max(int(_even_widths(batch_size, sizes).max()), 1)
+    return widest if widest <= (1 - _LEAST_SAVING) * batch_size else batch_size
+
+
 def lay_out(
     sizes: np.ndarray,
     *,
@@ -130,6 +141,7 @@ def lay_out(
     most_in_flight: int,
     accelerator: bool = False,
     max_steps: int | None = None,
+    even: bool = False,
 ) -> Layout:
     """Returns shapes that fit any cohort drawn from clients of these sizes.
 
@@ -144,20 +156,30 @@ def lay_out(
     steps = (epochs * batches).clip(max=max_steps)
     rows = probe_rows + int(np.sort(steps)[-waves * in_flight :].sum())
 
-    remainders = sizes % batch_size
-    short = int(remainders.max())
-    finished_epochs = steps // np.maximum(batches, 1)
-    saved = finished_epochs[remainders > 0].sum() * (batch_size - short)
-    worth_it = saved >= _LEAST_SAVING * max(steps.sum() * batch_size, 1)
-    widths = (batch_size, short) if worth_it else (batch_size,)
     fixed_steps = None
     if accelerator and steps.min() == steps.max() > 0:
         fixed_steps = (1, max_steps) if max_steps else (epochs, int(batches[0]))
-        if max_steps or not remainders.all():  # The short batches do not come at the same steps.
-            widths = (batch_size,)
+    # For each client, the width of its short batches or 0, and how many of them it trains on.
+    if even:
+        short, count = _even_widths(batch_size, sizes) % batch_size, steps
+        # Clients that train at once would wait for each other's loops.
+        can_differ = in_flight == 1 and not fixed_steps
+    else:
+        short, count = sizes % batch_size, steps // np.maximum(batches, 1)
+        # Loops of known length need the short batches to come at the same steps.
+        can_differ = not fixed_steps or (not max_steps and bool(short.all()))
+    saved = count[short > 0].sum() * (batch_size - short.max())
+    worth_it = can_differ and saved >= _LEAST_SAVING * max(steps.sum() * batch_size, 1)
+    widths = (batch_size, int(short.max())) if worth_it else (batch_size,)
     # Rounding up to a power of two lets the partitions of different seeds share a compilation.
     rows = 1 << int(rows).bit_length()
-    return Layout(devices, waves, in_flight, rows, widths, probe_rows, fixed_steps, True, max_steps)
+    layout = Layout(devices, waves, in_flight, rows, widths, probe_rows, fixed_steps)
+    return layout._replace(max_steps=max_steps, even=even)
+
+
+def _even_widths(batch_size: int, sizes: np.ndarray) -> np.ndarray:
+    """For each client, the most examples that one of its even batches has."""
+    return -(-sizes // np.maximum(-(-sizes // batch_size), 1))
 
 
 def plan_round(
@@ -180,10 +202,9 @@ def plan_round(
     """
     # A client that fails is planned like one without examples.
     sent = np.where(schedule.sample_failures(seed, round, cohort, failure_rate), 0, sizes[cohort])
+    cut = layout.widths[0], epochs, layout.max_steps, layout.even
     batches = [
-        schedule.client_batches(
-            seed, round, i, clients[i][:size], layout.widths[0], epochs, layout.max_steps
-        )
+        schedule.client_batches(seed, round, i, clients[i][:size], *cut)
         for i, size in zip(cohort, sent, strict=True)
     ]
     table, slots, positions = fill_slots(layout, cohort, batches, sent, probe)

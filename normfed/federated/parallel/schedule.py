@@ -44,10 +44,11 @@ def client_batches(
     batch_size: int,
     epochs: int,
     max_steps: int | None = None,
+    even: bool = True,
 ) -> np.ndarray:
     """Returns one row of example indices for each local step, reshuffled every epoch."""
     rng = np.random.default_rng([seed, _BATCHES, round, client])
-    rows = [as_rows(rng.permutation(examples), batch_size) for _ in range(epochs)]
+    rows = [as_rows(rng.permutation(examples), batch_size, even) for _ in range(epochs)]
     return np.concatenate(rows)[:max_steps]
 
 
@@ -58,8 +59,14 @@ def sample_probe(seed: int, clients: list[np.ndarray], size: int) -> np.ndarray:
     return rng.choice(examples, min(size, len(examples)), replace=False)
 
 
-def as_rows(indices: np.ndarray, width: int) -> np.ndarray:
-    """Cuts indices into rows. The last is filled up with -1."""
+def as_rows(indices: np.ndarray, width: int, even: bool) -> np.ndarray:
+    """Cuts indices into as few rows as hold them, and fills the rows up with -1.
+
+    If `even`, the rows' lengths differ by one at most. Otherwise all but the last are full.
+    """
     rows = np.full((-(-len(indices) // width), width), -1, np.int32)
-    rows.reshape(-1)[: len(indices)] = indices
+    place = np.arange(rows.size)
+    # Filling column by column gives each row its share, and the first rows one more.
+    place = place.reshape(width, -1).T if even and rows.size else place.reshape(rows.shape)
+    rows[place < len(indices)] = indices
     return rows
