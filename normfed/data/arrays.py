@@ -11,6 +11,7 @@ from normfed.data.dataset import INPUTS, LABELS, Dataset, Split, hold_out, selec
 from normfed.data.labels import check_classes, encode
 from normfed.data.limits import check_size
 from normfed.errors import InputError, look_up
+from normfed.rules import CURRENT, Rules
 
 _TEST_FRACTION = 0.2
 _USUAL_CHANNELS = (1, 3, 4)
@@ -27,8 +28,9 @@ def from_arrays(
     client_test: ArrayLike | None = None,
     *,
     channel_axis: int | None = None,
-    labels: str = "classes",
+    labels: str | None = None,
     inputs: str | None = None,
+    rules: Rules = CURRENT,
 ) -> Dataset:
     """Makes a data set from arrays, or says what is wrong with them.
 
@@ -43,7 +45,7 @@ def from_arrays(
       client_test: the owners of the test examples.
       channel_axis: 1 or -1, for examples with a channel axis. By default it is the last,
         unless only axis 1 has size 1, 3 or 4.
-      labels: what the targets are.
+      labels: what the targets are. By default it is judged from them; `Dataset.labels` tells.
         `classes`: whole numbers, strings or one-hot rows, which are renumbered from 0.
         `flags`: a row of zeros and ones for each example, stored as int32.
         `numbers`: one number or a row of them, stored as float32 (examples, outputs).
@@ -52,13 +54,17 @@ def from_arrays(
         `arrays`: anything else, such as segmentation masks, stored as int32 or float32.
       inputs: `pixels`, `table` or `tokens`. By default, rows are a `table` unless the labels are
         classes or tokens.
+      rules: those of a stored run.
     """
     if channel_axis not in (None, 1, -3, 3, -1):
         raise InputError(f"data.channel_axis={channel_axis} must be 1 (first) or -1 (last).")
-    inputs = _check_kinds(labels, inputs)
     xs = given(x_train=x_train, x_test=x_test)
     ys = given(y_train=y_train, y_test=y_test)
     owners = given(client_train=client_train, client_test=client_test)
+    if labels is None and "y_train" in ys:
+        labels = targets.judge(ys["y_train"])
+    labels = labels or ("tokens" if inputs == "tokens" else "classes")
+    inputs = _check_kinds(labels, inputs)
     if labels == "tokens" and not ys:
         xs, ys = tokens.shift(xs)
     _check_complete({*xs, *ys, *owners})
@@ -86,13 +92,15 @@ def from_arrays(
         test = Split(xs["x_test"], ys["y_test"], owners.get("client_test"))
     else:
         is_text = labels == "tokens"
-        train, test = tokens.last_fifth(train) if is_text else hold_out(train, _TEST_FRACTION, 0)
+        train, test = (
+            tokens.last_fifth(train) if is_text else hold_out(train, _TEST_FRACTION, 0, rules)
+        )
         logging.warning(
             "The data has no test split: holding out %d of its %d examples, the same in every run.",
             len(test.y),
             len(ys["y_train"]),
         )
-    return Dataset(train, test, class_names, client_names, inputs)
+    return Dataset(train, test, class_names, client_names, inputs, labels=labels)
 
 
 def _check_kinds(labels: str, inputs: str | None) -> str | None:

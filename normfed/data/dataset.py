@@ -1,12 +1,16 @@
 """The form that every data set takes once it is loaded."""
 
+import dataclasses
 import hashlib
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from normfed.data import groups
 from normfed.data.limits import check_size
 from normfed.errors import InputError
+from normfed.rules import CURRENT, Rules
 
 INPUTS = ("pixels", "table", "tokens")
 LABELS = ("classes", "flags", "numbers", "tokens", "arrays")
@@ -22,21 +26,19 @@ class Split(NamedTuple):
         (examples, length) int32 token ids, of which 0 is padding.
       y: int32 labels from 0 to classes - 1, or the other targets that `from_arrays` describes.
       client: the int32 id of each example's owner, numbered alike in all splits, or None.
+      group: a whole number that examples share if they must stay on one side of every split, such
+        as a patient's visits; or None.
     """
 
     x: np.ndarray
     y: np.ndarray
     client: np.ndarray | None = None
+    group: np.ndarray | None = None
 
 
-class _DatasetItems(NamedTuple):
-    train: Split
-    test: Split
-    class_names: tuple[str, ...]
-
-
-class Dataset(_DatasetItems):
-    """A training and a test split, which unpacks as `train, test, class_names`.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dataset:
+    """A training and a test split.
 
     Attributes:
       train: the examples that are divided among the clients.
@@ -48,60 +50,35 @@ class Dataset(_DatasetItems):
       inputs: what `Split.x` holds, which decides how it is scaled: `pixels`, `table` or `tokens`.
       encoding: how `encode` turns raw rows or text into `Split.x`, as data that JSON can hold. It
         is None if the examples came as arrays.
-
-    The last three are not items of the tuple, because programs rely on unpacking exactly three.
+      labels: what `Split.y` holds: `classes`, `flags`, `numbers`, `tokens` or `arrays`.
+      public: examples of no client, in the same form, to which a private run fits its scaling.
+        Where there are any, they alone have decided `class_names` and `encoding`.
     """
 
-    _client_names: tuple[str, ...] = ()
-    _inputs: str = "pixels"
-    _encoding: Encoding | None = None
-
-    def __new__(
-        cls,
-        train: Split,
-        test: Split,
-        class_names: tuple[str, ...],
-        client_names: tuple[str, ...] = (),
-        inputs: str = "pixels",
-        encoding: Encoding | None = None,
-    ) -> Self:
-        dataset = super().__new__(cls, train, test, class_names)
-        dataset._client_names = tuple(client_names)
-        dataset._inputs, dataset._encoding = inputs, encoding
-        return dataset
-
-    @property
-    def client_names(self) -> tuple[str, ...]:
-        return self._client_names
-
-    @property
-    def inputs(self) -> str:
-        return self._inputs
-
-    @property
-    def encoding(self) -> Encoding | None:
-        return self._encoding
+    train: Split
+    test: Split
+    class_names: tuple[str, ...]
+    client_names: tuple[str, ...] = ()
+    inputs: str = "pixels"
+    encoding: Encoding | None = None
+    labels: str = "classes"
+    public: Split | None = None
 
     @property
     def num_classes(self) -> int:
         return len(self.class_names)
 
-    def _replace(self, /, **changes: Any) -> Self:  # type: ignore[override]
-        """Returns a copy with some attributes changed, whether or not they are items."""
-        names = "client_names", "inputs", "encoding"
-        others = {name: changes.pop(name, getattr(self, name)) for name in names}
-        train, test, class_names = super()._replace(**changes)
-        return type(self)(train, test, class_names, **others)
-
-    __replace__ = _replace  # type: ignore[assignment]  # what `copy.replace` calls
+    def __iter__(self) -> Iterator[Any]:
+        """Allows `train, test, class_names = dataset`."""
+        return iter((self.train, self.test, self.class_names))
 
 
 def fingerprint(dataset: Dataset) -> str:
     """Returns a hash of every example, label and client id, in order."""
     digest = hashlib.sha256(str(dataset.num_classes).encode())
-    if dataset.inputs != "pixels":  # Hashes of pixels are recorded in released workdirs.
+    if dataset.inputs != "pixels":
         digest.update(dataset.inputs.encode())
-    for array in (*dataset.train, *dataset.test):
+    for array in (*dataset.train[:3], *dataset.test[:3]):
         if array is None:
             digest.update(b"none")
         else:
@@ -110,44 +87,34 @@ def fingerprint(dataset: Dataset) -> str:
     return digest.hexdigest()[:32]
 
 
-def hold_out(split: Split, fraction: float, seed: int) -> tuple[Split, Split]:
+def hold_out(
+    split: Split, fraction: float, seed: int, rules: Rules = CURRENT
+) -> tuple[Split, Split]:
     """Returns `(rest, held)`, where `held` is a random `fraction` of the examples.
 
     Every class gives that fraction, to within rounding, and keeps at least one example. If the
     split has client ids, the same holds for every client instead. Targets other than classes
-    play no part. Both parts keep their order.
+    play no part. The examples of one `group` stay together, and so do the copies of an example.
+    Both parts keep their order.
     """
     if not 0 <= fraction < 1:
         raise InputError(f"The fraction to hold out must be from 0 to below 1, not {fraction}.")
-    rng = np.random.default_rng([seed, *b"hold_out"])
-    owners = _classes(split.y) if split.client is None else split.client
-    _, group, sizes = np.unique(owners, return_inverse=True, return_counts=True)
-    order = np.lexsort((rng.random(len(group)), group))
-    group = group[order]
-    rank = np.arange(len(group)) - (np.cumsum(sizes) - sizes)[group]
-    # Each group's examples get evenly spaced positions in [0, 1), so that holding out the lowest
-    # positions takes the same share of every group. A group's last example is never held out.
-    position = (rank + rng.random(len(sizes))[group]) / sizes[group]
-    position[rank == sizes[group] - 1] = np.inf
-
-    spare = len(group) - len(sizes)
-    if fraction and not spare:
-        kind = "class" if split.client is None else "client"
-        raise InputError(f"No example can be held out, because each {kind} has only one.")
-    count = min(max(round(fraction * len(group)), 1), spare) if fraction else 0
-    held = np.zeros(len(group), bool)
-    held[order[np.argsort(position, kind="stable")[:count]]] = True
+    copies = groups.copies(split.x, split.y) if rules.keep_copies_together else None
+    strata, kind = (
+        (_classes(split.y), "class") if split.client is None else (split.client, "client")
+    )
+    held = groups.held_out(strata, groups.join(split.group, copies), fraction, seed, kind)
     check_size(split.x.nbytes, "Holding out examples copies the data, which")
     return select(split, ~held), select(split, held)
 
 
-def ranks(groups: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def ranks(codes: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns each example's place in its group when they are taken in `order`, and its size."""
-    sizes = np.bincount(groups)
-    order = order[np.argsort(groups[order], kind="stable")]
-    rank = np.empty(len(groups), int)
-    rank[order] = np.arange(len(groups)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    return rank, sizes[groups]
+    sizes = np.bincount(codes)
+    order = order[np.argsort(codes[order], kind="stable")]
+    rank = np.empty(len(codes), int)
+    rank[order] = np.arange(len(codes)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return rank, sizes[codes]
 
 
 def fifth(size: np.ndarray) -> np.ndarray:
@@ -160,4 +127,4 @@ def _classes(y: np.ndarray) -> np.ndarray:
 
 
 def select(split: Split, mask: np.ndarray) -> Split:
-    return Split(split.x[mask], split.y[mask], None if split.client is None else split.client[mask])
+    return Split(split.x[mask], split.y[mask], *(a if a is None else a[mask] for a in split[2:]))

@@ -1,5 +1,6 @@
 """Uses a data set's record of how raw rows or text became its examples."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,9 @@ def refill_gaps(dataset: Dataset, validation: Split) -> tuple[Dataset, Split]:
     splits = dataset.train, dataset.test, validation
     xs, columns = features.refill([split.x for split in splits], dataset.encoding["columns"])
     train, test, validation = (split._replace(x=x) for split, x in zip(splits, xs, strict=True))
-    return dataset._replace(train=train, test=test, encoding={"columns": columns}), validation
+    return dataclasses.replace(
+        dataset, train=train, test=test, encoding={"columns": columns}
+    ), validation
 
 
 def encode(raw: Any, encoding: Encoding) -> np.ndarray:

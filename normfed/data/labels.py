@@ -54,6 +54,20 @@ def check_classes(ys: Mapping[str, np.ndarray], names: tuple[str, ...]) -> None:
         logging.warning("These test labels occur in no training example: %s.", listed)
 
 
+def is_quantity(values: np.ndarray) -> bool:
+    """Whether these numbers, the training examples' targets, measure something or name classes.
+
+    Classes are few, as the grades 0, 0.5, 1 and 2 are, or else numbered from 0 or 1 with hardly a
+    gap. In either case they repeat.
+    """
+    distinct = np.unique(values)
+    are_whole, repeat = (distinct == np.round(distinct)).all(), 2 * len(distinct) <= values.size
+    if len(distinct) <= MANY_CLASSES:
+        return not (are_whole or repeat)
+    are_numbered = are_whole and distinct[0] in (0, 1) and len(distinct) > 0.8 * distinct[-1]
+    return not (are_numbered and repeat)
+
+
 def warn_of_quantity(source: str, num_classes: int) -> None:
     logging.warning(
         "%s looks continuous: its %d different numbers become as many classes. To predict it as a "

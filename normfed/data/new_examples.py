@@ -97,7 +97,7 @@ def read(name: str, form: Form, *, resize: int, **source: Any) -> Split:
     if _is_table(form):
         raise InputError(f"The model was trained on a table, but {name} is none.")
     other = sources.load(name, resize=resize, hold_out=False, **source)
-    x, y, _ = other.test
+    x, y = other.test.x, other.test.y
     if kind == "tokens" and other.encoding:  # The other text has a vocabulary of its own.
         x, y = _positions(other.class_names, form)[np.stack([x, y])]
     y = as_labels(y, form, kind) if kind == "tokens" else y

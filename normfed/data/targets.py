@@ -8,10 +8,23 @@ from normfed.errors import InputError
 _Arrays = dict[str, np.ndarray]
 
 
+def judge(y: np.ndarray) -> str:
+    """Returns the kind of these training targets. What fits none is refused later, as classes."""
+    if y.dtype.kind not in "biuf" or y.ndim not in (1, 2) or not np.isfinite(y).all():
+        return "classes"
+    if max(y.shape) == y.size:
+        return "numbers" if y.dtype.kind != "b" and labels.is_quantity(y) else "classes"
+    if y.min() >= 0 and np.allclose(y.sum(axis=1), 1, atol=1e-3):  # one-hot, or soft labels
+        return "classes"
+    if np.isin(y, (0, 1)).all():
+        return "flags" if (y != y[0]).any() else "classes"
+    return "numbers" if labels.is_quantity(y) else "classes"
+
+
 def encode(ys: _Arrays, kind: str) -> tuple[_Arrays, tuple[str, ...]]:
     """Returns each split's targets as they are stored, and a name for each output."""
     if kind == "classes":
-        return _classes(ys)
+        return labels.encode(ys)
     for key, y in ys.items():
         if y.dtype.kind not in "biuf" or not y.ndim:
             raise InputError(
@@ -48,16 +61,6 @@ def finite_float32(key: str, x: np.ndarray) -> np.ndarray:
             f"{len(x)} examples, first at index {finite.argmin()}. Remove or fill them."
         )
     return x
-
-
-def _classes(ys: _Arrays) -> tuple[_Arrays, tuple[str, ...]]:
-    codes, names = labels.encode(ys)
-    if len(names) > labels.MANY_CLASSES and all(y.dtype.kind in "iuf" for y in ys.values()):
-        # Classes are usually numbered from 0 or 1 without gaps, and quantities are not.
-        first, last = int(names[0]), int(names[-1])
-        if first not in (0, 1) or last - first >= len(names):
-            labels.warn_of_quantity("y_train", len(names))
-    return codes, names
 
 
 def _numbers(key: str, y: np.ndarray) -> np.ndarray:

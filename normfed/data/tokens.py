@@ -9,7 +9,6 @@ from normfed.data import limits
 from normfed.data.dataset import Dataset, Encoding, Split, fifth, ranks, select
 from normfed.errors import InputError
 
-DEFAULT_LENGTH = 80
 PADDING_NAME = "<pad>"
 
 _Arrays = dict[str, np.ndarray]
@@ -96,6 +95,7 @@ def from_texts(
         client_names,
         "tokens",
         {"vocabulary": vocabulary, "sequence_length": length},
+        "tokens",
     )
 
 

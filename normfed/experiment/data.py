@@ -1,5 +1,6 @@
 """From a config to the data of a run: its splits, its clients, and each client's test set."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,7 +69,9 @@ def divide(config: ConfigDict, dataset: data.Dataset) -> RunData:
     if config.data.validation_fraction:
         # Like the test split, it is the same for every seed.
         train, validation = data.hold_out(train, config.data.validation_fraction, 0)
-        dataset, validation = data.refill_gaps(dataset._replace(train=train, test=test), validation)
+        dataset, validation = data.refill_gaps(
+            dataclasses.replace(dataset, train=train, test=test), validation
+        )
         train, test = dataset.train, dataset.test
         held_out = {"test": test, "validation": validation}
 

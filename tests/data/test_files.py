@@ -258,7 +258,10 @@ def test_idx_files_by_writer(tmp_path, source):
     assert_loads_the_arrays(folder)
     dataset = data.load(folder, client_feature=feature)
     assert dataset.client_names == ("2100", "2101", "2102")
-    assert [split.client.tolist() for split in dataset[:2]] == [[0, 0, 0, 0, 1, 1, 1], [1, 2, 2]]
+    assert [split.client.tolist() for split in (dataset.train, dataset.test)] == [
+        [0, 0, 0, 0, 1, 1, 1],
+        [1, 2, 2],
+    ]
 
 
 def test_writers_that_are_missing_or_of_other_images(tmp_path):

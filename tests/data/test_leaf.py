@@ -48,7 +48,10 @@ def test_femnist_has_its_writers_as_clients(tmp_path, train, test):
         assert (dataset.class_names, dataset.inputs) == (("3", "10", "61"), "pixels")
         assert dataset.client_names == ("f2", "f7", "f9")
         assert dataset.train.y.tolist() == [0, 2, 0, 1, 2]
-        assert [s.client.tolist() for s in dataset[:2]] == [[0, 0, 1, 2, 2], [0, 2]]
+        assert [s.client.tolist() for s in (dataset.train, dataset.test)] == [
+            [0, 0, 1, 2, 2],
+            [0, 2],
+        ]
 
 
 def test_rows_of_features_without_a_split(tmp_path):

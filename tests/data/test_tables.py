@@ -1,5 +1,6 @@
 """How a table's columns become features, targets and clients."""
 
+import dataclasses
 import json
 import logging
 
@@ -45,7 +46,7 @@ def load(tmp_path):
 
 
 def both(dataset, field):
-    return np.concatenate([getattr(split, field) for split in dataset[:2]])
+    return np.concatenate([getattr(split, field) for split in (dataset.train, dataset.test)])
 
 
 def test_columns_are_encoded_from_the_training_rows_alone(pair, caplog):
@@ -123,8 +124,8 @@ def test_two_tables_keep_their_rows_apart(tmp_path):
 
 def test_validation_rows_have_no_part_in_the_filling(pair):
     dataset = data.load(pair, target="ill", client_feature="site")
-    train, validation = (data.Split(*(a[k] for a in dataset.train)) for k in ([0, 1, 2], [3]))
-    dataset, validation = data.refill_gaps(dataset._replace(train=train), validation)
+    train, validation = (data.Split(*(a[k] for a in dataset.train[:3])) for k in ([0, 1, 2], [3]))
+    dataset, validation = data.refill_gaps(dataclasses.replace(dataset, train=train), validation)
     assert dataset.train.x[:, 4].tolist() == [2, 1.5, 2.5]
     assert (dataset.test.x[:, 4].tolist(), validation.x[:, 4].tolist()) == ([100, 2], [8])
     assert data.encode(pair / "test.csv", dataset.encoding)[1, 4] == 2

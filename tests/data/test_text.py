@@ -87,7 +87,7 @@ def test_ids_with_classes_are_tokens_by_their_name_or_get_a_warning(tmp_path, ca
     assert "If they are token ids" in caplog.text
 
 
-def test_other_targets_keep_their_values(caplog):
+def test_other_targets_keep_their_values():
     x, y = np.arange(200, dtype=np.uint8).reshape(100, 2), np.arange(100) * 3
     numbers = data.from_arrays(x, y, labels="numbers")
     assert (numbers.inputs, numbers.num_classes, len(numbers.test.y)) == ("table", 1, 20)
@@ -98,9 +98,7 @@ def test_other_targets_keep_their_values(caplog):
     masks = data.from_arrays(images, images % 3, labels="arrays")
     assert (masks.inputs, masks.num_classes) == ("pixels", 3)
     np.testing.assert_array_equal(masks.train.y, masks.train.x[..., 0] % 3)
-    assert "continuous" not in caplog.text
-    data.from_arrays(x, y, x, y)
-    assert "100 different numbers" in caplog.text and "task.kind=regression" in caplog.text
+    assert data.from_arrays(x, y, x, y).labels == "numbers"
 
 
 @pytest.mark.parametrize(

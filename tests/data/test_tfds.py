@@ -203,7 +203,7 @@ def test_a_tfrecord_with_too_few_records_is_named(toy, tmp_path):
 def test_slices_select_what_tensorflow_reads(toy, tmp_path):
     splits = {"train_split": "train[25%:75%]+validation[:2]", "test_split": "train[-3:]"}
     dataset = toy(**splits)
-    for split, name in zip(dataset[:2], splits.values(), strict=True):
+    for split, name in zip((dataset.train, dataset.test), splits.values(), strict=True):
         expected = NormfedToy(data_dir=tmp_path).as_dataset(name).as_numpy_iterator()
         assert sorted(rows_of(split)) == sorted(example["index"] for example in expected)
 

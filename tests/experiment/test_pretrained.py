@@ -1,5 +1,6 @@
 """Pretrained weights: timm's own logits, made-up files in timm's layout, and a missing head."""
 
+import dataclasses
 import json
 import logging
 import runpy
@@ -148,7 +149,14 @@ def test_other_sizes_and_norms_take_what_fits(folder, caplog):
         ({"model.pretrained": __file__}, "is no whole .safetensors file"),
         ({"model.pretrained": str(ROOT / "configs")}, "has 0 .safetensors files"),
         ({"dataset": data.from_arrays(np.eye(60), np.arange(60) % 2)}, "needs images"),
-        ({"dataset": GREY._replace(train=GREY.train._replace(x=GREY.train.x - 99.5))}, "run from"),
+        (
+            {
+                "dataset": dataclasses.replace(
+                    GREY, train=GREY.train._replace(x=GREY.train.x - 99.5)
+                )
+            },
+            "run from",
+        ),
     ],
 )
 def test_what_does_not_fit_is_refused(folder, changes, message):

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -89,7 +90,7 @@ def test_a_run_resumes_on_fewer_devices(finished, original, monkeypatch):
 
 def other_digits():
     digits = data.load("digits")
-    return digits._replace(train=digits.train._replace(y=np.roll(digits.train.y, 1)))
+    return dataclasses.replace(digits, train=digits.train._replace(y=np.roll(digits.train.y, 1)))
 
 
 @pytest.mark.parametrize(

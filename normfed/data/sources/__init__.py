@@ -3,28 +3,20 @@
 import os
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from absl import logging
 
-from normfed.data import tokens
 from normfed.data.arrays import from_arrays
-from normfed.data.dataset import LABELS, Dataset
+from normfed.data.dataset import LABELS, Dataset, Encoding
 from normfed.data.labels import abridge
+from normfed.data.options import DEFAULT_LENGTH, Options
 from normfed.data.sources import digits, files, idx, images, leaf, npz, tfds, writers
 from normfed.errors import InputError, look_up
+from normfed.rules import CURRENT, Rules
 
 _TABLE = re.compile(r"\.(csv|tsv|tab|parquet|pq|xlsx|xlsm|xls)(\.(gz|bz2|xz|zip))?$", re.IGNORECASE)
 _WITH_CLIENT_FEATURE = "tables, IDX files and TFDS"
-
-
-class _Options(NamedTuple):
-    client_feature: str
-    channel_axis: int | None
-    labels: str
-    sequence_length: int
-    resize: int
-    hold_out: bool
 
 
 def load(
@@ -36,10 +28,16 @@ def load(
     client_feature: str = "",
     channel_axis: int | None = None,
     target: str = "",
-    labels: str = "classes",
-    sequence_length: int = tokens.DEFAULT_LENGTH,
+    labels: str | None = None,
+    sequence_length: int = DEFAULT_LENGTH,
     resize: int = 0,
     hold_out: bool = True,
+    drop: str = "",
+    keep: str = "",
+    group: str = "",
+    public: str | os.PathLike[str] = "",
+    rules: Rules = CURRENT,
+    encoding: Encoding | None = None,
 ) -> Dataset:
     """Loads a data set into memory.
 
@@ -55,27 +53,51 @@ def load(
       channel_axis: for `.npz` and IDX files; see `from_arrays`.
       target: a table's column to predict, or for flags and numbers several, comma-separated. For
         tokens, it is the column with the text.
-      labels: `classes`, `flags`, `numbers`, `tokens` or `arrays`; see `from_arrays`.
+      labels: `classes`, `flags`, `numbers`, `tokens` or `arrays`; see `from_arrays`. By default
+        it is judged from the data, and `Dataset.labels` tells the result.
       sequence_length: the characters in a row, where text is cut into rows.
       resize: the side to which a folder's images are brought, if they differ in size or are larger.
         Other images stay as they are, because a run resizes each batch on the device.
       hold_out: if false, an `.npz` or a folder of images or IDX files with only one split is all
         test data, as is wanted for evaluating a trained model.
+      drop: a table's comma-separated columns to leave out.
+      keep: those to use although they look like ids.
+      group: a table's column whose rows stay on one side of every split.
+      public: a source of public examples, which alone decide the classes, a table's columns and a
+        text's vocabulary. They become `Dataset.public`.
+      rules: those of a stored run.
+      encoding: that of a stored run, by which a table or a text is then read.
     """
     name = os.fspath(name)
-    look_up("labels", labels, dict.fromkeys(LABELS))
+    look_up("labels", labels or "classes", dict.fromkeys(LABELS))
+    columns = {"target": target, "drop": drop, "keep": keep, "group": group}
+    options = Options(
+        target=target,
+        client_feature=client_feature,
+        labels=labels,
+        sequence_length=sequence_length,
+        drop=drop,
+        keep=keep,
+        group=group,
+        public=Path(public).expanduser() if public else None,
+        rules=rules,
+        encoding=encoding,
+        channel_axis=channel_axis,
+        resize=resize,
+        hold_out=hold_out,
+    )
     if not name or "://" in name:
         raise InputError(f"data.name={name!r} must be digits, a TFDS name or a local path.")
     # An archive may have token ids for any task, which shows only once it is read.
     if labels != "tokens" and not name.lower().endswith(".npz"):
         _refuse_length(name, sequence_length)
     if name != "digits" and not _is_path(name):
-        _refuse(name, "tables", target=target)
+        _refuse(name, "tables", **columns)
         _need_classes(name, labels)
         return tfds.load(name, directory, train_split, test_split, client_feature)
     _refuse(name, "TFDS", train_split=train_split, test_split=test_split)
     if name == "digits":
-        _refuse(name, "tables", target=target)
+        _refuse(name, "tables", **columns)
         _refuse(name, _WITH_CLIENT_FEATURE, client_feature=client_feature)
         _need_classes(name, labels)
         return digits.load()
@@ -85,9 +107,8 @@ def load(
             from normfed.data.tables import examples  # pandas is slow to import.
 
             _refuse(name, "arrays", channel_axis=channel_axis)
-            return examples.load(tables, target, client_feature, labels, sequence_length)
-        _refuse(name, "tables", target=target)
-        options = _Options(client_feature, channel_axis, labels, sequence_length, resize, hold_out)
+            return examples.load(tables, options)
+        _refuse(name, "tables", **columns)
         if path.is_dir():
             return _load_folder(path, options)
         if json_files := leaf.find(path):
@@ -107,15 +128,15 @@ def _refuse(name: object, sources: str, **settings: object) -> None:
 
 
 def _refuse_length(name: object, sequence_length: int) -> None:
-    if sequence_length != tokens.DEFAULT_LENGTH:
+    if sequence_length != DEFAULT_LENGTH:
         raise InputError(
             f"data.sequence_length={sequence_length} is for text with task.kind=next_token. Leave "
             f"it out for data.name={str(name)!r}, or set that task."
         )
 
 
-def _need_classes(name: object, labels: str) -> None:
-    if labels != "classes":
+def _need_classes(name: object, labels: str | None) -> None:
+    if labels not in (None, "classes"):
         raise InputError(
             f"data.name={str(name)!r} has a class for each example, but the task predicts "
             f"{labels}. Set task.kind=classification, or give a table or an .npz."
@@ -160,7 +181,7 @@ def find_tables(source: str, target: str) -> list[Path]:
     return [path / name for name in used]
 
 
-def _load_folder(folder: Path, options: _Options) -> Dataset:
+def _load_folder(folder: Path, options: Options) -> Dataset:
     inner = files.subfolders(folder)
     # torchvision keeps its IDX files in MNIST/raw.
     for candidate in [folder, *(path for path in inner if path.name == "raw")]:
@@ -182,26 +203,28 @@ def _load_folder(folder: Path, options: _Options) -> Dataset:
     return _from_arrays(images.read(folder, options.resize), options._replace(channel_axis=-1))
 
 
-def _from_arrays(arrays: dict[str, Any], options: _Options) -> Dataset:
+def _from_arrays(arrays: dict[str, Any], options: Options) -> Dataset:
     if not options.hold_out and "x_test" not in arrays:
         arrays = arrays | {key.replace("train", "test"): value for key, value in arrays.items()}
-    return from_arrays(**arrays, channel_axis=options.channel_axis, labels=options.labels)
+    return from_arrays(
+        **arrays, channel_axis=options.channel_axis, labels=options.labels, rules=options.rules
+    )
 
 
-def _load_leaf(path: Path, json_files: dict[str, list[Path]], options: _Options) -> Dataset:
+def _load_leaf(path: Path, json_files: dict[str, list[Path]], options: Options) -> Dataset:
     # FEMNIST's users are its writers, so one config serves it and MNIST by writer.
     if options.client_feature != "writer":
         _refuse(path, _WITH_CLIENT_FEATURE, client_feature=options.client_feature)
     _refuse(path, "arrays", channel_axis=options.channel_axis)
-    return leaf.load(json_files, options.labels, options.sequence_length)
+    return leaf.load(json_files, options.labels or "classes", options.sequence_length)
 
 
-def _load_archive(path: Path, options: _Options) -> Dataset:
+def _load_archive(path: Path, options: Options) -> Dataset:
     arrays = npz.read(path, options.labels != "tokens", needs_training=options.hold_out)
     dataset = _from_arrays(arrays, options)
     if dataset.inputs == "tokens":
         lengths = arrays["x_train"].shape[1], dataset.train.x.shape[1]
-        if options.sequence_length not in (tokens.DEFAULT_LENGTH, *lengths):
+        if options.sequence_length not in (DEFAULT_LENGTH, *lengths):
             raise InputError(
                 f"data.sequence_length={options.sequence_length} is for text, but {path} brings "
                 f"its own rows of {lengths[0]} tokens. Leave it out."

@@ -4,6 +4,7 @@ TensorFlow is imported only to prepare a data set, and TFDS only if the cache do
 """
 
 import contextlib
+import dataclasses
 import difflib
 import itertools
 import os
@@ -51,8 +52,9 @@ def load(
             entry.store(arrays)
 
     label_names, client_names = arrays.pop("label_names"), arrays.pop("client_names")
-    dataset = from_arrays(**arrays, channel_axis=-1)
-    return dataset._replace(
+    dataset = from_arrays(**arrays, channel_axis=-1, labels="classes")
+    return dataclasses.replace(
+        dataset,
         class_names=_look_up(dataset.class_names, label_names.tolist()),
         client_names=_look_up(dataset.client_names, client_names.tolist()),
     )

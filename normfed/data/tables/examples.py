@@ -12,14 +12,15 @@ from absl import logging
 
 from normfed.data import labels, tokens
 from normfed.data.dataset import Dataset, Split, fifth, ranks, select
+from normfed.data.options import Options
 from normfed.data.tables import cells, features, formats, header, target_columns
 from normfed.errors import InputError
 
 
-def load(
-    paths: Sequence[Path], target: str, client_feature: str, kind: str, sequence_length: int
-) -> Dataset:
-    """Loads one table, or a training and a test table. `kind` is the kind of the labels."""
+def load(paths: Sequence[Path], options: Options) -> Dataset:
+    """Loads one table, or a training and a test table."""
+    target, client_feature = options.target, options.client_feature
+    kind, sequence_length = options.labels or "classes", options.sequence_length
     tables = [formats.read(path, [target, client_feature]) for path in paths]
     first = tables[0].rows
     targets = header.find_all(first, target, "data.target")
@@ -64,7 +65,7 @@ def load(
     everything = Split(features.encode(rows, columns), y, clients if owners else None)
     train, test = select(everything, ~is_test), select(everything, is_test)
     logging.info("The table has %d training rows and %d test rows.", len(train.y), len(test.y))
-    return Dataset(train, test, class_names, client_names, "table", {"columns": columns})
+    return Dataset(train, test, class_names, client_names, "table", {"columns": columns}, kind)
 
 
 def encode(raw: Any, columns: Sequence[features.Column]) -> np.ndarray:
