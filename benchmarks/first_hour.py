@@ -25,7 +25,7 @@ import rounds
 from absl import app, flags
 from jax.flatten_util import ravel_pytree
 
-from normfed import data, federated, models
+from normfed import data, federated, methods, models
 from normfed.federated import policies
 
 MODELS = flags.DEFINE_list("models", ["cnn", "vgg11", "resnet18"], "The models to time.")
@@ -46,7 +46,7 @@ def train_each_policy() -> dict[str, np.ndarray]:
     model = federated.adapt(module, start, x.shape[1:], check_padding=False, precision="highest")
     clients = np.argsort(train.y, kind="stable")[:1400].reshape(10, -1)[:, :32]
     runs, moved = {}, {}
-    for name, make in policies.POLICIES.items():
+    for name, make in methods.REGISTRY["statistics.policy"].items():
         policy = policies.freeze(2) if name == "freeze" else make()
         federation = federated.Federation(model, federated.Algorithm(0.02, policy=policy))
         population = federation.populate(

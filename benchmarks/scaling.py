@@ -92,7 +92,7 @@ def population_size() -> None:
 
 
 def paper_cnn() -> None:
-    momentum = functools.partial(federated.client_sgd, momentum=0.5)
+    momentum = functools.partial(federated.client_optimizer, momentum=0.5)
     module, protocol = models.CNN(10, models.Norm("batch")), {"batch_size": 64, "epochs": 10}
     federation, variables = build(module, (32, 32, 3), client_optimizer=momentum)
     default = Rounds(federation, variables, [200] * 10, **protocol)
@@ -110,14 +110,14 @@ def paper_cnn() -> None:
     test = evaluator.place(*examples(10_000, (32, 32, 3)))
     compare(
         "scoring 10,000 images against a CNN round",
-        lambda: evaluator.score(variables, test),
+        lambda: evaluator.metrics(variables, test),
         default,
         5,
     )
 
 
 def uploads() -> None:
-    momentum = functools.partial(federated.client_sgd, momentum=0.5)
+    momentum = functools.partial(federated.client_optimizer, momentum=0.5)
     module, protocol = models.CNN(10, models.Norm("batch")), {"batch_size": 64, "epochs": 10}
 
     def rounds(**options) -> Rounds:
@@ -146,7 +146,7 @@ def uploads() -> None:
 
 def fine_tuning() -> None:
     module, protocol = models.ResNet18(10, models.Norm("batch")), {"batch_size": 32}
-    momentum = functools.partial(federated.client_sgd, momentum=0.9)
+    momentum = functools.partial(federated.client_optimizer, momentum=0.9)
     part, whole = (
         Rounds(
             *build(module, (64, 64, 3), client_optimizer=momentum, trainable=trainable),

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from normfed import models, ops
+from normfed import methods, models, ops
 from normfed.federated import policies
+
+POLICIES = methods.REGISTRY["statistics.policy"]
 
 
 @pytest.fixture(autouse=True)
@@ -40,13 +42,13 @@ def used_and_slopes(policy, seen, round=2):
     ],
 )
 def test_global_forward_moves_the_first_batch_to_the_servers(variance, seen, round, expected):
-    policy = policies.POLICIES["global_forward"](variance)
+    policy = POLICIES["global_forward"](variance)
     assert used_and_slopes(policy, seen, round) == expected
 
 
 @pytest.mark.parametrize(("moment", "slopes"), [("mean", [0, 1]), ("var", [1, 0])])
 def test_constant_backward_keeps_the_output_and_cuts_one_gradient(moment, slopes):
-    assert used_and_slopes(policies.POLICIES["constant_backward"](moment), 4.0) == ([3, 8], slopes)
+    assert used_and_slopes(POLICIES["constant_backward"](moment), 4.0) == ([3, 8], slopes)
 
 
 @pytest.mark.parametrize(("norm", "widths"), [("conv_batch", [6, 16]), ("dense_batch", [120])])

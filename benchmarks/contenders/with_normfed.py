@@ -45,7 +45,7 @@ class Normfed:
             choices = {"transform": lambda x, context: data.scale(x, scaling)}
         algorithm = federated.Algorithm(
             work.learning_rate,
-            functools.partial(federated.client_sgd, momentum=work.momentum),
+            functools.partial(federated.client_optimizer, momentum=work.momentum),
             **choices,
         )
         options, in_flight = {"input_dtype": example.dtype}, None

@@ -13,10 +13,10 @@ from normfed.federated.aggregators import Aggregator, Received
 from normfed.federated.algorithm import Algorithm, Context
 from normfed.federated.attacks import Attack
 from normfed.federated.corrections import Correction, Drift, fedprox, scaffold
-from normfed.federated.evaluation import Evaluator, Score
+from normfed.federated.evaluation import Evaluator
 from normfed.federated.federation import Federation, Report
 from normfed.federated.layers import Layers
-from normfed.federated.optimizers import client_optimizer, client_sgd, server_optimizer
+from normfed.federated.optimizers import client_optimizer, server_optimizer
 from normfed.federated.population import Population
 from normfed.federated.roles import Roles
 from normfed.federated.state import State
@@ -40,7 +40,6 @@ __all__ = [
     "Received",
     "Report",
     "Roles",
-    "Score",
     "Sender",
     "State",
     "Statistics",
@@ -52,7 +51,6 @@ __all__ = [
     "aggregators",
     "attacks",
     "client_optimizer",
-    "client_sgd",
     "corrections",
     "fedprox",
     "policies",

@@ -89,7 +89,8 @@ class Algorithm:
     @property
     def guards_statistics(self) -> bool:
         """Whether statistics may reach the server only in the uploads."""
-        return self.upload_transform.needs_all_statistics or self.aggregator.needs_all_statistics
+        by_aggregator = self.aggregator.needs_all_statistics or self.aggregator.is_private
+        return by_aggregator or self.upload_transform.needs_all_statistics
 
     def real_positions(self, mask: jax.Array, y: jax.Array) -> jax.Array:
         """The mask for the model, from the mask of a batch's real examples and its labels."""

@@ -28,16 +28,6 @@ from normfed.tasks import Task, ratio
 _ROWS = 8
 
 
-class Score(NamedTuple):
-    """Mean loss and accuracy: numbers for the global model, arrays for clients.
-
-    The accuracy is NaN if the labels are not classes, or if the evaluator's task has no accuracy.
-    """
-
-    loss: Any
-    accuracy: Any
-
-
 class _Sums(NamedTuple):
     """Over some examples, the sums of the loss, of its weights and of what the task tallies."""
 
@@ -96,35 +86,13 @@ class Evaluator:
         """Makes test examples available to the devices. `stream` is as in `Federation.populate`."""
         return feed.place(self._devices, as_examples(x, y), stream)
 
-    def score(
-        self, variables: Mapping[str, Any], examples: Examples, *, batch_statistics: bool = False
-    ) -> Score:
-        """Scores every example once, in inference mode or with each batch's own statistics."""
-        metrics = self.metrics(variables, examples, batch_statistics=batch_statistics)
-        return Score(float(metrics["loss"]), float(metrics.get("accuracy", np.nan)))
-
     def metrics(
         self, variables: Mapping[str, Any], examples: Examples, *, batch_statistics: bool = False
     ) -> dict[str, Any]:
-        """Like `score`, but gives `loss` and all of the task's metrics by name."""
+        """`loss` and the task's metrics, in inference mode or with each batch's own statistics."""
         everything = {-1: np.arange(feed.count(examples))}
         flat = self._flatten(variables)
         return self._metrics(flat, examples, everything, {}, 0, batch_statistics)[0]
-
-    def score_clients(
-        self,
-        variables: Mapping[str, Any],
-        state: State,
-        examples: Examples,
-        test_sets: Mapping[int, np.ndarray],
-        seed: int = 0,
-    ) -> Score:
-        """Scores each client of `test_sets`, in that order, on its own indices into `examples`.
-
-        A client that has trained uses its private variables; any other uses `variables`.
-        """
-        clients = self.client_metrics(variables, state, examples, test_sets, seed)
-        return Score(*(np.array([c.get(name, np.nan) for c in clients]) for name in Score._fields))
 
     def client_metrics(
         self,
@@ -134,7 +102,10 @@ class Evaluator:
         test_sets: Mapping[int, np.ndarray],
         seed: int = 0,
     ) -> list[dict[str, Any]]:
-        """Like `score_clients`, but gives each client's `loss` and all of the task's metrics."""
+        """The metrics of each client of `test_sets`, in order, on its own indices into `examples`.
+
+        A client that has trained uses its private variables; any other uses `variables`.
+        """
         count = feed.count(examples)
         test_sets = {i: as_indices(f"test_sets[{i}]", own, count) for i, own in test_sets.items()}
         private = {i: state.clients[i].variables for i in test_sets if i in state.clients}

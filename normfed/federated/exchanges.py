@@ -76,7 +76,8 @@ def check(model: Model, algorithm: Algorithm, roles: Roles) -> None:
     """Raises a `ConflictError` if one method would undo or bypass another."""
     policy, attack = algorithm.policy, algorithm.attack
     if algorithm.guards_statistics and (policy.joint_first_step or _measurements(model, policy)):
-        part = "aggregator" if algorithm.aggregator.needs_all_statistics else "upload_transform"
+        by_aggregator = algorithm.aggregator.needs_all_statistics or algorithm.aggregator.is_private
+        part = "aggregator" if by_aggregator else "upload_transform"
         name = part.replace("_", " ")
         raise ConflictError(
             "This statistics policy exchanges statistics outside the clients' uploads, where the "

@@ -276,10 +276,13 @@ class Federation:
         """The global model's Flax variables, or those of one client. `nnx.update` takes NNX's.
 
         What the clients keep private has no global value. The weighted mean over the clients that
-        have trained stands in for it, also for a client that has not trained yet.
+        have trained stands in for it, also for a client that has not trained yet. Under
+        privacy the initial value stands in, since no noise covers that mean; a client's own
+        variables are then for that client alone.
         """
         variables = one_copy(state.server.variables)
-        ids = [client] if client in state.clients else sorted(state.clients)
+        others = [] if self.algorithm.aggregator.is_private else sorted(state.clients)
+        ids = [client] if client in state.clients else others
         weights = population.sizes[ids] / max(population.sizes[ids].sum(), 1)
         for key in self.roles.private if ids else ():
             if key in variables:

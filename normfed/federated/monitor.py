@@ -185,7 +185,7 @@ def _statistics_gaps(inputs: RoundInputs, cohort: CohortOutput, server: ServerSt
     roles, paths = inputs.roles, inputs.model.layers.momentum
     if not paths:
         return {}
-    keys = [key for key in roles.private if key in server.variables and key not in roles.revealed]
+    keys = [key for key in roles.private if key in server.variables]
     sums = jax.tree.map(
         lambda x: jnp.tensordot(inputs.plan.slots.weight, x, 1, precision="highest"),
         pick(cohort.states.variables, keys),

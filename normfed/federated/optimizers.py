@@ -20,13 +20,6 @@ SERVER_OPTIMIZERS = ("sgd", "momentum", "adam", "yogi", "adagrad")
 _INITIAL_SECOND_MOMENT = 1e-6
 
 
-def client_sgd(
-    learning_rate: ArrayLike, momentum: float = 0, weight_decay: float = 0, clip_norm: float = 0
-) -> optax.GradientTransformation:
-    """SGD in PyTorch's order: clip the gradient's global norm, add decay, then momentum."""
-    return client_optimizer(learning_rate, "sgd", momentum, weight_decay, clip_norm)
-
-
 def client_optimizer(
     learning_rate: ArrayLike,
     name: str = "sgd",

@@ -26,8 +26,6 @@ class Roles:
       frozen: what never changes, such as constants, the parameters that are not trained and
         the statistics of a frozen batch norm.
       trainable: all that the client optimizer steps: the shared and the private parameters.
-      revealed: private variables that are uploaded all the same, because the policy has an
-        `aggregate` of its own, which may read them. The server never sends them back.
     """
 
     shared: tuple[Path, ...]
@@ -35,7 +33,6 @@ class Roles:
     private: tuple[Path, ...]
     frozen: tuple[Path, ...]
     trainable: tuple[Path, ...]
-    revealed: tuple[Path, ...]
 
     @property
     def changing(self) -> tuple[Path, ...]:
@@ -45,15 +42,13 @@ class Roles:
     @property
     def uploaded_layers(self) -> tuple[Path, ...]:
         """The batch norms whose running mean and variance are uploaded."""
-        keys = self.statistics + self.revealed
-        return tuple(dict.fromkeys(key[1:-1] for key in keys if _is_moment(key)))
+        return tuple(dict.fromkeys(key[1:-1] for key in self.statistics if _is_moment(key)))
 
     @property
     def uploaded_changes(self) -> tuple[Path, ...]:
         """The variables whose change is uploaded: the shared parameters, and any others that are
         no mean or variance, such as batch renormalization's count of steps."""
-        keys = self.shared + self.statistics + self.revealed
-        return tuple(key for key in keys if not _is_moment(key))
+        return tuple(key for key in self.shared + self.statistics if not _is_moment(key))
 
     def trained_layers(self, paths: Iterable[Path]) -> tuple[Path, ...]:
         """Those of these layers that have a trainable parameter."""
@@ -88,7 +83,6 @@ def assign_roles(shapes: Variables, layers: Layers, algorithm: Algorithm) -> Rol
         private=private,
         frozen=tuple(key for key in shapes if key not in changing and key not in private),
         trainable=(*parameters, *(key for key in private if key[0] == LEARNED)),
-        revealed=tuple(k for k in changing if k in kept and algorithm.policy.has_own_aggregate),
     )
 
 

@@ -51,12 +51,16 @@ def aggregate(inputs: RoundInputs, cohort: CohortOutput) -> tuple[Upload, Any]:
             update, control = jax.tree.map(weigh, (uploads.update, uploads.control))
             uploads = uploads._replace(update=update, control=control)
 
-    key = derive_key(plan.seed, plan.round, _SERVER)
-    received = Received(uploads, cohort.weights, plan.round, key)
-    received.clients = lax.all_gather(plan.slots.client, DEVICE_AXIS, tiled=True)
-    received.previous = read_statistics(inputs.server.variables, uploads.statistics)
-    received.reads_statistics = algorithm.policy.reads_running(plan.round)
-    received.expected_size = inputs.layout.expected_cohort
+    received = Received(
+        uploads=uploads,
+        weights=cohort.weights,
+        round=plan.round,
+        key=derive_key(plan.seed, plan.round, _SERVER),
+        clients=lax.all_gather(plan.slots.client, DEVICE_AXIS, tiled=True),
+        previous=read_statistics(inputs.server.variables, uploads.statistics),
+        reads_statistics=algorithm.policy.reads_running(plan.round),
+        expected_size=inputs.layout.expected_cohort,
+    )
     return contracts.aggregate_uploads(aggregator, received, inputs.server.aggregator)
 
 

@@ -55,7 +55,7 @@ def test_the_example_policy_in_a_sweep_a_checkpoint_and_a_report(tmp_path):
 
     assert len(run(folders[0], {"rounds": 1}).metrics) == 1  # It does not use the plug-in's field.
 
-    del policies.POLICIES["slow"]  # Reading the runs does not need the plug-in.
+    del methods.REGISTRY["statistics.policy"]["slow"]  # Reading the runs does not need the plug-in.
     assert experiment.load(folders[1]).config.statistics.slow_momentum == 0.75
     assert "own model + slow, rounds 2" in report.format_table(tmp_path / "runs")
 
@@ -188,7 +188,7 @@ def test_a_factory_that_gives_the_wrong_thing_is_refused(field, tmp_path):
 
 
 def test_the_released_way_of_adding_to_the_tables_still_works(tmp_path):
-    policies.POLICIES["mine"] = lambda hybrid_rate: policies.hybrid(hybrid_rate)
+    methods.REGISTRY["statistics.policy"]["mine"] = lambda hybrid_rate: policies.hybrid(hybrid_rate)
     models.MODELS["mine"] = lambda classes, normalization: models.MLP(classes, normalization)
     result = run(tmp_path, {"rounds": 0, "statistics.policy": "mine", "model.name": "mine"})
     assert result.variables["batch_stats"]["norm1"]["mean"].shape == (200,)

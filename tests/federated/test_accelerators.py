@@ -17,7 +17,7 @@ def pretend_accelerator(monkeypatch):
 
 
 def with_decay(rate):
-    return federated.client_sgd(rate, momentum=0.5, weight_decay=0.1)
+    return federated.client_optimizer(rate, momentum=0.5, weight_decay=0.1)
 
 
 @pytest.mark.slow

@@ -16,20 +16,21 @@ def flax_score(variables, x, y, train):
 
 
 def expected(variables, rows, train=False):
-    return flax_score(variables, toy.X[rows], toy.Y[rows], train)
+    loss, accuracy = map(float, flax_score(variables, toy.X[rows], toy.Y[rows], train))
+    return pytest.approx({"loss": loss, "accuracy": accuracy}, rel=1e-5)
 
 
 @pytest.mark.parametrize(("devices", "batch_size"), [(1, 5), (3, 2), (4, 64)])
 def test_every_example_is_scored_once(devices, batch_size):
     evaluator = federated.Evaluator(toy.federation(devices=devices), batch_size)
-    score = evaluator.score(toy.initial(), evaluator.place(toy.X, toy.Y))
-    np.testing.assert_allclose(score, expected(toy.initial(), np.arange(52)), rtol=1e-5)
+    score = evaluator.metrics(toy.initial(), evaluator.place(toy.X, toy.Y))
+    assert score == expected(toy.initial(), np.arange(52))
 
 
 def test_batch_statistics_ignore_the_padding():
     evaluator = federated.Evaluator(toy.federation(), 64)
-    score = evaluator.score(toy.initial(), evaluator.place(toy.X, toy.Y), batch_statistics=True)
-    np.testing.assert_allclose(score, expected(toy.initial(), np.arange(52), train=True), rtol=1e-5)
+    score = evaluator.metrics(toy.initial(), evaluator.place(toy.X, toy.Y), batch_statistics=True)
+    assert score == expected(toy.initial(), np.arange(52), train=True)
 
 
 def test_files_sorted_by_class_are_shuffled_before_batch_statistics():
@@ -41,7 +42,16 @@ def test_files_sorted_by_class_are_shuffled_before_batch_statistics():
         variables["params"][name]["scale"][:] = 1
     variables["params"]["BatchNorm_0"]["kernel"][:] = [-1, 1, 0]
     evaluator = federated.Evaluator(toy.federation(), 32)
-    assert evaluator.score(variables, evaluator.place(x, y), batch_statistics=True).accuracy == 1
+    score = evaluator.metrics(variables, evaluator.place(x, y), batch_statistics=True)
+    assert score["accuracy"] == 1
+
+
+def test_no_test_batch_is_left_with_a_few_examples_for_its_statistics():
+    evaluator = federated.Evaluator(toy.federation(), 51)
+    score = evaluator.metrics(toy.initial(), evaluator.place(toy.X, toy.Y), batch_statistics=True)
+    halves = np.split(np.random.default_rng(0).permutation(52), 2)
+    losses = [flax_score(toy.initial(), toy.X[rows], toy.Y[rows], True)[0] for rows in halves]
+    assert score["loss"] == pytest.approx(np.mean(losses), rel=1e-5)
 
 
 def test_each_client_is_scored_with_its_own_variables():
@@ -49,16 +59,16 @@ def test_each_client_is_scored_with_its_own_variables():
     variables, state, population, _ = toy.train(federation, 1, cohort_size=4, batch_size=4)
     evaluator = federated.Evaluator(federation, 4)
     test_sets = {client: toy.CLIENTS[client] for client in (6, 0, 1, 2, 3, 4, 5)}
-    scores = evaluator.score_clients(variables, state, evaluator.place(toy.X, toy.Y), test_sets)
+    scores = evaluator.client_metrics(variables, state, evaluator.place(toy.X, toy.Y), test_sets)
     own = [
         expected(federation.variables(state, population, i), rows) for i, rows in test_sets.items()
     ]
-    np.testing.assert_allclose(np.transpose(scores), own, rtol=1e-5)
+    assert scores == own
 
 
 def test_a_batch_size_above_the_number_of_examples_costs_nothing(caplog):
     evaluator = federated.Evaluator(toy.federation(), 10**9)
     with jax.log_compiles():
-        score = evaluator.score(toy.initial(), evaluator.place(toy.X, toy.Y))
-    np.testing.assert_allclose(score, expected(toy.initial(), np.arange(52)), rtol=1e-5)
+        score = evaluator.metrics(toy.initial(), evaluator.place(toy.X, toy.Y))
+    assert score == expected(toy.initial(), np.arange(52))
     assert "int32[2,8,52]" in caplog.text  # Two devices, with eight batches of 52 examples each.

@@ -237,8 +237,8 @@ def test_a_batch_norm_that_always_uses_the_batch_does_so_in_evaluation():
     variables = model.module.init(jax.random.key(0), toy.X, True)
     evaluator = federated.Evaluator(federated.Federation(model, federated.Algorithm(0.1)))
     logits, _ = model.module.apply(variables, toy.X, False, mutable=True)
-    score = evaluator.score(variables, evaluator.place(toy.X, toy.Y))
-    assert score.loss == pytest.approx(float(toy.cross_entropy(logits, toy.Y).mean()), rel=1e-5)
+    score = evaluator.metrics(variables, evaluator.place(toy.X, toy.Y))
+    assert score["loss"] == pytest.approx(float(toy.cross_entropy(logits, toy.Y).mean()), rel=1e-5)
 
 
 class Cell(nn.Module):

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from normfed import federated
+from normfed import federated, methods
 from normfed import nnx as normfed_nnx
 from normfed.errors import InputError
 from normfed.federated import policies
 from tests.federated import toy
+
+POLICIES = methods.REGISTRY["statistics.policy"]
 
 
 class Twin(nnx.Module):
@@ -58,10 +60,8 @@ def test_the_trained_variables_update_the_module_and_equal_a_plain_linen_loop():
 
 
 _ALGORITHMS = {
-    **{
-        name: {"policy": policies.POLICIES[name]()} for name in ("local", "fedbn", "sync", "shared")
-    },
-    **{name: {"policy": policies.POLICIES[name]()} for name in ("pooled", "recompute", "hybrid")},
+    **{name: {"policy": POLICIES[name]()} for name in ("local", "fedbn", "sync", "shared")},
+    **{name: {"policy": POLICIES[name]()} for name in ("pooled", "recompute", "hybrid")},
     "freeze": {"policy": policies.freeze(2)},
     "fine-tuning": {"trainable": "norms,head", "private": "head"},
 }

@@ -34,8 +34,8 @@ def test_server_optimizers_follow_reddi_et_al(name):
     np.testing.assert_allclose(actual, weights, rtol=1e-5)
 
 
-def test_client_sgd_clips_then_decays_then_accumulates():
-    optimizer = federated.client_sgd(0.1, momentum=0.5, weight_decay=0.1, clip_norm=1.0)
+def test_client_optimizer_clips_then_decays_then_accumulates():
+    optimizer = federated.client_optimizer(0.1, momentum=0.5, weight_decay=0.1, clip_norm=1.0)
     # [3, 4] clips to [0.6, 0.8]; with decay the first step is [0.7, 0.9], to [0.93, 0.91].
     expected = [0.93 - 0.1 * (0.35 + 0.093), 0.91 - 0.1 * (0.45 + 0.091)]
     np.testing.assert_allclose(steps(optimizer, [[3, 4], [0, 0]]), expected, rtol=1e-6)
@@ -90,7 +90,7 @@ def reference(rounds, mu=0.0, scaffold=False, server_momentum=0.0, rate=lambda d
 
 
 def with_momentum(rate):
-    return federated.client_sgd(rate, momentum=0.5)
+    return federated.client_optimizer(rate, momentum=0.5)
 
 
 def test_scaffold_starts_as_fedavg_and_then_corrects_under_momentum():

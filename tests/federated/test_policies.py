@@ -6,11 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from normfed import federated, linen, ops
+from normfed import federated, linen, methods, ops
 from normfed.errors import InputError
 from normfed.federated import policies
 from tests.federated import toy
 
+POLICIES = methods.REGISTRY["statistics.policy"]
 OPTIONS = {
     "freeze": {"freeze_round": 3},
     "hybrid": {"hybrid_rate": 0.25},
@@ -21,7 +22,7 @@ SAMPLING = {"cohort_size": 5, "batch_size": 4, "epochs": 2}
 
 @functools.cache
 def federation(name, in_flight=1):
-    policy = policies.POLICIES[name](**OPTIONS.get(name, {}))
+    policy = POLICIES[name](**OPTIONS.get(name, {}))
     return toy.federation(policy=policy, in_flight=in_flight)
 
 
@@ -249,7 +250,7 @@ def test_sizes_1_to_3_with_means_0_and_4(name, variance, order):
     clients = ops.Moments(*(jnp.array(x)[order, None] for x in ([0.25, 0.75], [0, 4.0], [1, 1.0])))
     clients = clients._replace(count=clients.count[:, 0])
     cohort = policies.Cohort(1, {("bn",): clients}, {}, {}, {}, {}, None)
-    statistics, _ = policies.POLICIES[name]().aggregate(cohort, ())
+    statistics, _ = POLICIES[name]().aggregate(cohort, ())
     np.testing.assert_allclose(statistics["bn",][1:], [[3], [variance]], rtol=1e-6)
 
 
@@ -265,10 +266,10 @@ def test_fedbn_keeps_a_layer_norm_too():
     }
 
 
-@pytest.mark.parametrize("name", sorted(policies.POLICIES.keys() - {"average", "fedbn"}))
+@pytest.mark.parametrize("name", sorted(POLICIES.keys() - {"average", "fedbn"}))
 def test_a_policy_for_statistics_needs_some(name):
     with pytest.raises(InputError, match="the model has none"):
-        toy.federation("layer", policy=policies.POLICIES[name](**OPTIONS.get(name, {})))
+        toy.federation("layer", policy=POLICIES[name](**OPTIONS.get(name, {})))
 
 
 class Renormalized(nn.Module):

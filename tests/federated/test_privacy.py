@@ -2,10 +2,12 @@
 
 import functools
 
+import dp_accounting
 import jax
 import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
+from scipy import stats
 
 from normfed import federated, ops
 from normfed.errors import InputError
@@ -86,9 +88,10 @@ def test_the_two_releases_together_have_the_noise_that_is_accounted_for(reads):
     upload = federated.Upload(
         {"w": jax.numpy.asarray(zeros[0])}, {"n": ops.Moments(np.zeros(2, "f4"), zeros, ones)}, {}
     )
-    received = federated.Received(upload, np.zeros(2, "f4"), 1, jax.random.key(0))
-    received.previous = {"n": ops.Moments(1.0, zeros[0], ones[0])}
-    received.reads_statistics, received.expected_size = reads, 100
+    previous = {"n": ops.Moments(1.0, zeros[0], ones[0])}
+    received = federated.Received(
+        upload, np.zeros(2, "f4"), 1, jax.random.key(0), np.arange(2), previous, reads, 100
+    )
     released, _ = private_mean(0.5, 2.0, 3.0, 0.2).apply(received, ())
     of_weights = np.std(released.update["w"]) * 100 / 0.5
     of_statistics = np.std(released.statistics["n"].mean) * 100 / 3
@@ -99,7 +102,7 @@ def test_the_two_releases_together_have_the_noise_that_is_accounted_for(reads):
     else:
         assert (of_weights, of_statistics) == pytest.approx((2, 0), rel=0.01)
 
-    received.expected_size = 1  # The noise is now many times a variance.
+    received = received._replace(expected_size=1)  # The noise is now many times a variance.
     assert private_mean(0.5, 2.0, 3.0).apply(received, ())[0].statistics["n"].var.min() > 0
 
 
@@ -134,17 +137,69 @@ def test_each_client_joins_independently():
     ("noise", "rate", "rounds", "delta", "expected"),
     [(0.7, 0.01, 120, 1e-5, 3.2393), (4, 0.01, 10_000, 1e-5, 1.0355), (1, 0.1, 100, 1e-3, 5.66)],
 )
-def test_epsilon(noise, rate, rounds, delta, expected):
+def test_renyis_epsilon(noise, rate, rounds, delta, expected):
     """The first row is in the tests of TensorFlow Privacy too."""
-    assert accounting.epsilon(noise, rate, rounds, delta) == pytest.approx(expected, rel=1e-3)
+    found = accounting.epsilon(noise, rate, rounds, delta, tight=False)
+    assert found == pytest.approx(expected, rel=1e-3)
 
 
-def test_the_noise_for_a_target_spends_just_that():
-    noise = accounting.noise_multiplier(1.0355, 0.01, 10_000, 1e-5)
-    assert (
-        noise == pytest.approx(4, rel=1e-3)
-        and accounting.epsilon(noise, 0.01, 10_000, 1e-5) <= 1.0355
+@pytest.mark.parametrize(("noise", "rounds"), [(1, 1), (10, 50), (300, 12_345), (0.1, 3)])
+def test_epsilon_is_just_above_the_exact_one_of_a_gaussian(noise, rounds):
+    def delta(epsilon):  # Balle and Wang 2018, theorem 8.
+        shift = rounds**0.5 / noise
+        above, below = (stats.norm.logcdf(s * shift / 2 - epsilon / shift) for s in (1, -1))
+        return np.exp(above) - np.exp(epsilon + below)
+
+    found = accounting.epsilon(noise, 1.0, rounds, 1e-5)
+    assert delta(found) <= 1e-5 < delta(0.998 * found)
+
+
+@pytest.mark.parametrize(("noise", "rate", "rounds"), [(1, 0.1, 100), (1, 0.001, 77)])
+def test_epsilon_of_sampled_rounds_is_that_of_the_librarys_fine_grid(noise, rate, rounds):
+    event = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(noise))
+    fine = dp_accounting.pld.PLDAccountant().compose(event, rounds).get_epsilon(1e-6)
+    assert fine <= accounting.epsilon(noise, rate, rounds, 1e-6) <= 1.003 * fine
+
+
+@pytest.mark.parametrize(
+    ("noise", "rounds", "delta"), [(1e-3, 100, 1e-5), (1, 10**9, 1e-5), (1, 100, 1e-30)]
+)
+def test_renyis_bound_stands_where_no_distribution_can_be_held(noise, rounds, delta):
+    loose = accounting.epsilon(noise, 0.1, rounds, delta, tight=False)
+    assert accounting.epsilon(noise, 0.1, rounds, delta) == loose < np.inf
+
+
+@pytest.mark.parametrize(("target", "tight"), [(0.947, True), (1.0355, False)])
+def test_the_noise_for_a_target_spends_just_that(target, tight):
+    noise = accounting.noise_multiplier(target, 0.01, 10_000, 1e-5, tight)
+    assert noise == pytest.approx(4, rel=1e-3)
+    assert accounting.epsilon(noise, 0.01, 10_000, 1e-5, tight) <= target
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"policy": policies.local()}, {"policy": policies.fedbn()}, {"private": "head"}],
+    ids=["local", "fedbn", "head"],
+)
+def test_the_global_models_hold_nothing_of_what_the_clients_keep(options):
+    # An aggregator of the user's own may forget to ask for all statistics.
+    forgetful = NOISY._replace(needs_all_statistics=False)
+    federation = toy.federation(aggregator=forgetful, average_decay=0.5, **options)
+    variables, state, population, report = toy.train(federation, 1, cohort_size=EXPECTED)
+    stranger = min(set(range(7)) - set(report.clients))
+    initial, own = (
+        federation.model.flatten(each)
+        for each in (toy.initial(), federation.variables(state, population, report.clients[0]))
     )
+    for released in (
+        variables,
+        federation.averaged_variables(state, population),
+        federation.variables(state, population, stranger),
+    ):
+        toy.assert_close(released, variables, atol=1e-6)
+        for key in federation.roles.private:
+            np.testing.assert_array_equal(federation.model.flatten(released)[key], initial[key])
+            assert (own[key] != initial[key]).any()
 
 
 @pytest.mark.parametrize(

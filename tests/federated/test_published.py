@@ -134,7 +134,7 @@ def test_a_round_equals_a_plain_flax_loop(module, x):
     evaluator = federated.Evaluator(federation, 16)
     # Flax carries statistics through a scan only if they are mutable.
     logits, _ = jax.jit(lambda: plain.apply(trained, x, False, mutable="batch_stats"))()
-    loss = evaluator.score(trained, evaluator.place(x, toy.Y)).loss
+    loss = evaluator.metrics(trained, evaluator.place(x, toy.Y))["loss"]
     assert loss == pytest.approx(float(toy.cross_entropy(logits, toy.Y).mean()), rel=1e-4)
 
 

@@ -42,9 +42,9 @@ def apply(name, updates, means, variances, present):
     @jax.jit
     def run(updates, means, variances, weights):
         upload = federated.Upload({"w": updates}, {"n": ops.Moments(weights, means, variances)}, {})
-        received = federated.Received(upload, weights, 1, jax.random.key(0))
-        received.clients = np.arange(len(weights))
-        received.previous = {"n": ops.Moments(1.0, np.full(3, 0.5, "f4"), np.full(3, 2, "f4"))}
+        previous = {"n": ops.Moments(1.0, np.full(3, 0.5, "f4"), np.full(3, 2, "f4"))}
+        clients = np.arange(len(weights))
+        received = federated.Received(upload, weights, 1, jax.random.key(0), clients, previous)
         return getattr(aggregators, name)(1).apply(received, ())[0]
 
     upload = run(updates, means, variances, present / np.float32(present.sum()))

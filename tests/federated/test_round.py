@@ -9,7 +9,7 @@ from normfed import federated
 from normfed.federated.parallel import memory, plan
 from tests.federated import toy
 
-MOMENTUM = functools.partial(federated.client_sgd, momentum=0.5)
+MOMENTUM = functools.partial(federated.client_optimizer, momentum=0.5)
 
 
 @pytest.mark.parametrize("norm", ["batch", "layer"])
@@ -143,7 +143,7 @@ def test_streamed_examples_give_the_same_round_and_the_same_scores(monkeypatch):
     options = {"cohort_size": 2, "batch_size": 4}
     expected, _, _, expected_report = toy.train(federation, 3, **options)
     evaluator = federated.Evaluator(federation, 2)
-    expected_score = evaluator.score(expected, evaluator.place(toy.X, toy.Y))
+    expected_score = evaluator.metrics(expected, evaluator.place(toy.X, toy.Y))
 
     monkeypatch.setattr(memory, "device_memory", lambda: 3 * (toy.X.nbytes + toy.Y.nbytes))
     variables, state, population, report = toy.train(federation, 3, **options)
@@ -152,4 +152,4 @@ def test_streamed_examples_give_the_same_round_and_the_same_scores(monkeypatch):
     assert "tensor<2x13x5xf32>" in federation.lower(state, population).as_text()
     on_the_host = evaluator.place(toy.X, toy.Y)
     assert isinstance(on_the_host.x, np.ndarray)
-    assert evaluator.score(variables, on_the_host) == expected_score
+    assert evaluator.metrics(variables, on_the_host) == expected_score

@@ -46,16 +46,6 @@ def test_what_is_private_is_not_in_the_upload(policy, private, uploads_statistic
     assert set(upload.statistics) == ({("alpha",), ("beta",)} if uploads_statistics else set())
 
 
-def test_a_policy_with_its_own_aggregate_still_reads_private_statistics():
-    def aggregate(cohort, state):
-        return {}, policies.weighted_means(cohort, state)[0]["alpha",].mean
-
-    policy = policies.local()._replace(aggregate=aggregate, init=lambda statistics: jnp.zeros(4))
-    _, state, _, _ = toy.train(toy.federation(policy=policy), 1, **SAMPLING)
-    expected = toy.fedavg(toy.Net(), toy.initial(), 1, 5, 16, 1)[0]["batch_stats"]["alpha"]["mean"]
-    toy.assert_close(np.asarray(state.server.policy)[0], expected)
-
-
 def test_a_chain_of_transforms_reaches_update_and_statistics_and_keeps_state_with_the_client():
     def normalize(upload, state, sender):  # This is NaN in a slot without a client.
         length = optax.tree.norm(upload.update)

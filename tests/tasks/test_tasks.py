@@ -100,12 +100,12 @@ def test_an_evaluator_without_a_task_gives_a_regression_its_loss_and_no_accuracy
     outputs, y = RNG.normal(size=(2, *shape)).astype("f4")
     evaluator, variables, federation = evaluator_of(tasks.regression(), outputs, knows_task=False)
     test_sets = {3: np.arange(9), 0: np.arange(0), 1: np.array([11])}
-    scores = evaluator.score_clients(
+    scores = evaluator.client_metrics(
         variables, federation.init(variables), evaluator.place(outputs, y), test_sets
     )
     squares = (outputs - y) ** 2
-    np.testing.assert_allclose(scores.loss, [squares[:9].mean(), np.nan, squares[11].mean()], 1e-5)
-    assert np.isnan(scores.accuracy).all()
+    losses = [squares[:9].mean(), np.nan, squares[11].mean()]
+    assert scores == [{"loss": pytest.approx(loss, rel=1e-5, nan_ok=True)} for loss in losses]
 
 
 def test_regression_is_stratified_by_the_deciles_of_the_training_targets():

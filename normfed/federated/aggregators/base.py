@@ -11,14 +11,7 @@ from normfed.federated.variables import Path, Statistics
 _EPSILON = 1e-5  # Keeps the unit of a constant channel from being zero.
 
 
-class _ReceivedItems(NamedTuple):
-    uploads: Upload
-    weights: jax.Array
-    round: jax.Array
-    key: jax.Array
-
-
-class Received(_ReceivedItems):
+class Received(NamedTuple):
     """What the server has received from a cohort.
 
     A stacked array has one row for each slot, in an order that depends on the devices. A slot
@@ -34,14 +27,16 @@ class Received(_ReceivedItems):
       previous: the global statistics before the round.
       reads_statistics: whether the policy will read the statistics in this round.
       expected_size: the mean size of a cohort, if the aggregator `is_private`.
-
-    The last four are not items of the tuple, because programs rely on unpacking exactly four.
     """
 
+    uploads: Upload
+    weights: jax.Array
+    round: jax.Array
+    key: jax.Array
     clients: jax.Array
     previous: Statistics
-    reads_statistics: Any
-    expected_size: int
+    reads_statistics: jax.Array | bool = True
+    expected_size: int = 0
 
 
 class Aggregator(NamedTuple):

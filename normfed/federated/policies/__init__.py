@@ -1,8 +1,5 @@
 """Ways to handle batch norm's statistics. Each is one file; `docs/policies.md` compares them."""
 
-from collections.abc import Callable
-
-from normfed import methods
 from normfed.federated.policies.base import (
     Cohort,
     Policy,
@@ -30,7 +27,6 @@ from normfed.federated.policies.hbn import hbn
 
 __all__ = [
     "LEARNED",
-    "POLICIES",
     "Cohort",
     "Policy",
     "Step",
@@ -49,6 +45,3 @@ __all__ = [
     "weighted_means",
     "where",
 ]
-
-# The factory of each value of `statistics.policy`, those of plug-ins included.
-POLICIES: dict[str, Callable[..., Policy]] = methods.REGISTRY["statistics.policy"]

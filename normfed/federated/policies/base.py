@@ -46,7 +46,8 @@ class Cohort(NamedTuple):
     Attributes:
       round: the round, from 1.
       clients: the clients' running statistics, stacked on a first axis. The counts are the clients'
-        weights. They sum to one, and are zero in a row that holds no client.
+        weights. They sum to one, and are zero in a row that holds no client. Statistics that the
+        policy keeps private are not among them.
       previous: the global statistics before the round, with a count of one.
       momentum: each layer's momentum.
       old_variables: the global variables before the round.
