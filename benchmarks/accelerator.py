@@ -25,8 +25,9 @@ from jax.experimental import topologies
 
 from normfed import data
 from normfed.cli import arguments
-from normfed.experiment import build, rounds
+from normfed.experiment import build, resolution, rounds
 from normfed.experiment import config as configs
+from normfed.experiment.materials import Materials
 from normfed.federated.parallel import devices, memory
 from normfed.federated.round import run_round
 
@@ -80,13 +81,14 @@ def stand_in(name: str) -> data.Dataset | None:
 def compile_round(preset: str, count: int) -> tuple[jax.stages.Compiled, int, int, int]:
     """Returns the program, the clients in flight, a device's steps and the estimated bytes."""
     changes = {k: configs.parse(k, v) for k, v in (each.split("=", 1) for each in CHANGES.value)}
-    config = configs.resolve(arguments.read_config(preset), **changes)
+    config = configs.with_changes(arguments.read_config(preset), changes)
     with (
         mock.patch.object(jax, "default_backend", lambda: "gpu"),
         mock.patch.object(jax, "devices", functools.partial(list, jax.devices()[:count])),
         mock.patch.object(memory, "device_memory", lambda: MEMORY * 3 // 4),  # JAX takes as much.
     ):
-        setup = build.Builder(dataset=stand_in(config.data.name)).setup(config)
+        materials = Materials(dataset=stand_in(config.data.name))
+        setup = build.set_up(resolution.resolve(configs.choices_of(config), materials), materials)
         federation, population = setup.programs.federation, rounds.populate(setup)
         shapes = jax.eval_shape(setup.programs.initialize, 0)
         state = federation.init(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))

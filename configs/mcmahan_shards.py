@@ -28,5 +28,6 @@ def get_config() -> ConfigDict:
 
     config.client.epochs = 1
     config.client.batch_size = 10
+    config.client.last_batch = "short"
     config.client.learning_rate = 0.1
     return config

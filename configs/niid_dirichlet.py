@@ -29,6 +29,7 @@ def get_config() -> ConfigDict:
 
     config.client.epochs = 10
     config.client.batch_size = 64
+    config.client.last_batch = "short"
     config.client.learning_rate = 0.01
     config.client.momentum = 0.9
     config.client.weight_decay = 1e-5

@@ -1,12 +1,17 @@
-"""The config fields that belong to no single method: their defaults, meanings and valid values.
+"""The config fields that belong to no single method: their types, defaults and meanings.
 
 A method's own fields come from its factory; see `normfed.methods`. This module needs no JAX, so
-that a reader of workdirs can fill in the fields that an older run lacks.
+that a reader of workdirs can use it.
 """
 
 import dataclasses
 import math
-from typing import Any
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+Value = bool | int | float | str | None
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,170 +19,310 @@ class Field:
     """A config field. One whose default is None also takes None.
 
     Attributes:
-      default: its value in `default_config`.
+      default: its value if the user sets none and nothing calls for another.
       meaning: the text that `--list_fields` shows.
-      kind: the type; needed only where the default is None.
+      kind: the type of its values.
       least: the smallest valid number.
       below: the bound that numbers stay under.
       may_change: whether a resumed run may change it. Training either does not depend on such a
         field, or only through content that is compared by its fingerprint.
       traced: whether the compiled round takes the value as an argument, so that runs which differ
         only in it share their compilation. Zero stays a constant, as it turns work off.
+      follows: the fields on which its value depends while it is unset.
     """
 
-    default: Any
+    default: Value
     meaning: str
-    kind: type | None = None
+    kind: type
     least: float = 0
     below: float = math.inf
     may_change: bool = False
     traced: bool = False
+    follows: tuple[str, ...] = ()
+
+
+def _field(default: T, meaning: str, **details: Any) -> T:
+    return dataclasses.field(default=default, metadata={"meaning": meaning, **details})
 
 
 # fmt: off
-FIELDS = {
-    "seed": Field(0, "Decides the partition, initial weights, cohorts and batches.", below=2**31),
-    "rounds": Field(40, "Rounds to train; 0 saves the initial model. Raise it to extend a run.",
-                    below=2**31, may_change=True),
-    "eval_every": Field(2, "Rounds between evaluations; 0 for only the last round.",
-                        may_change=True),
-    "checkpoint_every": Field(100, "Rounds between checkpoints; 0 for only the last round.",
-                              may_change=True),
-    "initial_variables": Field("", "A model.msgpack to start from, in place of a random model.",
-                               may_change=True),
+@dataclasses.dataclass(frozen=True)
+class Data:
+    name: str = _field(
+        "digits", "digits, a TFDS name, or the path of a table, an .npz, or a folder of IDX "
+        "files, class folders or LEAF's files.", may_change=True)
+    directory: str = _field("", "TFDS's data directory; by default its own.", may_change=True)
+    train_split: str = _field("", "The TFDS split to train on; by default train.", may_change=True)
+    test_split: str = _field("", "The TFDS split to test on; by default test.", may_change=True)
+    target: str = _field(
+        "", "A table's column to predict; for next_token, the one with the text.", may_change=True)
+    client_feature: str = _field(
+        "", "The TFDS feature, or a table's comma-separated columns, that name the client; for "
+        "IDX files, writer.", may_change=True)
+    drop: str = _field("", "A table's comma-separated columns to leave out.")
+    keep: str = _field(
+        "", "A table's comma-separated columns to use although they look like ids.")
+    group: str = _field(
+        "", "The column whose rows stay on one side of every split, such as a patient's id.")
+    sequence_length: int = _field(80, "The tokens in a row of text.", least=2, below=2**16 + 1)
+    resize: int = _field(
+        0, "The side that images are resized to; 0 leaves them as they are.", below=2_049)
+    channel_axis: int | None = _field(
+        None, "The arrays' channel axis; by default judged from the shape.", least=-4, below=4,
+        may_change=True)
+    scaling: str = _field(
+        "symmetric", "How inputs are scaled. Unset, it is standard for a table, and that of any "
+        "pretrained weights.", follows=("data.name", "model.pretrained", "initial_variables"))
+    crop_padding: int = _field(
+        0, "Augment with random crops, after padding each image with this many reflected pixels; "
+        "at most 1,000.", below=1_001)
+    flip: bool = _field(False, "Augment with random left-right flips.")
+    validation_fraction: float = _field(
+        0.0, "The share of the training split that is held out to choose settings on.", below=1)
 
-    "data.name": Field("digits", "digits, a TFDS name, or the path of a table, an .npz, or a "
-                       "folder of IDX files, class folders or LEAF's files.", may_change=True),
-    "data.directory": Field("", "TFDS's data directory; by default its own.", may_change=True),
-    "data.train_split": Field("", "The TFDS split to train on; by default train.", may_change=True),
-    "data.test_split": Field("", "The TFDS split to test on; by default test.", may_change=True),
-    "data.target": Field("", "A table's column to predict; for next_token, the one with the text.",
-                         may_change=True),
-    "data.client_feature": Field("", "The TFDS feature, or a table's comma-separated columns, that "
-                                 "name the client; for IDX files, writer.", may_change=True),
-    "data.sequence_length": Field(80, "The tokens in a row of text.", least=2, below=2**16 + 1),
-    "data.resize": Field(0, "The side that images are resized to; 0 leaves them as they are.",
-                         below=2049),
-    "data.channel_axis": Field(None, "The arrays' channel axis; by default judged from the shape.",
-                               int, least=-4, below=4, may_change=True),
-    "data.scaling": Field("symmetric", "How inputs are scaled."),
-    "data.crop_padding": Field(0, "Augment with random crops, after padding each image with this "
-                               "many reflected pixels; at most 1,000.", below=1_001),
-    "data.flip": Field(False, "Augment with random left-right flips."),
-    "data.validation_fraction": Field(0.0, "The share of the training split that is held out to "
-                                      "choose settings on.", below=1),
 
-    "task.kind": Field("classification", "What the model predicts, and how that is scored."),
+@dataclasses.dataclass(frozen=True)
+class Task:
+    kind: str = _field(
+        "classification", "What the model predicts, and how that is scored. Unset, it follows the "
+        "targets.", follows=("data.name", "data.target"))
 
-    "partition.kind": Field("classes", "How the examples are divided among the clients."),
-    "partition.num_clients": Field(10, "The number of clients. The partition natural takes it from "
-                                   "the data instead.", least=1),
-    "partition.classes_per_client": Field(2, "The shards that a client gets under the partitions "
-                                          "classes and shards.", least=1),
-    "partition.examples_per_class": Field(0, "The examples in a shard; 0 uses all the data."),
-    "partition.alpha": Field(0.5, "The concentration of the partitions dirichlet and quantity. "
-                             "Smaller is more skewed."),
-    "partition.min_examples": Field(0, "The fewest examples that a client may have."),
-    "partition.feature_shift": Field("none", "What differs in how each client sees its images."),
-    "partition.shift_strength": Field(0.5, "The largest feature shift that a client can draw."),
-    "partition.centralized": Field(False, "Join all the clients' examples on one client."),
 
-    "model.name": Field("small_cnn", "A built-in model, or your own as package.module:name or "
-                        "file.py:name."),
-    "model.norm": Field("batch", "The normalization."),
-    "model.replace_norms": Field(False, "Whether every norm layer of your own model becomes "
-                                 "model.norm."),
-    "model.pretrained": Field("", "timm's weights for resnet18 or vit: a Hugging Face name, a "
-                              "folder or a .safetensors file.", may_change=True),
-    "model.trainable": Field("", "The parameters that train, comma-separated: norms, head, or "
-                             "patterns of paths such as conv8_*. By default all."),
-    "model.private": Field("", "Likewise, the layers that each client keeps to itself, besides "
-                           "what the statistics policy has it keep."),
-    "model.norm_momentum": Field(None, "The share of the running statistics that a step keeps; by "
-                                 "default 0.9.", float, below=1),
-    "model.norm_epsilon": Field(None, "Added to the variance; by default 1e-5.", float),
-    "model.num_groups": Field(None, "Group norm's groups; by default the model's own.", int,
-                              least=1),
+@dataclasses.dataclass(frozen=True)
+class Partition:
+    kind: str = _field(
+        "classes", "How the examples are divided among the clients. Unset, it is natural if the "
+        "data names clients, and iid if the task has no classes.",
+        follows=("data.name", "data.client_feature"))
+    num_clients: int = _field(
+        10, "The number of clients. The partition natural takes it from the data instead.", least=1)
+    classes_per_client: int = _field(
+        2, "The shards that a client gets under the partitions classes and shards.", least=1)
+    examples_per_class: int = _field(0, "The examples in a shard; 0 uses all the data.")
+    alpha: float = _field(
+        0.5, "The concentration of the partitions dirichlet and quantity. Smaller is more skewed.")
+    min_examples: int = _field(0, "The fewest examples that a client may have.")
+    feature_shift: str = _field("none", "What differs in how each client sees its images.")
+    shift_strength: float = _field(0.5, "The largest feature shift that a client can draw.")
+    centralized: bool = _field(False, "Join all the clients' examples on one client.")
 
-    "client.epochs": Field(1, "The passes over its examples that a client makes in a round; at "
-                           "most 10,000.", least=1, below=10_001),
-    "client.batch_size": Field(16, "The examples in a local step; 0 for all of the client's."),
-    "client.max_steps": Field(0, "The most local steps in a round; 0 for no limit.", below=2**31),
-    "client.failure_rate": Field(0.0, "The chance that a sampled client sends nothing.", below=1),
-    "client.optimizer": Field("sgd", "The clients' optimizer. It starts afresh every round."),
-    "client.learning_rate": Field(0.05, "The clients' learning rate. adam and adamw need about "
-                                  "0.001.", traced=True),
-    "client.momentum": Field(0.0, "The momentum of the clients' SGD.", below=1, traced=True),
-    "client.weight_decay": Field(0.0, "Each parameter times this is added to its gradient, or "
-                                 "under adamw to its step.", traced=True),
-    "client.decay_norms": Field(True, "Whether weight decay also shrinks the norms' parameters and "
-                                "the biases."),
-    "client.clip_norm": Field(0.0, "The largest norm of a local gradient; 0 for no clipping.",
-                              traced=True),
-    "client.schedule": Field("constant", "How the learning rate falls over the rounds."),
-    "client.decay_rounds": Field(0, "The rounds in which step and exponential fall by decay_rate, "
-                                 "and cosine falls to zero; 0 for the rounds of the first launch."),
-    "client.decay_rate": Field(0.5, "The factor by which the schedules step and exponential fall."),
-    "client.correction": Field("none", "What is added to each local gradient."),
 
-    "server.clients_per_round": Field(0, "The cohort's size; 0 for all clients."),
-    "server.aggregator": Field("mean", "How the server combines the clients' uploads."),
-    "server.optimizer": Field("sgd", "The optimizer that steps along the aggregated update. sgd at "
-                              "a learning rate of 1.0 is FedAvg."),
-    "server.learning_rate": Field(1.0, "The learning rate of the server optimizer. The adaptive "
-                                  "ones need about 0.01.", traced=True),
-    "server.momentum": Field(0.9, "The first-moment decay of momentum, adam and yogi.", below=1,
-                             traced=True),
-    "server.beta2": Field(0.99, "The second-moment decay of adam and yogi.", below=1, traced=True),
-    "server.epsilon": Field(1e-3, "Added to the denominator of adam, yogi and adagrad.",
-                            traced=True),
-    "server.average_decay": Field(0.0, "Also evaluate a moving average of the global model, of "
-                                  "which each round keeps this share, such as 0.9; 0 for none.",
-                                  below=1, traced=True),
+@dataclasses.dataclass(frozen=True)
+class Model:
+    name: str = _field(
+        "small_cnn", "A built-in model, or your own as package.module:name or file.py:name. "
+        "Unset, it is mlp for a table and transformer for text.", follows=("data.name",))
+    norm: str = _field(
+        "batch", "The normalization. Unset, it is the model's usual one: layer for vit and "
+        "transformer.", follows=("model.name",))
+    replace_norms: bool = _field(
+        False, "Whether every norm layer of your own model becomes model.norm.")
+    pretrained: str = _field(
+        "", "timm's weights for resnet18 or vit: a Hugging Face name, a folder or a .safetensors "
+        "file.", may_change=True)
+    trainable: str = _field(
+        "", "The parameters that train, comma-separated: norms, head, or patterns of paths such "
+        "as conv8_*. By default all.")
+    private: str = _field(
+        "", "Likewise, the layers that each client keeps to itself, besides what the statistics "
+        "policy has it keep.")
+    norm_momentum: float | None = _field(
+        None, "The share of the running statistics that a step keeps; by default 0.9, or that of "
+        "the layer that is swapped.", below=1)
+    norm_epsilon: float | None = _field(
+        None, "Added to the variance; by default 1e-5, or that of the layer that is swapped.")
+    num_groups: int | None = _field(
+        None, "Group norm's groups; by default the model's own.", least=1)
 
-    "statistics.policy": Field("average", "How batch norm's statistics are handled."),
 
-    "compression.kind": Field("none", "What a client does to its upload before sending it."),
+@dataclasses.dataclass(frozen=True)
+class Client:
+    epochs: int = _field(
+        1, "The passes over its examples that a client makes in a round; at most 10,000.", least=1,
+        below=10_001)
+    batch_size: int = _field(16, "The examples in a local step; 0 for all of the client's.")
+    last_batch: str = _field(
+        "even", "How a client's examples are cut into batches: even, in sizes that differ by one "
+        "at most, or short, in full batches and the remainder.")
+    max_steps: int = _field(0, "The most local steps in a round; 0 for no limit.", below=2**31)
+    failure_rate: float = _field(0.0, "The chance that a sampled client sends nothing.", below=1)
+    optimizer: str = _field("sgd", "The clients' optimizer. It starts afresh every round.")
+    learning_rate: float = _field(
+        0.05, "The clients' learning rate. Unset, it is 0.001 for adam and adamw.", traced=True,
+        follows=("client.optimizer",))
+    momentum: float = _field(0.0, "The momentum of the clients' SGD.", below=1, traced=True)
+    weight_decay: float = _field(
+        0.0, "Each parameter times this is added to its gradient, or under adamw to its step.",
+        traced=True)
+    decay_norms: bool = _field(
+        True, "Whether weight decay also shrinks the norms' parameters and the biases.")
+    clip_norm: float = _field(
+        0.0, "The largest norm of a local gradient; 0 for no clipping.", traced=True)
+    schedule: str = _field("constant", "How the learning rate falls over the rounds.")
+    decay_rounds: int = _field(
+        0, "The rounds in which step and exponential fall by decay_rate, and cosine falls to "
+        "zero; 0 for the rounds of the first launch, or under step a third of them.",
+        follows=("client.schedule",))
+    decay_rate: float = _field(0.5, "The factor by which the schedules step and exponential fall.")
+    correction: str = _field("none", "What is added to each local gradient.")
 
-    "privacy.clip_norm": Field(0.0, "The largest norm of a client's update, under user-level "
-                               "differential privacy; 0 for no privacy.", traced=True),
-    "privacy.noise_multiplier": Field(0.0, "The noise's deviation over the clip norm. Give this or "
-                                      "privacy.epsilon.", traced=True),
-    "privacy.epsilon": Field(None, "What the first launch's rounds may spend, from which the noise "
-                             "follows.", float, traced=True),
-    "privacy.delta": Field(1e-5, "The delta of (epsilon, delta)-privacy.", below=1),
-    "privacy.statistics_clip_norm": Field(1.0, "The largest norm of a client's change to all of "
-                                          "batch norm's statistics, in units of each channel's "
-                                          "deviation and variance.", traced=True),
-    "privacy.statistics_share": Field(0.1, "The share of each round's privacy budget that batch "
-                                      "norm's statistics get.", below=1, traced=True),
 
-    "attack.kind": Field("none", "What the faulty clients do."),
-    "attack.fraction": Field(0.1, "The share of all clients that are faulty."),
-    "attack.target": Field("both", "Which part of their upload they forge."),
+@dataclasses.dataclass(frozen=True)
+class Server:
+    clients_per_round: int = _field(0, "The cohort's size; 0 for all clients.")
+    aggregator: str = _field("mean", "How the server combines the clients' uploads.")
+    optimizer: str = _field(
+        "sgd", "The optimizer that steps along the aggregated update. sgd at a learning rate of "
+        "1.0 is FedAvg.")
+    learning_rate: float = _field(
+        1.0, "The learning rate of the server optimizer. Unset, it is 0.01 for the adaptive ones, "
+        "and 1 - server.momentum for momentum.", traced=True, follows=("server.optimizer",))
+    momentum: float = _field(
+        0.9, "The first-moment decay of momentum, adam and yogi.", below=1, traced=True)
+    beta2: float = _field(0.99, "The second-moment decay of adam and yogi.", below=1, traced=True)
+    epsilon: float = _field(
+        0.001, "Added to the denominator of adam, yogi and adagrad.", traced=True)
+    average_decay: float = _field(
+        0.0, "Also evaluate a moving average of the global model, of which each round keeps this "
+        "share, such as 0.9; 0 for none.", below=1, traced=True)
 
-    "evaluation.batch_size": Field(128, "The examples in a test batch. It changes a score only "
-                                   "where a norm uses the test batch's statistics.", least=1),
-    "evaluation.clients": Field(100, "The most clients that are scored on their own test data; a "
-                                "fixed sample if there are more.", may_change=True),
-    "evaluation.examples_per_client": Field(100, "The test examples drawn for each such client; at "
-                                            "most 100,000.", least=1, below=100_001),
 
-    "diagnostics.every": Field(20, "Rounds between the costly diagnostics, which the first and "
-                               "last round also take; 0 for never.", may_change=True),
-    "diagnostics.probe_size": Field(128, "The examples in the batch that clients are compared on.",
-                                    least=1),
+@dataclasses.dataclass(frozen=True)
+class Statistics:
+    policy: str = _field("average", "How batch norm's statistics are handled.")
 
-    "compute.dtype": Field("float32", "The type that layers compute in. Weights and statistics "
-                           "stay float32."),
-    "compute.precision": Field("default", "The precision of the model's float32 products on an "
-                               "accelerator. default is TF32 on a recent GPU and bfloat16 on a "
-                               "TPU; highest is full float32, as on a CPU."),
-    "compute.stream": Field(None, "Whether the data stays on the host, from where each round takes "
-                            "its cohort's examples; by default if it is large.", bool,
-                            may_change=True),
-    "compute.clients_in_flight": Field(0, "The clients that a device trains at once; 0 for one on "
-                                       "CPU and as many as fit on an accelerator.",
-                                       may_change=True),
-}
+
+@dataclasses.dataclass(frozen=True)
+class Compression:
+    kind: str = _field("none", "What a client does to its upload before sending it.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Privacy:
+    clip_norm: float = _field(
+        0.0, "The largest norm of a client's update, under user-level differential privacy; 0 for "
+        "no privacy.", traced=True)
+    noise_multiplier: float = _field(
+        0.0, "The noise's deviation over the clip norm. Give this or privacy.epsilon.", traced=True)
+    epsilon: float | None = _field(
+        None, "What the first launch's rounds may spend, from which the noise follows.",
+        traced=True)
+    delta: float = _field(
+        1e-05, "The delta of (epsilon, delta)-privacy. Unset, it is at most 0.01 over the number "
+        "of clients.", below=1, follows=("partition.num_clients",))
+    statistics_clip_norm: float = _field(
+        1.0, "The largest norm of a client's change to all of batch norm's statistics, in units "
+        "of each channel's deviation and variance.", traced=True)
+    statistics_share: float = _field(
+        0.1, "The share of each round's privacy budget that batch norm's statistics get.", below=1,
+        traced=True)
+    public_data: str = _field(
+        "", "A file of public examples, to which a private run fits its columns, scaling and "
+        "vocabulary.", may_change=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Attack:
+    kind: str = _field("none", "What the faulty clients do.")
+    fraction: float = _field(0.1, "The share of all clients that are faulty.")
+    target: str = _field("both", "Which part of their upload they forge.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    batch_size: int = _field(
+        128, "The examples in a test batch. It changes a score only where a norm uses the test "
+        "batch's statistics.", least=1)
+    clients: int = _field(
+        100, "The most clients that are scored on their own test data; a fixed sample if there "
+        "are more.", may_change=True)
+    examples_per_client: int = _field(
+        100, "The test examples drawn for each such client; at most 100,000.", least=1,
+        below=100_001)
+
+
+@dataclasses.dataclass(frozen=True)
+class Diagnostics:
+    every: int = _field(
+        20, "Rounds between the costly diagnostics, which the first and last round also take; 0 "
+        "for never.", may_change=True)
+    probe_size: int = _field(
+        128, "The examples in the batch that clients are compared on.", least=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Compute:
+    dtype: str = _field(
+        "float32", "The type that layers compute in. Weights and statistics stay float32.")
+    precision: str = _field(
+        "default", "The precision of the model's float32 products on an accelerator. default is "
+        "TF32 on a recent GPU and bfloat16 on a TPU; highest is full float32, as on a "
+        "CPU.")
+    stream: bool | None = _field(
+        None, "Whether the data stays on the host, from where each round takes its cohort's "
+        "examples; by default if it is large.", may_change=True)
+    clients_in_flight: int = _field(
+        0, "The clients that a device trains at once; 0 for one on CPU and as many as fit on an "
+        "accelerator.", may_change=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """The fields outside the sections."""
+
+    seed: int = _field(
+        0, "Decides the partition, initial weights, cohorts and batches.", below=2**31)
+    rounds: int = _field(
+        40, "Rounds to train; 0 saves the initial model. Raise it to extend a run.", below=2**31,
+        may_change=True)
+    eval_every: int = _field(
+        2, "Rounds between evaluations; 0 for only the last round.", may_change=True)
+    checkpoint_every: int = _field(
+        100, "Rounds between checkpoints; 0 for only the last round.", may_change=True)
+    initial_variables: str = _field(
+        "", "A model.msgpack to start from. If it is in a workdir, it brings that run's model, "
+        "norm and scaling.", may_change=True)
 # fmt: on
+
+
+SECTIONS = {
+    section.__name__.lower(): section
+    for section in (
+        *(Data, Task, Partition, Model, Client, Server, Statistics),
+        *(Compression, Privacy, Attack, Evaluation, Diagnostics, Compute),
+    )
+}
+
+
+def _declared(section: type, prefix: str) -> Iterator[tuple[str, Field]]:
+    for each in dataclasses.fields(section):
+        kind = typing.cast(type, next(iter(typing.get_args(each.type)), each.type))
+        default = typing.cast(Value, each.default)
+        yield prefix + each.name, Field(default, kind=kind, **each.metadata)
+
+
+FIELDS = dict(_declared(Run, "")) | {
+    name: field
+    for key, section in SECTIONS.items()
+    for name, field in _declared(section, f"{key}.")
+}
+
+
+def by_dotted_name(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turns `{"model": {"norm": "batch"}}` into `{"model.norm": "batch"}`."""
+    values: dict[str, Any] = {}
+    for name, value in config.items():
+        if hasattr(value, "items"):  # A ConfigDict is no Mapping.
+            values |= by_dotted_name(value, f"{prefix}{name}.")
+        else:
+            values[prefix + name] = value
+    return values
+
+
+def nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `by_dotted_name`."""
+    config: dict[str, Any] = {}
+    for name, value in values.items():
+        section, _, field = name.rpartition(".")
+        (config.setdefault(section, {}) if section else config)[field] = value
+    return config

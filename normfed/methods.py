@@ -13,10 +13,8 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from absl import logging
-
 from normfed.errors import InputError, look_up
-from normfed.fields import FIELDS, Field
+from normfed.fields import FIELDS, Field, Value
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
@@ -32,17 +30,12 @@ REGISTRY: dict[str, dict[str, Callable[..., Any]]] = {
     "attack.kind": {},
 }
 
-# Plug-ins that are older than these methods may use their names or their fields, and keep working.
-_GIVING_WAY = {
-    "statistics.policy": ("hbn",),
-    "server.aggregator": ("median", "trimmed_mean", "krum", "geometric_median"),
-    "compression.kind": ("quantize", "top_k"),
-}
 # The file that registered each method, which the report needs to write a command that runs it.
 _FILES: dict[tuple[str, str], str | None] = {}
+_DEFAULTS: dict[tuple[str, str], Mapping[str, Value]] = {}
 
 # The run passes these to a factory that takes them. Flax sets a module's `name` and `parent`.
-_SUPPLIED = {"planned_rounds", "num_classes", "norm", "rngs", "model_layers"}
+_SUPPLIED = {"planned_rounds", "num_classes", "norm", "rngs", "model_layers", "rules"}
 _SET_BY_FLAX = {"name", "parent"}
 _PLAIN_TYPES = (bool, int, float, str)
 
@@ -62,7 +55,9 @@ class Range(NamedTuple):
     traced: bool = False
 
 
-def register(field: str, name: str, factory: Factory) -> Factory:
+def register(
+    field: str, name: str, factory: Factory, *, defaults: Mapping[str, Value] | None = None
+) -> Factory:
     """Adds a method, so that `field=name` works in configs, flags, sweeps and reports.
 
     Each argument of the factory whose default is a number, a boolean, a string or None becomes a
@@ -78,6 +73,8 @@ def register(field: str, name: str, factory: Factory) -> Factory:
       name: the new value of that field, which is also the method's label in reports.
       factory: makes the method: a `Policy`, a norm layer or `NormMethod`, a Flax model, a
         `Correction`, an `Aggregator`, a `Transform`, a `Task` or an `Attack`, in that order.
+      defaults: by dotted name, the values that the method calls for in general fields, such as a
+        model's usual `model.norm`. They apply where the user sets none.
 
     Returns:
       The factory.
@@ -92,12 +89,14 @@ def register(field: str, name: str, factory: Factory) -> Factory:
             f"The factory of {field}={name} must be a function or a class that makes the method, "
             f"not an instance of {type(factory).__name__}."
         )
-    _make_way(field, name, factory)
+    for key in (defaults or {}).keys() - FIELDS.keys():
+        raise InputError(f"The defaults of {field}={name} name {key!r}, which is no general field.")
     # Running a file or a notebook cell again may replace its own method, but nobody else's.
     if name in factories and _source(factories[name]) != _source(factory):
         raise InputError(f"{field}={name} is taken by {_source(factories[name])}. Rename yours.")
     _check_arguments(field, name, factory)
     factories[name] = factory
+    _DEFAULTS[field, name] = dict(defaults or {})
     _FILES[field, name] = sys._getframe(1).f_globals.get("__file__")
     return factory
 
@@ -132,9 +131,20 @@ def method_fields(*, built_in_only: bool = False) -> dict[str, Field]:
     return {key: value for key, value in fields.items() if key not in FIELDS}
 
 
+def defaults(field: str, name: str) -> dict[str, Value]:
+    """The values that a method calls for: its factory's defaults, and its `defaults=`."""
+    own = {key: each.default for key, each in own_fields(field, name).items()}
+    return own | dict(_DEFAULTS.get((field, name), {}))
+
+
+def own_fields(field: str, name: str) -> dict[str, Field]:
+    """The fields that a method brings, with its own defaults and ranges."""
+    return _fields_of(field, name, REGISTRY[field][name])
+
+
 def constant_fields(field: str, name: str) -> set[str]:
     """The fields that a method's factory takes, and needs as Python values."""
-    own = _fields_of(field, name, REGISTRY[field][name])
+    own = own_fields(field, name)
     return {key for key in arguments(field, name) if key not in own or not own[key].traced}
 
 
@@ -189,39 +199,35 @@ def _parameters(factory: Callable[..., Any]) -> list[inspect.Parameter]:
     ]
 
 
-def _make_way(field: str, name: str, factory: Callable[..., Any]) -> None:
-    """Unregisters those of `_GIVING_WAY` whose name or field a plug-in's method needs."""
-    if factory.__module__.startswith("normfed."):
-        return
-    defaults = {p.name: p.default for p in _parameters(factory) if p.default is not p.empty}
-    for other in _GIVING_WAY.get(field, ()):
-        if is_built_in(field, other):
-            theirs = _parameters(REGISTRY[field][other])
-            if other == name or any(defaults.get(p.name, p.default) != p.default for p in theirs):
-                logging.warning("The plug-in's %s=%s replaces normfed's %s.", field, name, other)
-                del REGISTRY[field][other]
-
-
 def _check_arguments(field: str, name: str, factory: Callable[..., Any]) -> None:
     """An argument may share a field that exists, but must not be given a value that it did not ask
-    for: a correction's `momentum=0.5` would silently become `client.momentum`, which is 0."""
-    existing = dict(FIELDS)
+    for: a correction's `momentum=0.5` would silently become `client.momentum`, which is 0.
+
+    Methods of one kind are never in the same run, so each may have its own default.
+    """
+    existing, of_rivals = dict(FIELDS), dict[str, Field]()
     for other_field, factories in REGISTRY.items():
         for other, other_factory in factories.items():
             if (other_field, other) != (field, name):
-                existing |= _fields_of(other_field, other, other_factory)
+                (of_rivals if other_field == field else existing).update(
+                    _fields_of(other_field, other, other_factory)
+                )
     for parameter in _parameters(factory):
         key = f"{field.partition('.')[0]}.{parameter.name}"
         required = parameter.default is parameter.empty
-        if required and key not in existing:
+        if required and key not in existing | of_rivals:
             raise InputError(
                 f"The argument {parameter.name} of {field}={name} needs a default, which becomes "
                 f"the default of the config field {key}."
             )
-        if not required and key in existing and existing[key].default != parameter.default:
+        theirs = existing.get(key) or of_rivals.get(key)
+        if required or not theirs or theirs.default == parameter.default:
+            continue
+        own = _fields_of(field, name, factory).get(key)
+        if key in existing or not own or own.kind is not theirs.kind:
             raise InputError(
                 f"The argument {parameter.name} of {field}={name} would be the config field {key}, "
-                f"which exists with the default {existing[key].default!r}. Rename it, for example "
+                f"which exists with the default {theirs.default!r}. Rename it, for example "
                 f"to {name}_{parameter.name}, or drop its default to share that field."
             )
 
@@ -241,7 +247,9 @@ def _fields_of(field: str, name: str, factory: Callable[..., Any]) -> dict[str, 
         meaning = _documented(factory, parameter.name) or f"An argument of {field}={name}."
         key = f"{field.partition('.')[0]}.{parameter.name}"
         traced = valid.traced and kind is float and not field.startswith(("model.", "task."))
-        fields[key] = Field(default, meaning, kind, valid.least, valid.below, traced=traced)
+        fields[key] = Field(
+            default, meaning, kind, valid.least, valid.below, traced=traced, follows=(field,)
+        )
     return fields
 
 

@@ -40,5 +40,9 @@ class Rules:
     second_moment_from_epsilon: bool = True
     tight_accounting: bool = True
 
+    @property
+    def off(self) -> list[str]:
+        return [name for name, is_on in vars(self).items() if not is_on]
+
 
 CURRENT = Rules()

@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 import normfed
 from normfed.errors import InputError
 from normfed.experiment import config as configs
-from normfed.experiment import user_code
+from normfed.experiment import resolution, unused, user_code
 
 # The wheel has the presets inside the package; a clone has them beside it.
 _PACKAGE = Path(normfed.__file__).parent
@@ -61,7 +61,7 @@ def read_config_file(name: str) -> tuple[ConfigDict, Comparison]:
         path = presets[path.stem]
     try:
         names = runpy.run_path(str(path))
-        config = configs.resolve(names["get_config"](*parameter))
+        chosen = configs.choices_of(names["get_config"](*parameter))
     except (AttributeError, KeyError, TypeError, SyntaxError) as error:
         # ml_collections raises these for a mistyped field or value, and suggests the right one.
         cause = " ".join(str(error).split())
@@ -73,7 +73,8 @@ def read_config_file(name: str) -> tuple[ConfigDict, Comparison]:
     if not isinstance(given, Mapping) or given.keys() - set(Comparison._fields):
         keys = ", ".join(Comparison._fields)
         raise InputError(f"get_comparison() in {path} must give a dict with keys among: {keys}.")
-    return config, Comparison(**given)
+    idle = unused.unused_fields(resolution.resolve(chosen, materials=None))
+    return configs.from_file(chosen, idle), Comparison(**given)
 
 
 def merge(of_file: Comparison, of_flags: Comparison, fixed: Collection[str]) -> Comparison:

@@ -13,7 +13,7 @@ from normfed import experiment
 from normfed.cli import arguments, backend
 from normfed.errors import InputError
 from normfed.experiment import config as configs
-from normfed.experiment import processes
+from normfed.experiment import processes, resolution
 from normfed.experiment.model import chosen_methods
 
 _CONFIG = flags.DEFINE_string(
@@ -82,7 +82,8 @@ def _main(argv: list[str], overrides: dict[str, str]) -> None:
         arguments.import_plugin(plugin)
     changes = {name: configs.parse(name, text) for name, text in overrides.items()}
     config, of_file = arguments.read_config_file(_CONFIG.value or "default")
-    config = configs.resolve(config, **changes)
+    config = configs.with_changes(config, changes, configs.Source.FLAG)
+    preview = resolution.resolve(configs.choices_of(config), materials=None)
     of_flags = arguments.Comparison(
         variants=arguments.parse_variants(_VARIANT.value),
         tune=arguments.parse_sweep(_TUNE.value, "tune"),
@@ -91,7 +92,7 @@ def _main(argv: list[str], overrides: dict[str, str]) -> None:
     )
     _check_flags(changes)
     if _LIST_FIELDS.value:
-        print(configs.list_fields(config))
+        print(configs.list_fields(preview))
     elif _REPORT.value:
         from normfed import report
 
@@ -109,7 +110,7 @@ def _main(argv: list[str], overrides: dict[str, str]) -> None:
         print(evaluation.evaluate(_EVALUATE.value, changes, _WORKDIR.value))
     else:
         comparison = arguments.merge(of_file, of_flags, changes)
-        takes_norm = "model.norm" in chosen_methods(configs.values_of(config), given_model=False)
+        takes_norm = "model.norm" in chosen_methods(preview, given_model=False)
         chosen = _CONFIG.value or comparison.sweep or comparison.variants
         if takes_norm and not (chosen or "model.norm" in {*changes, *comparison.tune}):
             comparison = comparison._replace(sweep={"model.norm": _DEFAULT_NORMS})
@@ -117,17 +118,21 @@ def _main(argv: list[str], overrides: dict[str, str]) -> None:
 
 
 def _check_flags(changes: dict[str, Any]) -> None:
-    """Refuses the flags that would have no effect, or warns of those that a release accepted."""
+    """Refuses the flags that would have no effect."""
     if _TARGET.value is not None and not _REPORT.value:
         raise InputError("--target is for --report, which can follow any launch.")
     if _MNIST.value is not None and not _STUDY.value:
-        absl.logging.warning("--mnist has no effect without --study=two_clients.")
-    if (_REPORT.value or _STUDY.value) and (_CONFIG.value or changes or _SWEEP.value):
-        absl.logging.warning("--config and --sweep have no effect with --report or --study.")
+        raise InputError("--mnist is for --study=two_clients. To train on it, set data.name.")
+    for use in _REPORT, _STUDY:
+        if use.value and changes:
+            raise InputError(
+                f"--config.{min(changes)} has no effect with --{use.name}. Leave it out."
+            )
+    of_training: list[flags.FlagHolder] = [_VARIANT, _TUNE, _CONFIG, _SWEEP, _SWEEP_INDEX]
     unused: list[tuple[flags.FlagHolder, list[flags.FlagHolder]]] = [
-        (_REPORT, [_VARIANT, _TUNE, _EVALUATE]),
-        (_STUDY, [_VARIANT, _TUNE, _EVALUATE, _BASELINE]),
-        (_EVALUATE, [_VARIANT, _TUNE, _BASELINE, _CONFIG, _SWEEP, _SWEEP_INDEX]),
+        (_REPORT, [*of_training, _EVALUATE, _STUDY]),
+        (_STUDY, [*of_training, _EVALUATE, _BASELINE]),
+        (_EVALUATE, [*of_training, _BASELINE]),
     ]
     for use, others in unused:
         for other in others:

@@ -1,4 +1,4 @@
-"""From a config to the training algorithm."""
+"""From the settings to the training algorithm."""
 
 import contextlib
 import functools
@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import optax
-from ml_collections import ConfigDict
 
 from normfed import federated, methods, tasks
 from normfed.errors import InputError
 from normfed.experiment import privacy
-from normfed.experiment.config import all_fields, values_of
+from normfed.experiment.config import all_fields
 from normfed.federated.exchanges import ConflictError
 from normfed.federated.optimizers import all_but_norms_and_biases
-from normfed.fields import FIELDS
+from normfed.fields import FIELDS, Client
+from normfed.settings import Settings
 
 _FIELDS_OF_PARTS = {
     "model": "model.norm",
@@ -26,41 +26,39 @@ _FIELDS_OF_PARTS = {
 }
 
 
-def traced_numbers(values: Mapping[str, Any]) -> dict[str, float]:
+def traced_numbers(settings: Settings) -> dict[str, float]:
     """By dotted name, the values of a config that the compiled round takes as arguments."""
-    chosen = [field for field in methods.REGISTRY if values[field] in methods.REGISTRY[field]]
-    constant = {key for field in chosen for key in methods.constant_fields(field, values[field])}
-    taken = {key for field in chosen for key in methods.arguments(field, values[field])}
+    chosen = [field for field in methods.REGISTRY if settings[field] in methods.REGISTRY[field]]
+    constant = {key for field in chosen for key in methods.constant_fields(field, settings[field])}
+    taken = {key for field in chosen for key in methods.arguments(field, settings[field])}
     used = {name: field for name, field in all_fields().items() if name in FIELDS or name in taken}
     traced = [name for name, field in used.items() if field.traced]
-    return {name: values[name] for name in traced if values[name] and name not in constant}
+    return {name: settings[name] for name in traced if settings[name] and name not in constant}
 
 
-def round_numbers(
-    values: Mapping[str, Any], num_clients: int, planned_rounds: int
-) -> dict[str, float]:
+def round_numbers(settings: Settings, num_clients: int) -> dict[str, float]:
     """Like `traced_numbers`, with the noise that a target epsilon stands for in its place."""
-    numbers = traced_numbers(values)
+    numbers = traced_numbers(settings)
     if numbers.pop(privacy.EPSILON, None):
-        numbers[privacy.NOISE] = privacy.noise_multiplier(values, num_clients, planned_rounds)
+        numbers[privacy.NOISE] = privacy.noise_multiplier(settings, num_clients)
     return numbers
 
 
 @contextlib.contextmanager
-def naming_conflicts(values: Mapping[str, Any]) -> Iterator[None]:
+def naming_conflicts(settings: Settings) -> Iterator[None]:
     """Says by their config fields which two methods the federation has refused to combine."""
     fields = _FIELDS_OF_PARTS | (
-        {"aggregator": "privacy.clip_norm"} if privacy.is_on(values) else {}
+        {"aggregator": "privacy.clip_norm"} if privacy.is_on(settings) else {}
     )
     try:
         yield
     except ConflictError as error:
-        first, second = (f"{fields[part]}={values[fields[part]]}" for part in error.parts)
+        first, second = (f"{fields[part]}={settings[fields[part]]}" for part in error.parts)
         raise InputError(f"{first} cannot be combined with {second}. {error}") from error
 
 
 def make_algorithm(
-    config: ConfigDict,
+    settings: Settings,
     transform: Callable,
     planned_rounds: Callable[[], int],
     numbers: Mapping[str, Any] | None = None,
@@ -74,47 +72,48 @@ def make_algorithm(
     The model's `layers` are needed only to spare its norms from weight decay and compression.
     Without a `task`, it trains a classifier.
     """
-    values = values_of(config) | dict(numbers or {})
+    traced = settings | (numbers or {})
 
     def section(name: str, *fields: str) -> dict[str, Any]:
-        return {field: values[f"{name}.{field}"] for field in fields}
+        return {field: traced[f"{name}.{field}"] for field in fields}
 
     def make(field: str, expected: type) -> Any:
-        supplied = {"model_layers": layers, "num_classes": num_classes}
-        method = methods.make(field, values, planned_rounds=planned_rounds, **supplied)
+        supplied = {"model_layers": layers, "num_classes": num_classes, "rules": settings.rules}
+        method = methods.make(field, traced, planned_rounds=planned_rounds, **supplied)
         if not isinstance(method, expected):
             raise InputError(
-                f"The factory of {field}={values[field]} must give a {expected.__name__}, not a "
+                f"The factory of {field}={settings[field]} must give a {expected.__name__}, not a "
                 f"{type(method).__name__}."
             )
         return method
 
     task = task or tasks.classification()
-    spares_norms = not config.client.decay_norms
+    spares_norms = not settings.client.decay_norms
     attack = make("attack.kind", federated.Attack)
     if (
         attack.labels
-        and methods.is_built_in("attack.kind", config.attack.kind)
+        and methods.is_built_in("attack.kind", settings.attack.kind)
         and task.labels != "classes"
     ):
         raise InputError(
-            f"attack.kind={config.attack.kind} swaps classes, and task.kind={config.task.kind} has "
-            "no single class for an example. Use an attack on the uploads, such as sign_flip."
+            f"attack.kind={settings.attack.kind} swaps classes, and "
+            f"task.kind={settings.task.kind} has no single class for an example. Use an attack on "
+            "the uploads, such as sign_flip."
         )
-    if config.privacy.clip_norm:
-        aggregator = privacy.make_aggregator(values)
+    if settings.privacy.clip_norm:
+        aggregator = privacy.make_aggregator(traced)
     else:
         aggregator = make("server.aggregator", federated.Aggregator)
     return federated.Algorithm(
-        learning_rate=_schedule(config.client, values["client.learning_rate"], planned_rounds),
+        learning_rate=_schedule(settings.client, traced.client.learning_rate, planned_rounds),
         client_optimizer=functools.partial(
             federated.client_optimizer,
-            name=config.client.optimizer,
+            name=settings.client.optimizer,
             decay_mask=all_but_norms_and_biases(layers) if layers and spares_norms else None,
             **section("client", "momentum", "weight_decay", "clip_norm"),
         ),
         server_optimizer=federated.server_optimizer(
-            config.server.optimizer,
+            settings.server.optimizer,
             **section("server", "learning_rate", "momentum", "beta2", "epsilon"),
         ),
         policy=make("statistics.policy", federated.policies.Policy),
@@ -124,25 +123,25 @@ def make_algorithm(
         transform=transform,
         upload_transform=make("compression.kind", federated.Transform),
         aggregator=aggregator,
-        trainable=config.model.trainable,
-        private=config.model.private,
-        failure_rate=config.client.failure_rate,
-        average_decay=values["server.average_decay"] if config.server.average_decay else None,
+        trainable=settings.model.trainable,
+        private=settings.model.private,
+        failure_rate=settings.client.failure_rate,
+        average_decay=traced.server.average_decay if settings.server.average_decay else None,
         attack=attack,
-        faulty_fraction=config.attack.fraction,
+        faulty_fraction=settings.attack.fraction,
     )
 
 
-def is_plain_sgd(config: ConfigDict, algorithm: federated.Algorithm) -> bool:
+def is_plain_sgd(settings: Settings, algorithm: federated.Algorithm) -> bool:
     """Whether each local update is a multiple of the gradient. Clipping leaves it one."""
     uncorrected = algorithm.correction == federated.Correction()
-    client = config.client
+    client = settings.client
     return (
         uncorrected and client.optimizer == "sgd" and not (client.momentum or client.weight_decay)
     )
 
 
-def _schedule(client: ConfigDict, rate: Any, planned_rounds: Callable[[], int]) -> optax.Schedule:
+def _schedule(client: Client, rate: Any, planned_rounds: Callable[[], int]) -> optax.Schedule:
     if client.schedule == "constant":
         return optax.constant_schedule(rate)
     rounds = client.decay_rounds or max(planned_rounds(), 1)

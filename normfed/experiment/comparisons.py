@@ -13,9 +13,9 @@ from ml_collections import ConfigDict
 
 from normfed import data
 from normfed.experiment import contests, processes, runner
-from normfed.experiment.build import Builder
-from normfed.experiment.config import resolve
+from normfed.experiment.config import choices_of
 from normfed.experiment.contests import Contest, Values, Variants
+from normfed.experiment.materials import Materials
 from normfed.experiment.series import Planned, Series, select
 from normfed.workdir import comparison, files
 
@@ -62,11 +62,10 @@ def compare(
       report: whether to write `report.html`.
       callback: as in `sweep`.
     """
-    series = Series(files.as_path(workdir), Builder(model, dataset, variables), callback)
+    series = Series(files.as_path(workdir), Materials(model, dataset, variables), callback)
     laid_out = contests.lay_out(
-        resolve(config), variants or {}, tune or {}, sweep or {}, baseline, series.builder.given
+        series, choices_of(config), variants or {}, tune or {}, sweep or {}, baseline
     )
-    series.check_settings([run for each in laid_out for run in _all_runs(each)])
     if tune:
         tasks = select(laid_out, index, "task")
     else:

@@ -1,28 +1,29 @@
-"""Makes, checks and lists configs."""
+"""The ConfigDict: makes one, and reads from it what the user has set. It goes no further."""
 
 import difflib
+import enum
 import math
 import numbers
 import os
 import textwrap
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from flax import traverse_util
-from ml_collections import ConfigDict, config_dict
+from ml_collections import ConfigDict, FieldReference
 
 from normfed import data, methods, models, tasks  # noqa: F401 (Importing registers methods.)
 from normfed.errors import InputError
 from normfed.federated.attacks.base import TARGETS
 from normfed.federated.optimizers import CLIENT_OPTIMIZERS, SERVER_OPTIMIZERS
-from normfed.fields import FIELDS, Field
-from normfed.workdir.record import by_dotted_name
+from normfed.fields import FIELDS, Field, Value, nested
+from normfed.settings import Settings
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _CHOICES: dict[str, Collection[str]] = {
-    "data.scaling": data.SCALINGS,
+    "data.scaling": (*data.SCALINGS, "pretrained"),
     "partition.kind": data.PARTITIONS,
     "partition.feature_shift": data.FEATURE_SHIFTS,
+    "client.last_batch": ("even", "short"),
     "client.optimizer": CLIENT_OPTIMIZERS,
     "client.schedule": ("constant", "step", "exponential", "cosine"),
     "server.optimizer": SERVER_OPTIMIZERS,
@@ -34,12 +35,44 @@ _CHOICES: dict[str, Collection[str]] = {
 _PLUGIN_HINT = " If a plug-in brings it, name that with --plugin, or import it first."
 
 
+class Source(enum.Enum):
+    """What has set a field. That decides what happens if the setting has no effect."""
+
+    PROGRAM = enum.auto()
+    FILE = enum.auto()  # The launcher's --config, whose settings the flags may leave idle.
+    FLAG = enum.auto()
+    VARIED = enum.auto()  # A sweep, a variant or tuning.
+
+
+class Choice(NamedTuple):
+    value: Value
+    source: Source
+
+
+Choices = dict[str, Choice]
+
+
+class _Entry(FieldReference):
+    """A field of a config. It reads as its default until it is set, and knows whether it was."""
+
+    def __init__(self, value: Value, kind: type, source: Source | None = None) -> None:
+        super().__init__(value, kind)
+        self.source = source
+
+    def set(self, value: Any, type_safe: bool = True) -> None:
+        super().set(value, type_safe)
+        self.source = Source.PROGRAM
+
+
 def default_config() -> ConfigDict:
-    """A small CNN on the embedded digits, with two classes for each client.
+    """A config in which nothing is set: a small CNN on the embedded digits.
+
+    A field reads as its general default. Unless you set it, a run takes the value of the stored run
+    that it continues, or the one that its methods, its model or its data call for.
 
     It has the fields of every method that is registered by now. Setting any other is an error.
     """
-    return as_config({})
+    return _as_config({}, {})
 
 
 def all_fields() -> dict[str, Field]:
@@ -49,33 +82,81 @@ def all_fields() -> dict[str, Field]:
     return dict(sorted(fields.items(), key=lambda item: sections.index(item[0].partition(".")[0])))
 
 
-def values_of(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
-    """The values by dotted name. Fields that the config lacks have their defaults."""
-    defaults = {name: field.default for name, field in all_fields().items()}
-    return defaults | by_dotted_name(ConfigDict(config).to_dict())
-
-
-def as_config(values: Mapping[str, Any]) -> ConfigDict:
-    """A locked config with these values by dotted name, unchecked, and defaults for the rest."""
+def choices_of(config: ConfigDict | Mapping[str, Any]) -> Choices:
+    """The checked values that are set in a config. None leaves a field unset."""
     fields = all_fields()
-    typed = {name: field.default for name, field in fields.items()} | dict(values)
-    for name, field in fields.items():
-        if typed[name] is None:
-            typed[name] = config_dict.placeholder(field.kind)
-    return ConfigDict(traverse_util.unflatten_dict(typed, sep=".")).lock()
+    return {
+        name: Choice(checked(fields, name, value), source)
+        for name, value, source in _entries(config, "")
+        if source and (value is not None or name not in fields)
+    }
 
 
-def resolve(config: ConfigDict | Mapping[str, Any], **changes: Any) -> ConfigDict:
-    """A checked copy with every field, and with `changes` by dotted name."""
-    fields, values = all_fields(), values_of(config) | changes
-    return as_config({name: checked(fields, name, value) for name, value in values.items()})
+def with_changes(
+    config: ConfigDict | Mapping[str, Any],
+    changes: Mapping[str, Any] | None = None,
+    source: Source = Source.PROGRAM,
+) -> ConfigDict:
+    """A checked copy with every field, in which `changes` by dotted name are set too."""
+    chosen = choices_of(config) | as_choices(changes or {}, source)
+    return _as_config({}, chosen)
+
+
+def from_file(chosen: Choices, idle: Collection[str]) -> ConfigDict:
+    """The launcher's config file. Its `idle` fields have no effect even before any flag."""
+    of_file = {n: each._replace(source=Source.FILE) for n, each in chosen.items() if n not in idle}
+    return _as_config({}, chosen | of_file)
+
+
+def as_choices(values: Mapping[str, Any], source: Source) -> Choices:
+    fields = all_fields()
+    return {name: Choice(checked(fields, name, value), source) for name, value in values.items()}
+
+
+def config_of(settings: Settings) -> ConfigDict:
+    """A config that reads as these settings do. What was derived in them is left unset in it."""
+    fixed = *settings.origins.chosen, *settings.origins.kept
+    return _as_config(settings, {name: Choice(settings[name], Source.PROGRAM) for name in fixed})
+
+
+def complete(stored: Settings) -> Settings:
+    """A stored run's settings, checked, and with the fields of the methods that it never knew."""
+    fields = all_fields()
+    return stored | {
+        name: checked(fields, name, stored.get(name, field.default))
+        for name, field in fields.items()
+    }
+
+
+def _as_config(values: Mapping[str, Value], chosen: Choices) -> ConfigDict:
+    fields = all_fields()
+    entries = {}
+    for name, default in ({n: field.default for n, field in fields.items()} | dict(values)).items():
+        value, source = chosen.get(name, (default, None))
+        # A stored run may have the fields of a plug-in that is not loaded.
+        kind = fields[name].kind if name in fields else object
+        entries[name] = _Entry(value, kind if value is None else type(value), source)
+    return ConfigDict(nested(entries)).lock()
+
+
+def _entries(config: Any, prefix: str) -> Iterator[tuple[str, Any, Source | None]]:
+    """Every value of a plain mapping counts as set."""
+    is_config = isinstance(config, ConfigDict)
+    for name, entry in (
+        config.items(preserve_field_references=True) if is_config else config.items()
+    ):
+        if isinstance(config[name], ConfigDict | Mapping):
+            yield from _entries(config[name], f"{prefix}{name}.")
+        else:
+            source = entry.source if isinstance(entry, _Entry) else Source.PROGRAM
+            yield prefix + name, config[name], source
 
 
 def parse(name: str, text: str) -> Any:
     """The checked value of a field, from its spelling on the command line."""
     fields = all_fields()
     field = _field(fields, name)
-    kind = field.kind or type(field.default)
+    kind = field.kind
     if field.default is None and text.lower() == "none":
         return None
     try:
@@ -85,13 +166,13 @@ def parse(name: str, text: str) -> Any:
     return checked(fields, name, value)
 
 
-def list_fields(config: ConfigDict) -> str:
+def list_fields(settings: Settings) -> str:
     """Every field with its value and its meaning."""
     fields, lines = all_fields(), []
-    for name, value in values_of(config).items():
+    for name, field in fields.items():
         choices = f" One of: {', '.join(_CHOICES[name])}." if name in _CHOICES else ""
-        meaning = textwrap.indent(textwrap.fill(fields[name].meaning + choices, 94), "    ")
-        lines.append(f"{name} = {value!r}\n{meaning}")
+        meaning = textwrap.indent(textwrap.fill(field.meaning + choices, 94), "    ")
+        lines.append(f"{name} = {settings[name]!r}\n{meaning}")
     return "\n".join(lines)
 
 
@@ -116,7 +197,7 @@ def _is_similar(name: str, other: str) -> bool:
 def checked(fields: Mapping[str, Field], name: str, value: Any) -> Any:
     """The value in the field's type, or an error that says which values are valid."""
     field = _field(fields, name)
-    kind = field.kind or type(field.default)
+    kind = field.kind
     if value is None and field.default is None:
         return None
     if kind is bool:

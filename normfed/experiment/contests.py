@@ -3,15 +3,12 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ml_collections import ConfigDict
-
 from normfed.errors import InputError, look_up
-from normfed.experiment.config import all_fields, checked, resolve, values_of
+from normfed.experiment.config import Choices, Source, all_fields, as_choices, checked
 from normfed.experiment.data import SOURCE_FIELDS
-from normfed.experiment.series import Planned, combinations, folder_name
-from normfed.experiment.unused import unused_fields
+from normfed.experiment.series import Planned, Series, check_count, combinations, folder_name
+from normfed.fields import by_dotted_name
 from normfed.workdir.comparison import Part
-from normfed.workdir.record import by_dotted_name
 
 Variants = Mapping[str, Mapping[str, Any]]
 Values = Mapping[str, Sequence[Any]]
@@ -39,17 +36,18 @@ class Contest(NamedTuple):
 
 
 def lay_out(
-    config: ConfigDict,
+    series: Series,
+    chosen: Choices,
     variants: Variants,
     tune: Values,
     sweep: Values,
     baseline: str | None,
-    given: Collection[str],
 ) -> list[Contest]:
-    """Returns the contests in the order of the variants. `given` is the builder's."""
+    """Returns the contests in the order of the variants."""
     variants = {name: by_dotted_name(fields) for name, fields in variants.items()}
     tune, sweep = _distinct(tune), _distinct(sweep)
     _check_fields(variants, tune, sweep)
+    check_count({**({"the variants": variants} if variants else {}), **tune, **sweep})
     if baseline is not None:
         if not variants:
             raise InputError("A baseline names a variant, and there is none. Give it to --report.")
@@ -57,14 +55,17 @@ def lay_out(
     baseline = baseline or next(iter(variants), "")
     seeds = [{"seed": seed} for seed in sweep.pop("seed")] if "seed" in sweep else [{}]
 
+    def with_fields(changes: Mapping[str, Any]) -> Choices:
+        return chosen | as_choices(changes, Source.VARIED)
+
     def unused(changes: Mapping[str, Any]) -> dict[str, str]:
-        values = values_of(resolve(config, **changes))
-        return unused_fields(values, "model" in given, "dataset" in given)
+        return series.unused_fields(with_fields(changes))
 
     def matters(field: str, fixed: Mapping[str, Any], open_fields: Values) -> bool:
         return any(field not in unused({**fixed, **each}) for each in combinations(open_fields))
 
-    contests = []
+    planned: dict[str, Choices] = {}
+    laid_out: list[tuple[Part, list[list[str]]]] = []
     for position, (variant, fields) in enumerate((variants or {"": {}}).items()):
         free = {field: values for field, values in tune.items() if field not in fields}
         for field in fields:
@@ -77,22 +78,23 @@ def lay_out(
                 setting | ({"variant": variant} if variant else {}),
             )
             candidates = {f: values for f, values in free.items() if matters(f, fixed, free)}
-            name, first_seed = folder_name(named), seeds[0].get("seed", config.seed)
-            part = Part(
-                variant, position, list(fields), baseline, name, candidates, {}, first_seed, None
-            )
-            runs = [
-                [
-                    Planned(
-                        folder_name(named | values | seed),
-                        resolve(config, **fixed, **values, **seed),
-                        part._replace(values=values),
-                    )
-                    for seed in seeds
-                ]
-                for values in combinations(candidates)
-            ]
-            contests.append(Contest(name, candidates, runs))
+            names: list[list[str]] = []
+            for values in combinations(candidates):
+                names.append([folder_name(named | values | seed) for seed in seeds])
+                for name, seed in zip(names[-1], seeds, strict=True):
+                    planned[name] = with_fields(fixed | values | seed)
+            contest = folder_name(named)
+            part = Part(variant, position, list(fields), baseline, contest, candidates, {}, 0, None)
+            laid_out.append((part, names))
+
+    settings, contests = series.resolve(planned), []
+    for part, names in laid_out:
+        part = part._replace(tuning_seed=settings[names[0][0]].seed)
+        runs = [
+            [Planned(name, settings[name], part._replace(values=values)) for name in by_seed]
+            for values, by_seed in zip(combinations(part.candidates), names, strict=True)
+        ]
+        contests.append(Contest(part.contest, part.candidates, runs))
     _check_contests(contests, tune)
     return contests
 
@@ -130,7 +132,7 @@ def _check_contests(contests: Sequence[Contest], tune: Values) -> None:
         raise InputError(f"Tuning {field} has no effect: each variant sets it or does not use it.")
     seen: dict[str, str] = {}
     for contest in contests:
-        configs = [runs[0].config for runs in contest.runs]
+        configs = [runs[0].settings for runs in contest.runs]
         if contest.candidates and not configs[0].data.validation_fraction:
             raise InputError(
                 "Tuning chooses on a validation split, and never on the test set. Hold one out of "
@@ -138,6 +140,6 @@ def _check_contests(contests: Sequence[Contest], tune: Values) -> None:
             )
         if contest.candidates and not all(config.rounds for config in configs):
             raise InputError("Tuning needs a validation score, and rounds=0 gives none.")
-        other = seen.setdefault(repr([values_of(config) for config in configs]), contest.name)
+        other = seen.setdefault(repr([dict(config) for config in configs]), contest.name)
         if other != contest.name:
             raise InputError(f"{other} and {contest.name} have the same config. Remove one.")

@@ -4,16 +4,15 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
-from ml_collections import ConfigDict
 
 from normfed import data, tasks
 from normfed.errors import InputError
-from normfed.experiment.config import values_of
 from normfed.experiment.task import fit_task, make_task
+from normfed.settings import Settings
 
 _SOURCE = (
     *("name", "directory", "train_split", "test_split", "client_feature", "channel_axis"),
-    *("target", "sequence_length"),
+    *("target", "sequence_length", "drop", "keep", "group"),
 )
 SOURCE_FIELDS = tuple(f"data.{name}" for name in _SOURCE)
 _SKEW_LABELS = "classes", "shards", "dirichlet"
@@ -54,43 +53,49 @@ class RunData(NamedTuple):
         return int(name) if name.isdecimal() and name == str(int(name)) else name
 
 
-def source(config: ConfigDict) -> dict[str, Any]:
+def source(settings: Settings) -> dict[str, Any]:
     """The arguments of `data.load`. The task decides how the labels are read, not their values."""
-    arguments = {name: config.data[name] for name in (*_SOURCE, "resize")}
-    return arguments | {"labels": make_task(values_of(config)).labels}
+    return {name: getattr(settings.data, name) for name in (*_SOURCE, "resize")} | {
+        "labels": make_task(settings).labels,
+        "public": settings.privacy.public_data,
+        "rules": settings.rules,
+        "encoding": settings.encoding,
+    }
 
 
-def divide(config: ConfigDict, dataset: data.Dataset) -> RunData:
+def divide(settings: Settings, dataset: data.Dataset) -> RunData:
     """Holds out the validation split, and divides the rest among the clients."""
-    part, train, test = config.partition, dataset.train, dataset.test
+    part, train, test = settings.partition, dataset.train, dataset.test
     if part.kind != "natural":
         train, test = train._replace(client=None), test._replace(client=None)
     held_out = {"test": test}
-    if config.data.validation_fraction:
+    if settings.data.validation_fraction:
         # Like the test split, it is the same for every seed.
-        train, validation = data.hold_out(train, config.data.validation_fraction, 0)
+        train, validation = data.hold_out(train, settings.data.validation_fraction, 0)
         dataset, validation = data.refill_gaps(
             dataclasses.replace(dataset, train=train, test=test), validation
         )
         train, test = dataset.train, dataset.test
         held_out = {"test": test, "validation": validation}
 
-    task = fit_task(values_of(config), train.y)
-    strata = _strata(config, task, train.y, dataset.class_names)
+    task = fit_task(settings, train.y)
+    strata = _strata(settings, task, train.y, dataset.class_names)
     grouped_train, grouped_test = (each._replace(y=strata.assign(each.y)) for each in (train, test))
     names = "num_clients", "classes_per_client", "examples_per_class", "alpha", "min_examples"
-    options = {name: part[name] for name in names}
-    clients = data.partition(grouped_train, part.kind, seed=config.seed, **options)
-    if config.server.clients_per_round > len(clients):
+    options = {name: getattr(part, name) for name in names}
+    clients = data.partition(grouped_train, part.kind, seed=settings.seed, **options)
+    if settings.server.clients_per_round > len(clients):
         raise InputError(
-            f"server.clients_per_round={config.server.clients_per_round} is more than the "
+            f"server.clients_per_round={settings.server.clients_per_round} is more than the "
             f"{len(clients)} clients. Lower it, or set it to 0 for all of them."
         )
 
-    size = config.evaluation.examples_per_client
-    own = data.client_test_sets(grouped_train, clients, grouped_test, size=size, seed=config.seed)
+    size = settings.evaluation.examples_per_client
+    own = data.client_test_sets(grouped_train, clients, grouped_test, size=size, seed=settings.seed)
     candidates = [i for i, client in enumerate(clients) if len(client) and len(own[i])]
-    scored = np.random.default_rng(config.seed).permutation(candidates)[: config.evaluation.clients]
+    scored = np.random.default_rng(settings.seed).permutation(candidates)[
+        : settings.evaluation.clients
+    ]
     test_sets = {int(i): own[i] for i in sorted(scored)}
 
     client_names: tuple[str, ...] = ()
@@ -121,14 +126,14 @@ def divide(config: ConfigDict, dataset: data.Dataset) -> RunData:
 
 
 def _strata(
-    config: ConfigDict, task: tasks.Task, y: np.ndarray, class_names: tuple[str, ...]
+    settings: Settings, task: tasks.Task, y: np.ndarray, class_names: tuple[str, ...]
 ) -> tasks.Strata:
     if task.strata:
         return task.strata(y, class_names)
-    if config.partition.kind in _SKEW_LABELS:
+    if settings.partition.kind in _SKEW_LABELS:
         raise InputError(
-            f"partition.kind={config.partition.kind} divides the examples by class, but those of "
-            f"task.kind={config.task.kind} have none. Set partition.kind to natural, iid or "
+            f"partition.kind={settings.partition.kind} divides the examples by class, but those of "
+            f"task.kind={settings.task.kind} have none. Set partition.kind to natural, iid or "
             "quantity."
         )
     return tasks.Strata(lambda labels: np.zeros(len(labels), np.int32), ("all",))

@@ -26,7 +26,7 @@ _EXAMPLES, _MOST_OUTPUTS = 4, 40
 
 
 def of_fields(value: Any) -> str:
-    """A module's class and fields as text. Format 1 has this very text, so it must not change."""
+    """A module's class and fields as text. Workdirs hold this very text, so it must not change."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [f.name for f in dataclasses.fields(value) if f.name not in ("parent", "name")]
         if isinstance(value, models.Norm) and not value.options:

@@ -1,7 +1,7 @@
 """The variables that a run starts from, if they are not random."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,28 +14,29 @@ from normfed.experiment import pretrained
 from normfed.federated.adapters.base import Model
 from normfed.federated.selection import is_inside
 from normfed.federated.variables import Variables, layer_name
+from normfed.settings import Settings
 from normfed.workdir import files, record
 from normfed.workdir import models as model_files
 
+EARLIER_RUN = "the run that wrote initial_variables"
+
 
 def load(
-    values: Mapping[str, Any], given: Any, network: models.Pretrained | None, model: Model
+    settings: Settings, given: Any, network: models.Pretrained | None, model: Model
 ) -> dict[str, Any] | None:
     """The variables that were passed as an argument or are named in the config, if any.
 
     They are in the model's own tree and types, and may be only some of its variables. They take the
     place of the weights of `model.pretrained`, which then still gives the sizes and the scaling.
     """
-    if given is None and values["initial_variables"]:
-        given = read_variables(values["initial_variables"])
-        if not network:
-            _warn_if_fine_tuned(values["initial_variables"])
+    if given is None and settings.initial_variables:
+        given = read_variables(settings.initial_variables)
     if given is not None:
         flat = check_variables(model.flatten(given), model)
         if network:
             logging.info("The initial variables replace the weights of model.pretrained.")
     elif network:
-        flat = pretrained.variables(values["model.pretrained"], network, model)
+        flat = pretrained.variables(settings.model.pretrained, network, model)
     else:
         return None
     shapes = {key: model.shapes[key] for key in flat}
@@ -57,16 +58,12 @@ def read_variables(path: str) -> dict[str, Any]:
         raise InputError(f"initial_variables={path!r} is no readable msgpack: {error}") from error
 
 
-def _warn_if_fine_tuned(path: str) -> None:
-    """Neither the input scaling nor a ViT's number of heads shows in the variables."""
-    with contextlib.suppress(InputError):  # The file need not be in a workdir.
-        run = record.read_record(files.as_path(path).parent)
-        if source := run and run["config"]["model"].get("pretrained"):
-            logging.warning(
-                "%s was fine-tuned from model.pretrained=%s. Set that here too, to get the same "
-                "model and input scaling.",
-                *(path, source),
-            )
+def settings_beside(path: str) -> Settings | None:
+    """Those of the run that wrote this file, if it is still in its workdir."""
+    with contextlib.suppress(InputError):  # Another program's config.json may lie beside it.
+        found = record.read_record(files.as_path(path).parent)
+        return record.settings_of(found) if found else None
+    return None
 
 
 def check_variables(flat: Variables, model: Model) -> Variables:

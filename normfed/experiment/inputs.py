@@ -5,23 +5,23 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from ml_collections import ConfigDict
 
 from normfed import data, federated
 from normfed.data.resizing import resize
+from normfed.settings import Settings
 
 
-def make_transform(config: ConfigDict, scaling: data.Scaling, channels: int = 0) -> Callable:
+def make_transform(settings: Settings, scaling: data.Scaling, channels: int = 0) -> Callable:
     """The `transform` of a run's algorithm. With `channels`, grey images are repeated to those."""
     shift = functools.partial(
         data.feature_shift,
-        kind=config.partition.feature_shift,
-        strength=config.partition.shift_strength,
+        kind=settings.partition.feature_shift,
+        strength=settings.partition.shift_strength,
     )
     augment = functools.partial(
-        data.crop_and_flip, padding=config.data.crop_padding, flip=config.data.flip
+        data.crop_and_flip, padding=settings.data.crop_padding, flip=settings.data.flip
     )
-    shifted, side = config.partition.feature_shift != "none", config.data.resize
+    shifted, side = settings.partition.feature_shift != "none", settings.data.resize
 
     def transform(x: jax.Array, context: federated.Context) -> jax.Array:
         crop_key, shift_key = jax.random.split(context.key)

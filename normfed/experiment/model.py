@@ -1,7 +1,7 @@
 """From a config to a model that is ready to train, built in or the user's."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +15,7 @@ from normfed.experiment import fingerprints, modules, user_code
 from normfed.experiment.replacement import replace_norms
 from normfed.federated.adapters import linen
 from normfed.federated.variables import flatten, unflatten
+from normfed.settings import Settings
 
 
 class BuiltModel(NamedTuple):
@@ -43,32 +44,32 @@ def check_given(module: Any) -> None:
 
 
 def build(
-    values: Mapping[str, Any], given: Any, example: jax.ShapeDtypeStruct, num_classes: int
+    settings: Settings, given: Any, example: jax.ShapeDtypeStruct, num_classes: int
 ) -> BuiltModel:
     """Adapts the given module, or else the one that the config names, to inputs like `example`."""
-    takes_norm = given is None and modules.takes_norm(values)
-    is_own = given is not None or not is_built_in(values)
-    if values["model.replace_norms"] and not is_own:
+    takes_norm = given is None and modules.takes_norm(settings)
+    is_own = given is not None or not is_built_in(settings)
+    if settings.model.replace_norms and not is_own:
         raise InputError(
-            f"model.replace_norms is for a model of your own. model.name={values['model.name']} "
+            f"model.replace_norms is for a model of your own. model.name={settings.model.name} "
             "follows model.norm without it."
         )
-    if values["model.replace_norms"] and takes_norm:
-        logging.info("The model takes `norm`, so it gets model.norm=%s.", values["model.norm"])
+    if settings.model.replace_norms and takes_norm:
+        logging.info("The model takes `norm`, so it gets model.norm=%s.", settings.model.norm)
 
     def original(seed: int) -> Any:
-        return modules.make_module(values, num_classes, seed) if given is None else given
+        return modules.make_module(settings, num_classes, seed) if given is None else given
 
     def with_norm(module: Any) -> Any:
-        if takes_norm or not values["model.replace_norms"]:
+        if takes_norm or not settings.model.replace_norms:
             return module
-        norm = modules.make_norm(values)
+        norm = modules.make_norm(settings)
         return replace_norms(module, norm, example.shape, input_dtype=example.dtype)
 
     first = original(0)
     is_nnx = isinstance(first, nnx.Module)
-    dtype, precision = values["compute.dtype"], values["compute.precision"]
-    is_users = is_own or not methods.is_built_in("model.norm", values["model.norm"])
+    dtype, precision = settings.compute.dtype, settings.compute.precision
+    is_users = is_own or not methods.is_built_in("model.norm", settings.model.norm)
     call = "model(x)" if is_nnx else "model(x, train=True)"
     with user_code.explaining_errors(f"{call} fails on examples of shape {example.shape}"):
         module = with_norm(first)
@@ -95,14 +96,14 @@ def build(
     return BuiltModel(model, initialize, is_users, description, is_nnx)
 
 
-def is_built_in(values: Mapping[str, Any]) -> bool:
-    return methods.is_built_in("model.name", values["model.name"])
+def is_built_in(settings: Settings) -> bool:
+    return methods.is_built_in("model.name", settings.model.name)
 
 
-def chosen_methods(values: Mapping[str, Any], given_model: bool) -> list[str]:
+def chosen_methods(settings: Settings, given_model: bool) -> list[str]:
     """The fields of the registry whose choice matters. `model.norm` may not in an own model."""
-    uses_norm = values["model.replace_norms"] or (not given_model and modules.takes_norm(values))
-    is_registered = not given_model and values["model.name"] in models.MODELS
+    uses_norm = settings.model.replace_norms or (not given_model and modules.takes_norm(settings))
+    is_registered = not given_model and settings.model.name in models.MODELS
     matters = {"model.norm": uses_norm, "model.name": is_registered}
     return [field for field in methods.REGISTRY if matters.get(field, True)]
 

@@ -13,32 +13,33 @@ from normfed import methods, models
 from normfed.errors import InputError
 from normfed.experiment import user_code
 from normfed.models import catalogue
+from normfed.settings import Settings
 
 
-def make_norm(values: Mapping[str, Any]) -> models.Norm:
-    settings = {"momentum": values["model.norm_momentum"], "epsilon": values["model.norm_epsilon"]}
+def make_norm(settings: Settings) -> models.Norm:
+    given = {"momentum": settings.model.norm_momentum, "epsilon": settings.model.norm_epsilon}
     return models.Norm(
-        values["model.norm"],
-        num_groups=values["model.num_groups"],
-        options=tuple(methods.options("model.norm", values).items()),
-        **{name: value for name, value in settings.items() if value is not None},
+        settings.model.norm,
+        num_groups=settings.model.num_groups,
+        options=tuple(methods.options("model.norm", settings).items()),
+        **{name: value for name, value in given.items() if value is not None},
     )
 
 
-def make_module(values: Mapping[str, Any], num_classes: int, seed: int = 0) -> Any:
+def make_module(settings: Settings, num_classes: int, seed: int = 0) -> Any:
     """The module that the config names. An NNX module draws its weights here, from the seed."""
-    name, norm = values["model.name"], make_norm(values)
+    name, norm = settings.model.name, make_norm(settings)
     found = models.MODELS[name] if name in models.MODELS else _find(name)
     taken = _parameters(found)
     supplied: dict[str, Any] = {"rngs": nnx.Rngs(seed)} if "rngs" in taken else {}
     with user_code.explaining_errors(f"Making model.name={name} fails"):
         if name in models.MODELS:
-            options = methods.options("model.name", values)
+            options = methods.options("model.name", settings)
             found = models.create(name, num_classes, norm, **options | supplied)
         elif callable(found) and not is_module(found):
             if "num_classes" in taken:
                 supplied["num_classes"] = num_classes
-            if _gets_norm(taken, values):
+            if _gets_norm(taken, settings):
                 supplied["norm"] = norm.kind if _wants_name(taken["norm"]) else norm
             found = found(**supplied)
     if not is_module(found):
@@ -53,17 +54,17 @@ def is_module(value: Any) -> bool:
     return isinstance(value, nn.Module | nnx.Module)
 
 
-def takes_norm(values: Mapping[str, Any]) -> bool:
+def takes_norm(settings: Settings) -> bool:
     """Whether the factory that the config names gets `model.norm`, and places it itself."""
-    name = values["model.name"]
+    name = settings.model.name
     if name in models.MODELS:
         return catalogue.takes_norm(name)
     path = Path(name.rpartition(":")[0]).expanduser()
     version = (path.resolve(), path.read_bytes()) if path.is_file() else None
-    return _gets_norm(_parameters_by_name(name, version), values)
+    return _gets_norm(_parameters_by_name(name, version), settings)
 
 
-def _gets_norm(taken: Mapping[str, inspect.Parameter], values: Mapping[str, Any]) -> bool:
+def _gets_norm(taken: Mapping[str, inspect.Parameter], settings: Settings) -> bool:
     """An argument with a default keeps it, as it always has, unless `replace_norms` is set.
 
     If that default is a layer's class, the model is given none of ours: its layers are swapped.
@@ -73,7 +74,7 @@ def _gets_norm(taken: Mapping[str, inspect.Parameter], values: Mapping[str, Any]
     default = taken["norm"].default
     if default is inspect.Parameter.empty:
         return True
-    return values["model.replace_norms"] and isinstance(default, models.Norm | str | None)
+    return settings.model.replace_norms and isinstance(default, models.Norm | str | None)
 
 
 def _wants_name(parameter: inspect.Parameter) -> bool:

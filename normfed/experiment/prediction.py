@@ -6,24 +6,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from ml_collections import ConfigDict
 
 from normfed import data, federated
 from normfed.data import new_examples
 from normfed.errors import InputError
 from normfed.experiment import inputs, preprocessing, pretrained, scoring
 from normfed.experiment import model as model_building
-from normfed.experiment.config import resolve, values_of
+from normfed.experiment.config import complete
 from normfed.experiment.data import divide, source
 from normfed.experiment.task import make_task
 from normfed.federated.variables import Variables
+from normfed.settings import Settings
 
 
 class Predictor:
     """A run's model, scaling and task, without any weights.
 
     Args:
-      config: the run's.
+      settings: the run's.
       fingerprints: those of its record.
       saved: the content of its `preprocessing.json`, if it has that file.
       module: the model that the run was given, if any.
@@ -32,30 +32,29 @@ class Predictor:
 
     def __init__(
         self,
-        config: ConfigDict,
+        settings: Settings,
         fingerprints: Mapping[str, Any],
         saved: Mapping[str, Any] | None,
         module: Any,
         dataset: data.Dataset | None,
     ) -> None:
-        self._config = config = resolve(config)
-        values = values_of(config)
-        task, fitted = make_task(values), preprocessing.from_json(saved) if saved else None
+        self._settings = settings = complete(settings)
+        task, fitted = make_task(settings), preprocessing.from_json(saved) if saved else None
         if fitted is None or (task.fit and fitted.label_summary is None):
-            run_data = divide(config, _training_data(config, fingerprints, dataset))
-            network = pretrained.load(values, given_model=module is not None)
-            task, fitted = run_data.task, preprocessing.fit(values, run_data, network)
+            run_data = divide(settings, _training_data(settings, fingerprints, dataset))
+            network = pretrained.read(settings.model.pretrained)
+            task, fitted = run_data.task, preprocessing.fit(settings, run_data, network)
         elif task.fit and fitted.label_summary is not None:
             task = task.fit(fitted.label_summary)
         self.task, self.form = task, fitted.form
 
         own = fingerprints.get("model")
-        if own and module is None and model_building.is_built_in(values):
+        if own and module is None and model_building.is_built_in(settings):
             raise InputError(f"This run trained {own}. Pass it as experiment.load(..., model=).")
-        self._transform = inputs.make_transform(config, fitted.scaling, fitted.channels)
+        self._transform = inputs.make_transform(settings, fitted.scaling, fitted.channels)
         example = inputs.example(self._transform, self.form.shape, self.form.dtype)
         classes = len(self.form.class_names)
-        built = model_building.build(values | fitted.settings, module, example, classes)
+        built = model_building.build(settings | fitted.settings, module, example, classes)
         if own and built.description != own:
             raise InputError(f"This run trained {own}, not {built.description}.")
         self.model, self._forward = built.model, jax.jit(self._outputs)
@@ -63,7 +62,7 @@ class Predictor:
             0.0, loss=task.loss, transform=self._transform, valid=task.valid
         )
         federation = federated.Federation(self.model, algorithm, devices=jax.local_devices())
-        self._evaluator = federated.Evaluator(federation, config.evaluation.batch_size, task)
+        self._evaluator = federated.Evaluator(federation, settings.evaluation.batch_size, task)
 
     def variables(self, *trees: Mapping[str, Any]) -> Variables:
         """The model's flat variables, of which those in a later tree replace the earlier ones."""
@@ -75,7 +74,7 @@ class Predictor:
 
     def predict(self, variables: Variables, x: Any) -> np.ndarray:
         examples, variables = self._inputs(x), jax.device_put(variables)
-        size, outputs = self._config.evaluation.batch_size, []
+        size, outputs = self._settings.evaluation.batch_size, []
         # A power of two keeps the compilations few, whatever the numbers of examples.
         width = min(size, 1 << (len(examples) - 1).bit_length())
         for start in range(0, len(examples), width):
@@ -89,16 +88,16 @@ class Predictor:
         """Raw examples and labels as they are stored. Without `y`, `x` holds the labels."""
         if y is None:
             return new_examples.with_labels(
-                x, self.form, self.task.labels, self._config.data.target
+                x, self.form, self.task.labels, self._settings.data.target
             )
         return data.Split(self._inputs(x), new_examples.as_labels(y, self.form, self.task.labels))
 
     def read(self, changes: Mapping[str, Any]) -> data.Split:
         """The examples to test on, from the run's data with these fields changed."""
-        config = self._config
+        settings = self._settings
         if "data.name" in changes:  # These describe the run's own files, and may not fit others.
-            config = resolve(config, **dict.fromkeys(_OF_THE_FILES, ""))
-        return new_examples.read(form=self.form, **source(resolve(config, **changes)))
+            settings |= dict.fromkeys(_OF_THE_FILES, "")
+        return new_examples.read(form=self.form, **source(settings | changes))
 
     def evaluate(self, variables: Variables, split: data.Split) -> dict[str, float]:
         examples = self._evaluator.place(split.x, split.y, stream=True)
@@ -107,7 +106,7 @@ class Predictor:
         return {name: float(value) for name, value in named.items()}
 
     def _inputs(self, x: Any) -> np.ndarray:
-        fields = self._config.data
+        fields = self._settings.data
         return new_examples.as_inputs(x, self.form, fields.channel_axis, fields.resize > 0)
 
     def _outputs(self, variables: Variables, x: jax.Array, mask: jax.Array) -> jax.Array:
@@ -121,9 +120,9 @@ _OF_THE_FILES = "data.train_split", "data.test_split", "data.client_feature"
 
 
 def _training_data(
-    config: ConfigDict, fingerprints: Mapping[str, Any], dataset: data.Dataset | None
+    settings: Settings, fingerprints: Mapping[str, Any], dataset: data.Dataset | None
 ) -> data.Dataset:
-    dataset = dataset or data.load(**source(config))
+    dataset = dataset or data.load(**source(settings))
     if data.fingerprint(dataset) != fingerprints["data"]:
         raise InputError(
             "This run's scaling must be fitted again, but the data is not what it trained on. Pass "

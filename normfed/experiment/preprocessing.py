@@ -7,8 +7,11 @@ import numpy as np
 
 from normfed import data, models
 from normfed.data.new_examples import Form
-from normfed.experiment import pretrained
+from normfed.errors import InputError
+from normfed.experiment import initial_variables, pretrained
 from normfed.experiment.data import RunData
+from normfed.settings import Settings
+from normfed.workdir import files, record
 
 
 class Preprocessing(NamedTuple):
@@ -29,19 +32,28 @@ class Preprocessing(NamedTuple):
     label_summary: np.ndarray | None
 
 
-def fit(
-    values: Mapping[str, Any], run_data: RunData, network: models.Pretrained | None
-) -> Preprocessing:
-    x = run_data.train.x
-    settings = pretrained.with_settings(values, network)
-    scaling = network and pretrained.scaling(settings, network, x)
+def fit(settings: Settings, run_data: RunData, network: models.Pretrained | None) -> Preprocessing:
+    x, name = run_data.train.x, settings.data.scaling
+    if name == "pretrained" and not network:
+        raise InputError("data.scaling=pretrained needs model.pretrained. Leave it out.")
+    scaling = pretrained.scaling(settings, network, x) if network else None
     return Preprocessing(
         Form(run_data.inputs, x.shape[1:], x.dtype.name, run_data.class_names, run_data.encoding),
-        scaling or data.fit_scaling(x, values["data.scaling"], run_data.inputs),
+        scaling or _of_initial_variables(settings, x) or data.fit_scaling(x, name, run_data.inputs),
         len(network.mean) if network else 0,
-        {name: value for name, value in settings.items() if value != values[name]},
+        pretrained.unset_fields(settings, network),
         run_data.task.summary,
     )
+
+
+def _of_initial_variables(settings: Settings, x: np.ndarray) -> data.Scaling | None:
+    """The very offsets and factors that the initial weights were trained with."""
+    if settings.origins.derived.get("data.scaling") != initial_variables.EARLIER_RUN:
+        return None
+    saved = record.read_preprocessing(files.as_path(settings.initial_variables).parent)
+    earlier = from_json(saved) if saved else None
+    fits = earlier and (earlier.form.dtype, earlier.form.shape[-1]) == (x.dtype.name, x.shape[-1])
+    return earlier.scaling if earlier and fits else None
 
 
 def to_json(fitted: Preprocessing) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Fits `model.pretrained` to a run: to its model, its inputs and its initial variables."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -13,56 +12,55 @@ from normfed.errors import InputError
 from normfed.federated.adapters.base import Model
 from normfed.federated.selection import is_inside
 from normfed.federated.variables import Variables, flatten, layer_name
-from normfed.fields import FIELDS
+from normfed.settings import Settings
 
 _POSITIONS = "params", "tokens", "positions"
 
 
-def load(values: Mapping[str, Any], given_model: bool) -> models.Pretrained | None:
-    """The network that the config names, once it is known to be the config's model."""
-    source = values["model.pretrained"]
-    if not source:
-        return None
-    if given_model or values["model.name"] not in ("resnet18", "vit"):
+def read(source: str) -> models.Pretrained | None:
+    return models.load_pretrained(source) if source else None
+
+
+def check(settings: Settings, found: models.Pretrained | None, given_model: bool) -> None:
+    """Raises unless the network of `model.pretrained` is the run's model."""
+    if not found:
+        return
+    source = settings.model.pretrained
+    if given_model or settings.model.name not in ("resnet18", "vit"):
         raise InputError(
             "model.pretrained is for model.name=resnet18 and model.name=vit. Set one of them, or "
             "start your own model from initial_variables."
         )
-    found = models.load_pretrained(source)
     needed = {"name": found.name, "norm_position": "before", **found.options}
     for name, value in needed.items():
         # The number of heads is a guess, which the user may correct.
-        if name != "vit_heads" and values[f"model.{name}"] not in (None, value):
+        if name != "vit_heads" and settings[f"model.{name}"] not in (None, value):
             raise InputError(
                 f"model.pretrained={source!r} needs model.{name}={value}, not "
-                f"{values[f'model.{name}']}."
+                f"{settings[f'model.{name}']}."
             )
-    if values["model.norm"] != found.norm.kind:
+    if settings.model.norm != found.norm.kind:
         logging.warning(
             "%s was trained with model.norm=%s. Under %s its weights have much to relearn.",
-            *(source, found.norm.kind, values["model.norm"]),
+            *(source, found.norm.kind, settings.model.norm),
         )
-    return found
 
 
-def with_settings(values: Mapping[str, Any], found: models.Pretrained | None) -> dict[str, Any]:
-    """The config, in which the fields that were left unset have the pretrained network's values."""
-    settings = {"norm_epsilon": found.norm.epsilon, **found.options} if found else {}
-    unset = {f"model.{k}": value for k, value in settings.items() if values[f"model.{k}"] is None}
-    return {**values, **unset}
+def unset_fields(settings: Settings, found: models.Pretrained | None) -> dict[str, Any]:
+    """The network's values of the model's fields that are None, by dotted name."""
+    own = {"norm_epsilon": found.norm.epsilon, **found.options} if found else {}
+    return {f"model.{k}": value for k, value in own.items() if settings[f"model.{k}"] is None}
 
 
-def scaling(
-    values: Mapping[str, Any], found: models.Pretrained, x: np.ndarray
-) -> data.Scaling | None:
+def scaling(settings: Settings, found: models.Pretrained, x: np.ndarray) -> data.Scaling | None:
     """The scaling that the network was trained with, or None if the user has chosen another."""
     if x.ndim != 4 or x.shape[-1] not in (1, len(found.mean)):
         raise InputError(
             f"model.pretrained needs images that are grey or have {len(found.mean)} channels, but "
             f"the examples have shape {x.shape[1:]}."
         )
-    if values["data.scaling"] != FIELDS["data.scaling"].default:
-        logging.info("data.scaling=%s replaces the pretrained scaling.", values["data.scaling"])
+    if settings.data.scaling != "pretrained":
+        logging.info("data.scaling=%s replaces the pretrained scaling.", settings.data.scaling)
         return None
     white = 255 if x.dtype == np.uint8 else 1
     if white == 1 and not 0 <= x.min() <= x.max() <= 1:

@@ -40,7 +40,7 @@ class Recorder:
         self._folder, self._state, self._saved = folder, state, state.round
         self._flags = _lemma_flags(setup)
         self._faulty = setup.programs.federation.faulty_clients(
-            len(setup.data.clients), setup.config.seed
+            len(setup.data.clients), setup.settings.seed
         )
         self._metrics = MetricsLog(folder, metrics)
         self._diagnostics = DiagnosticsLog(folder, state.round)
@@ -105,7 +105,7 @@ def _lemma_flags(setup: Setup) -> dict[str, tuple[bool, bool]]:
     # Statistics that are not the batch's own do not scale with the weights.
     foreign = layers.momentum if algorithm.policy.changes_training else layers.renormalized
     invariant = {path for path, norm in layers.normalized_by.items() if norm not in foreign}
-    plain = is_plain_sgd(setup.config, algorithm)
+    plain = is_plain_sgd(setup.settings, algorithm)
     # The gradient is orthogonal to a layer's kernel and bias together, not to one of them alone.
     partly_frozen = {key[1:-1] for key in federation.roles.frozen if key[0] == "params"}
     applies = invariant - partly_frozen if plain else set()

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from normfed import data
 from normfed.errors import InputError
-from normfed.experiment.config import as_config
+from normfed.experiment.config import config_of
 from normfed.experiment.prediction import Predictor
 from normfed.federated.adapters.nnx import with_index_keys
 from normfed.federated.variables import Variables
@@ -50,7 +50,7 @@ class Result:
       variables: the final model, in the tree that Linen's `init` gives or `nnx.update` takes.
         Variables that the clients keep private appear as their weighted mean, for reporting only.
       metrics: the rows of `metrics.jsonl`, one for each round.
-      config: the resolved config.
+      config: the resolved config. What was derived is not set in it, so a copy derives it anew.
       client_variables: by client id, the part of the variables that the client kept.
       workdir: the run's folder. `report.load_diagnostics` reads its diagnostics.
       averaged_variables: the final moving average, if `server.average_decay` is set.
@@ -62,12 +62,12 @@ class Result:
     client_variables: dict[int, dict[str, Any]] = dataclasses.field(repr=False)
     workdir: epath.Path
     averaged_variables: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
-    # What the `Predictor` is made from, besides the config. Only a prediction needs it.
-    _parts: tuple = dataclasses.field(default=({}, None, None, None), repr=False, compare=False)
+    # What the `Predictor` is made from. Only a prediction needs it.
+    _parts: tuple = dataclasses.field(default=(), repr=False, compare=False)
 
     @functools.cached_property
     def _predictor(self) -> Predictor:
-        return Predictor(self.config, *self._parts)
+        return Predictor(*self._parts)
 
     @property
     def class_names(self) -> np.ndarray:
@@ -110,7 +110,7 @@ class Result:
     def __getstate__(self) -> dict[str, Any]:
         """Compiled functions cannot be pickled, and a user's module may not be."""
         state = {name: value for name, value in vars(self).items() if name != "_predictor"}
-        return state | {"_parts": (*self._parts[:2], None, None)}
+        return state | {"_parts": (*self._parts[:3], None, None)}
 
 
 def load(
@@ -121,8 +121,8 @@ def load(
     Args:
       workdir: the run's folder.
       model: the module that `run` was given, if any.
-      dataset: the data set that `run` was given. It is needed only for a workdir of format 3 or
-        earlier, and for a task of your own that has a `fit` and no `summary`.
+      dataset: the data set that `run` was given. It is needed only for a workdir without
+        `preprocessing.json`, and for a task of your own that has a `fit` and no `summary`.
     """
     folder = files.as_path(workdir)
     return as_result(folder, read_finished(folder), model, dataset)
@@ -145,8 +145,7 @@ def read_finished(folder: epath.Path) -> dict[str, Any]:
         raise InputError(f"The run in {folder} is {status['state']}, so it has no final model.")
     rows = metrics.read_metrics(folder)
     metrics.check_complete(folder, rows, status["round"])
-    content = {name: found[name] for name in ("config", "traits", "fingerprints")}
-    content |= {"metrics": rows, "preprocessing": files.read_json(folder / record.PREPROCESSING)}
+    content = {"record": found, "metrics": rows, "preprocessing": record.read_preprocessing(folder)}
     return content | models.read(folder, status)
 
 
@@ -154,14 +153,15 @@ def as_result(
     folder: epath.Path, content: Mapping[str, Any], model: Any, dataset: data.Dataset | None
 ) -> Result:
     clients = models.from_bytes(content[models.CLIENTS]) if models.CLIENTS in content else {}
-    from_file = with_index_keys if record.Traits(**content["traits"]).is_nnx else dict
+    found, settings = content["record"], record.settings_of(content["record"])
+    from_file = with_index_keys if record.Traits(**found["traits"]).is_nnx else dict
     averaged = content.get(models.AVERAGED)
     return Result(
         variables=from_file(models.from_bytes(content[models.MODEL])),
         metrics=content["metrics"],
-        config=as_config(record.by_dotted_name(content["config"])),
+        config=config_of(settings),
         client_variables={int(client): from_file(own) for client, own in clients.items()},
         workdir=folder,
         averaged_variables=averaged and from_file(models.from_bytes(averaged)),
-        _parts=(content["fingerprints"], content["preprocessing"], model, dataset),
+        _parts=(settings, found["fingerprints"], content["preprocessing"], model, dataset),
     )

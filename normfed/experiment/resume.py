@@ -8,17 +8,19 @@ import jax
 import numpy as np
 from absl import logging
 from etils import epath
-from flax import traverse_util
 
 from normfed import methods
 from normfed.errors import InputError
 from normfed.experiment.build import Setup
-from normfed.experiment.config import all_fields, values_of
+from normfed.experiment.config import all_fields
 from normfed.experiment.unused import unused_fields
+from normfed.fields import by_dotted_name, nested
+from normfed.settings import Settings
 from normfed.workdir import checkpoints, diagnostics, files, metrics, models, partition, record
 from normfed.workdir.fingerprints import changed_code, describes
 
 _LIBRARIES = ("normfed", "jax", "jaxlib", "flax", "optax", "numpy")
+_RELEASED = [models.MODEL, models.AVERAGED, record.PREPROCESSING]
 _CONTENT = {
     "data": "data.name",
     "model": "model",
@@ -26,43 +28,45 @@ _CONTENT = {
 }
 
 
-def planned_rounds(folder: epath.Path, rounds: int) -> int:
-    """The rounds of the first launch into this folder that trained any, or else `rounds`."""
-    old = record.read_record(folder)
-    return (old and old["planned_rounds"]) or rounds
-
-
 def next_record(folder: epath.Path, setup: Setup) -> dict[str, Any]:
     """What `config.json` should hold for this launch. Raises if it would alter the training."""
-    values = values_of(setup.config)
-    brought = methods.method_fields()
+    settings, brought = setup.settings, methods.method_fields()
+    values, origins = dict(settings), settings.origins
     # A plug-in that is loaded but not used leaves no trace, so the run opens without it.
     of_plugins = brought.keys() - methods.method_fields(built_in_only=True).keys()
-    for name in of_plugins & unused_fields(values).keys():
+    without_effect = unused_fields(settings, setup.given)
+    for name in of_plugins & without_effect.keys():
         if values[name] == brought[name].default:
             del values[name], brought[name]
-    without_effect = unused_fields(values, "model" in setup.given, "dataset" in setup.given)
-    defaults = values_of({})
-    unused = [name for name in without_effect if values.get(name, defaults[name]) != defaults[name]]
-    new = {
+    chosen = [name for name in origins.chosen if name in values]
+    new: dict[str, Any] = {
         "format_version": record.FORMAT_VERSION,
-        "config": traverse_util.unflatten_dict(values, sep="."),
-        "defaults": {name: field.default for name, field in brought.items()},
-        "planned_rounds": setup.planned_rounds,
+        "config": nested(values),
+        "origins": {"chosen": chosen, "derived": dict(origins.derived), "kept": list(origins.kept)},
+        "rules_off": settings.rules.off,
+        "released": _RELEASED
+        if settings.privacy.epsilon or settings.privacy.noise_multiplier
+        else [],
+        "leaks": False,
+        "defaults": {
+            name: field.default if name in chosen else values[name]
+            for name, field in brought.items()
+        },
+        "planned_rounds": settings.planned_rounds,
         "traits": setup.programs.traits._asdict(),
         "metrics": [metric._asdict() for metric in setup.data.task.metrics],
         "fingerprints": setup.fingerprints(),
         "launch": {
             "given": list(setup.given),
-            "plugins": _plugins(values),
-            "unused": sorted(unused),
+            "plugins": _plugins(settings),
+            "unused": sorted(without_effect.keys() & chosen),
         },
         "versions": {name: _version(name) for name in _LIBRARIES},
     }
     if old := record.read_record(folder):
         _check_same_config(folder, old, setup)
         _check_same_content(folder, old, new["fingerprints"])
-        _check_same_code(folder, old["fingerprints"], new["fingerprints"], values)
+        _check_same_code(folder, old["fingerprints"], new["fingerprints"], settings)
         before, now = old["metrics"][0]["name"], setup.data.task.headline.name
         if before != now and checkpoints.newest_round(folder) is not None:
             raise _refusal(folder, f"the headline metric {before}, not {now}")
@@ -72,7 +76,7 @@ def next_record(folder: epath.Path, setup: Setup) -> dict[str, Any]:
 def starting_point(folder: epath.Path, setup: Setup) -> dict[str, Any]:
     """Returns the run's `status`. If there is work to do, it also has the `round` to go on from,
     the checkpoint's `arrays`, and the rows of `metrics` up to that round."""
-    rounds = setup.config.rounds
+    rounds = setup.settings.rounds
     try:
         status = record.read_status(folder)
     except files.DamagedError as error:
@@ -108,33 +112,31 @@ def starting_point(folder: epath.Path, setup: Setup) -> dict[str, Any]:
 
 
 def _check_same_config(folder: epath.Path, old: Mapping[str, Any], setup: Setup) -> None:
-    before, now = values_of(old["config"]), values_of(setup.config)
+    before, now, fields = by_dotted_name(old["config"]), setup.settings, all_fields()
     own_model = setup.programs.own_model is not None
-    of_other_methods = unused_fields(now).keys() & methods.method_fields().keys()
-    for name, field in all_fields().items():
-        ignored = field.may_change or (own_model and describes(name, now))
-        if not ignored and name not in of_other_methods and before[name] != now[name]:
-            raise _refusal(folder, f"{name}={before[name]!r}, not {now[name]!r}")
+    of_other_methods = unused_fields(now).keys() & now.of_methods.keys()
+    # What the user has set comes first, since the other differences may follow from it.
+    for name in sorted(fields, key=lambda name: name not in now.origins.chosen):
+        ignored = fields[name].may_change or (own_model and describes(name, now))
+        was = before.get(name, fields[name].default)
+        if not ignored and name not in of_other_methods and was != now[name]:
+            raise _refusal(folder, f"{name}={was!r}, not {now[name]!r}")
 
 
 def _check_same_content(folder: epath.Path, old: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    before = dict(old["fingerprints"])
-    # Format 1 has no fingerprint of a built-in model that the user's own file made.
-    if before["model"] is None and ":" in old["config"]["model"]["name"]:
-        before["model"] = now["model"]
     for part, name in _CONTENT.items():
-        if before[part] != now[part]:
+        if old["fingerprints"].get(part, now[part]) != now[part]:
             raise _refusal(folder, f"different content in {name}")
 
 
 def _check_same_code(
-    folder: epath.Path, before: Mapping[str, Any], now: Mapping[str, Any], values: Mapping[str, Any]
+    folder: epath.Path, before: Mapping[str, Any], now: Mapping[str, Any], settings: Settings
 ) -> None:
     if checkpoints.newest_round(folder) is None and _is_unfinished(folder):
         return  # Nothing that the old code trained is kept, so it may be mended in this workdir.
     if changed := changed_code(before, now):
         fields = [f for f in methods.REGISTRY if f.startswith("model.") == (changed == "model")]
-        own = [f"{f}={values[f]}" for f in fields if not methods.is_built_in(f, values[f])]
+        own = [f"{f}={settings[f]}" for f in fields if not methods.is_built_in(f, settings[f])]
         what = " or ".join(own) or "your model"
         raise _refusal(folder, f"different content in {changed}: {what} has been edited")
     code = before.get("code")
@@ -158,12 +160,12 @@ def _check_finished_files(folder: epath.Path, status: Mapping[str, Any], setup: 
     federation = setup.programs.federation
     if federation.roles.private and models.CLIENTS not in contents:
         raise files.DamagedError(folder / models.CLIENTS, "it is missing")
-    if setup.config.server.average_decay and models.AVERAGED not in contents:
+    if setup.settings.server.average_decay and models.AVERAGED not in contents:
         raise files.DamagedError(folder / models.AVERAGED, "it is missing")
     if files.read_json(folder / partition.FILE_NAME) is None:
         raise files.DamagedError(folder / partition.FILE_NAME, "it is missing")
     metrics.check_complete(folder, metrics.read_intact_metrics(folder), status["round"])
-    # This catches some edits to the model of a run of format 1, which has no fingerprint of code.
+    # This catches some edits to the model of a run that has no fingerprint of code.
     saved = federation.model.flatten(models.from_bytes(contents[models.MODEL]))
     expected = federation.model.shapes
     parameters = [{k: v for k, v in each.items() if k[0] == "params"} for each in (saved, expected)]
@@ -186,9 +188,9 @@ def _metrics_up_to(folder: epath.Path, checkpoint: checkpoints.Checkpoint) -> li
     return list(checkpoint.metrics)
 
 
-def _plugins(values: Mapping[str, Any]) -> list[str]:
+def _plugins(settings: Settings) -> list[str]:
     """The files of the run's methods that are not normfed's own."""
-    found = (methods.source_file(field, values[field]) for field in methods.REGISTRY)
+    found = (methods.source_file(field, settings[field]) for field in methods.REGISTRY)
     return sorted({path for path in found if path})
 
 

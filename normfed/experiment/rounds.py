@@ -11,7 +11,6 @@ from absl import logging
 from normfed import federated, methods
 from normfed.experiment import privacy, processes, scoring
 from normfed.experiment.build import Setup
-from normfed.experiment.config import values_of
 from normfed.experiment.results import DivergedError
 
 # Guessing gives a loss of a few units in every built-in task, so one above this means divergence.
@@ -19,18 +18,19 @@ _EXPLODED_LOSS = 1e3
 
 
 def populate(setup: Setup) -> federated.Population:
-    config, data = setup.config, setup.data
+    settings, data = setup.settings, setup.data
     return setup.programs.federation.populate(
         data.train.x,
         data.train.y,
         data.clients,
-        batch_size=config.client.batch_size,
-        epochs=config.client.epochs,
-        cohort_size=min(config.server.clients_per_round, len(data.clients)),
-        seed=config.seed,
-        probe_size=config.diagnostics.probe_size if config.diagnostics.every else 0,
-        stream=config.compute.stream,
-        max_steps=config.client.max_steps,
+        batch_size=settings.client.batch_size,
+        epochs=settings.client.epochs,
+        cohort_size=min(settings.server.clients_per_round, len(data.clients)),
+        seed=settings.seed,
+        probe_size=settings.diagnostics.probe_size if settings.diagnostics.every else 0,
+        stream=settings.compute.stream,
+        max_steps=settings.client.max_steps,
+        last_batch=settings.client.last_batch,
     )
 
 
@@ -43,38 +43,38 @@ def train(
     setup: Setup, population: federated.Population, state: federated.State
 ) -> Generator[tuple[federated.State, dict[str, Any], federated.Report], None, None]:
     """Yields each remaining round's state, its row of metrics and its report."""
-    config, federation, evaluator = (
-        setup.config,
+    settings, federation, evaluator = (
+        setup.settings,
         setup.programs.federation,
         setup.programs.evaluator,
     )
-    values, is_private = values_of(config), federation.algorithm.aggregator.is_private
+    is_private = federation.algorithm.aggregator.is_private
     _warn_if_schedule_does_not_fit(setup)
     _warn_if_never_frozen(setup)
-    privacy.warn_of_limits(values, setup.data, setup.programs.traits.has_global_model)
-    if config.evaluation.clients and not setup.data.test_sets:
+    privacy.warn_of_limits(settings, setup.data, setup.programs.traits.has_global_model)
+    if settings.evaluation.clients and not setup.data.test_sets:
         logging.info("No client has test examples of its own, so there are no scores by client.")
     held_out = {
-        name: evaluator.place(each.x, each.y, stream=config.compute.stream)
+        name: evaluator.place(each.x, each.y, stream=settings.compute.stream)
         for name, each in setup.data.held_out.items()
     }
     shown: dict[str, str] = {}
     # Nothing is known about the scale of a plug-in's loss.
-    watch_loss = methods.is_built_in("task.kind", config.task.kind)
+    watch_loss = methods.is_built_in("task.kind", settings.task.kind)
     watch_faults = "server.faulty" in methods.arguments(
-        "server.aggregator", config.server.aggregator
+        "server.aggregator", settings.server.aggregator
     )
     watch_clients, headline = True, setup.data.task.headline
     with tqdm.tqdm(
         initial=state.round,
-        total=config.rounds,
+        total=settings.rounds,
         unit="round",
         mininterval=1,
         disable=not processes.is_leader(),
     ) as bar:
-        for round in range(state.round + 1, config.rounds + 1):
-            every = config.diagnostics.every
-            diagnose = every > 0 and (round == 1 or is_scheduled(round, every, config.rounds))
+        for round in range(state.round + 1, settings.rounds + 1):
+            every = settings.diagnostics.every
+            diagnose = every > 0 and (round == 1 or is_scheduled(round, every, settings.rounds))
             start = time.perf_counter()
             state, report = federation.round(state, population, diagnose=diagnose)
             seconds = time.perf_counter() - start
@@ -85,10 +85,10 @@ def train(
             row: dict[str, Any] = {"round": round, "seconds": seconds} | _of_training(
                 setup, population, round, report
             )
-            if watch_faults and row.get("attack/clients", 0) > values["server.faulty"]:
+            if watch_faults and row.get("attack/clients", 0) > settings["server.faulty"]:
                 watch_faults = False
-                _warn_of_too_many_faults(round, row["attack/clients"], values["server.faulty"])
-            row |= privacy.spent(values, len(population.clients), setup.planned_rounds, round)
+                _warn_of_too_many_faults(round, row["attack/clients"], settings["server.faulty"])
+            row |= privacy.spent(settings, len(population.clients), round)
             if (loss := row["train/loss"]) is not None:
                 shown["loss"] = f"{loss:.3g}"
                 if loss > _EXPLODED_LOSS and watch_loss:
@@ -98,7 +98,7 @@ def train(
                 logging.warning(
                     "Round %d's clients %s: nothing changed.", round, _why_idle(population, report)
                 )
-            if is_scheduled(round, config.eval_every, config.rounds):
+            if is_scheduled(round, settings.eval_every, settings.rounds):
                 row |= scoring.evaluate(setup, population, state, held_out)
                 if (score := row[f"test/{headline.name}"]) is not None:
                     shown[headline.name] = f"{score:{'.1%' if headline.is_fraction else '.4g'}}"
@@ -167,14 +167,8 @@ def _warn_of_exploded_loss(round: int, loss: float) -> None:
 
 
 def _warn_if_schedule_does_not_fit(setup: Setup) -> None:
-    client, rounds = setup.config.client, setup.config.rounds
-    end = client.decay_rounds or setup.planned_rounds
-    if client.schedule == "cosine" and rounds > end:
-        logging.warning(
-            "The cosine schedule reaches zero after round %d, so rounds %d to %d do not change the "
-            "weights. To train longer, set client.decay_rounds=%d in another workdir.",
-            *(end, end + 1, rounds, rounds),
-        )
+    client, rounds = setup.settings.client, setup.settings.rounds
+    end = client.decay_rounds or setup.settings.planned_rounds
     if client.schedule == "step" and 0 < rounds <= end:
         logging.warning(
             "The step schedule first lowers the learning rate in round %d, after the run has "
@@ -185,11 +179,11 @@ def _warn_if_schedule_does_not_fit(setup: Setup) -> None:
 
 def _warn_if_never_frozen(setup: Setup) -> None:
     """Such a run is not refused, because it may be extended until it freezes."""
-    config, policy = setup.config, setup.programs.federation.algorithm.policy
-    is_freeze = config.statistics.policy == "freeze"
-    if is_freeze and config.rounds and not policy.trains_with_global(config.rounds):
+    settings, policy = setup.settings, setup.programs.federation.algorithm.policy
+    is_freeze = settings.statistics.policy == "freeze"
+    if is_freeze and settings.rounds and not policy.trains_with_global(settings.rounds):
         logging.warning(
             "The run ends in round %d, before its statistics freeze, so it trains as "
             "statistics.policy=average does. Raise rounds, or lower statistics.freeze_round.",
-            config.rounds,
+            settings.rounds,
         )

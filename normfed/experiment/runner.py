@@ -14,9 +14,18 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from normfed import data, federated
-from normfed.experiment import preemption, preprocessing, processes, results, resume, rounds, unused
-from normfed.experiment.build import Builder, Setup
-from normfed.experiment.config import resolve
+from normfed.experiment import (
+    preemption,
+    preprocessing,
+    processes,
+    resolution,
+    results,
+    resume,
+    rounds,
+)
+from normfed.experiment.build import Setup, set_up
+from normfed.experiment.config import choices_of
+from normfed.experiment.materials import Materials
 from normfed.experiment.recorder import Recorder
 from normfed.experiment.results import DivergedError, Result
 from normfed.experiment.saved_state import restore_state
@@ -57,14 +66,10 @@ def run(
       InputError: before any training, for a config, data set, model or workdir that does not fit.
       DivergedError: if a loss or the model stops being finite.
     """
-    folder, config = files.as_path(workdir), resolve(config)
-    builder = Builder(model, dataset, variables)
-    setup = builder.setup(config)
-    unused.check_settings(
-        [config], given_model=model is not None, given_dataset=dataset is not None
-    )
+    folder, materials = files.as_path(workdir), Materials(model, dataset, variables)
+    settings = resolution.resolve_run(choices_of(config), materials, folder)
     try:
-        execute(builder, setup, folder, callback)
+        execute(set_up(settings, materials), folder, callback)
     except DivergedError:
         if report:
             update_report(folder)
@@ -82,20 +87,14 @@ def update_report(folder: epath.Path) -> None:
         writer.update(folder)
 
 
-def execute(
-    builder: Builder, setup: Setup, folder: epath.Path, callback: Callback | None = None
-) -> None:
-    """Brings the run in `folder` to `config.rounds`, if it is not there already."""
+def execute(setup: Setup, folder: epath.Path, callback: Callback | None = None) -> None:
+    """Brings the run in `folder` to its last round, if it is not there already."""
     processes.compile_alike()
     with contextlib.ExitStack() as stack:
-
-        def lock_and_read_plan() -> int:
-            stack.enter_context(files.locked(folder))
-            return resume.planned_rounds(folder, setup.config.rounds)
-
-        setup = builder.with_planned_rounds(setup, processes.from_leader(lock_and_read_plan))
+        processes.from_leader(lambda: stack.enter_context(files.locked(folder)))
         new_record = processes.from_leader(lambda: resume.next_record(folder, setup))
         start = processes.from_leader(lambda: resume.starting_point(folder, setup))
+        resolution.log_origins(setup.settings)
         status = start["status"]
         if status["state"] == "diverged":
             raise DivergedError(status["round"], status["client"], status["checkpoint"])
@@ -133,7 +132,7 @@ def _write_first_files(folder: epath.Path, setup: Setup, new_record: Mapping[str
     run_data = setup.data
     strata, groups = run_data.strata, run_data.strata.assign(run_data.train.y)
     held = [groups[client] for client in run_data.clients]
-    faulty = setup.programs.federation.faulty_clients(len(held), setup.config.seed)
+    faulty = setup.programs.federation.faulty_clients(len(held), setup.settings.seed)
     partition.write(folder, held, strata.names, run_data.client_names, strata.title, faulty)
 
 
@@ -145,7 +144,7 @@ def _train_and_write(
     metrics: Sequence[Mapping[str, Any]],
     callback: Callback | None,
 ) -> None:
-    config, recorder = setup.config, Recorder(folder, setup, state, metrics)
+    settings, recorder = setup.settings, Recorder(folder, setup, state, metrics)
 
     def stop() -> None:
         recorder.lock.acquire()  # It is never released: the main thread must not write again.
@@ -161,7 +160,7 @@ def _train_and_write(
         try:
             for state, row, report in remaining:
                 recorder.add(state, row, report)
-                if rounds.is_scheduled(state.round, config.checkpoint_every, config.rounds):
+                if rounds.is_scheduled(state.round, settings.checkpoint_every, settings.rounds):
                     recorder.save()
                 if callback:
                     _call(callback, row, recorder)
@@ -190,7 +189,7 @@ def _final_models(
     federation = setup.programs.federation
     for_file = with_text_keys if setup.programs.traits.is_nnx else dict
     final = {models.MODEL: for_file(federation.variables(state, population))}
-    if setup.config.server.average_decay:
+    if setup.settings.server.average_decay:
         final[models.AVERAGED] = for_file(federation.averaged_variables(state, population))
     if state.newcomer.variables:
         final[models.CLIENTS] = {

@@ -15,6 +15,7 @@ import numpy as np
 from normfed import federated
 from normfed.errors import InputError
 from normfed.federated.parallel.devices import one_copy
+from normfed.workdir import migrations
 
 _BLOCK_BYTES = 16 * 2**20
 
@@ -51,15 +52,8 @@ def restore_state(
     """The saved state, in the structure and the types of a fresh one. It empties `arrays`."""
     server = one_copy(fresh.server)
     expected = _by_name("server", server)
-    # Format 1 kept no optimizer state for private parameters. Their steps are never used.
-    private = tuple("".join(f"[{part!r}]" for part in key[1:]) for key in federation.roles.private)
-    for name, value in expected.items():
-        if name.startswith("server.optimizer") and name.endswith(private):
-            arrays.setdefault(name, value)
-    # Format 1 also kept the initial value of parameters that never train, such as integers.
-    for name in arrays.keys() - expected.keys():
-        if name.startswith("server.initial"):
-            del arrays[name]
+    private = ["".join(f"[{part!r}]" for part in key[1:]) for key in federation.roles.private]
+    migrations.upgrade_state(arrays, expected, private)
     saved = {name: value.shape for name, value in arrays.items() if name.startswith("server")}
     if saved != {name: value.shape for name, value in expected.items()}:
         raise InputError("The checkpoint is of a model with other layers. Use another workdir.")
@@ -81,7 +75,7 @@ def restore_state(
 
 
 def _block_names(number: int) -> tuple[str, str]:
-    """The name of a block's ids, and the prefix of its arrays. Format 1 has only block 0."""
+    """The name of a block's ids, and the prefix of its arrays."""
     suffix = f"_{number}" if number else ""
     return f"client_ids{suffix}", f"clients{suffix}"
 

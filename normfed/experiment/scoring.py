@@ -24,7 +24,7 @@ def evaluate(
     """Scores the global model on each `held_out` split, and the clients on their own data."""
     federation, evaluator = setup.programs.federation, setup.programs.evaluator
     task, class_names = setup.data.task, setup.data.class_names
-    by_class = len(class_names) <= _MOST_CLASSES or state.round == setup.config.rounds
+    by_class = len(class_names) <= _MOST_CLASSES or state.round == setup.settings.rounds
     variables, headline = federation.variables(state, population), task.headline
     row: dict[str, Any] = {}
     other_models = _other_models(setup, population, state, variables)
@@ -39,7 +39,7 @@ def evaluate(
             other_scores = evaluator.metrics(other, examples)
             row[f"{split}/{headline.name}_{name}"] = other_scores[headline.name]
     clients = evaluator.client_metrics(
-        variables, state, held_out["test"], setup.data.test_sets, setup.config.seed
+        variables, state, held_out["test"], setup.data.test_sets, setup.settings.seed
     )
     row |= _over_clients(headline, [client[headline.name] for client in clients])
     # JSON has no NaN, and finite weights can still overflow the loss.
@@ -66,10 +66,10 @@ def _other_models(
 ) -> dict[str, Any]:
     """The further forms of the global model that are scored, by the suffix of their metric."""
     federation, models = setup.programs.federation, {}
-    if setup.config.server.average_decay:
+    if setup.settings.server.average_decay:
         models["averaged"] = federation.averaged_variables(state, population)
     if (
-        setup.config.diagnostics.every
+        setup.settings.diagnostics.every
         and federation.model.layers.momentum
         and setup.programs.traits.has_global_model
         and not federation.algorithm.policy.trains_with_global(state.round)

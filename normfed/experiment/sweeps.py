@@ -12,8 +12,8 @@ from ml_collections import ConfigDict
 from normfed import data
 from normfed.errors import InputError
 from normfed.experiment import runner
-from normfed.experiment.build import Builder
-from normfed.experiment.config import resolve
+from normfed.experiment.config import Source, as_choices, choices_of
+from normfed.experiment.materials import Materials
 from normfed.experiment.series import Planned, Series, combinations, folder_name, select
 from normfed.workdir import files
 
@@ -46,12 +46,12 @@ def sweep(
       variables: as in `run`.
       callback: as in `run`. Each row also has `run`, the name of the run's folder.
     """
-    series = Series(files.as_path(workdir), Builder(model, dataset, variables), callback)
-    grid = {folder_name(changes): changes for changes in combinations(values)}
-    runs = [Planned(name, resolve(config, **changes)) for name, changes in grid.items()]
-    if not values or not runs:
+    series = Series(files.as_path(workdir), Materials(model, dataset, variables), callback)
+    chosen, grid = choices_of(config), combinations(values)
+    if not values or not grid:
         raise InputError("A sweep needs at least one field, each with at least one value.")
-    series.check_settings(runs)
+    planned = {folder_name(each): chosen | as_choices(each, Source.VARIED) for each in grid}
+    runs = [Planned(*run) for run in series.resolve(planned).items()]
     selected = select(runs, index)
     series.check(selected)
     series.train(selected, len(selected))

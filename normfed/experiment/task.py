@@ -2,8 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from normfed.experiment import user_code
 from normfed.experiment.modules import make_norm
 from normfed.federated.adapters.samples import batch_like
 from normfed.metric import Metric
+from normfed.settings import Settings
 from normfed.tasks import Task
 
 # For each way to read labels, the kinds of NumPy type and the numbers of axes that it gives.
@@ -30,9 +30,9 @@ _TAKEN = {"loss", "norm", "target", "seeds", "runs", "evaluations", "finished", 
 _BATCH = 3
 
 
-def make_task(values: Mapping[str, Any]) -> Task:
+def make_task(settings: Settings) -> Task:
     """The task that a config chooses, before it has seen any data."""
-    task, name = methods.make("task.kind", values), _name(values)
+    task, name = methods.make("task.kind", settings), _name(settings)
     if not isinstance(task, Task):
         raise InputError(f"The factory of {name} must give a Task, not a {type(task).__name__}.")
     if task.labels not in _LABELS:
@@ -52,21 +52,21 @@ def make_task(values: Mapping[str, Any]) -> Task:
     return task
 
 
-def fit_task(values: Mapping[str, Any], y: np.ndarray) -> Task:
+def fit_task(settings: Settings, y: np.ndarray) -> Task:
     """The config's task for these training labels."""
-    task = make_task(values)
+    task = make_task(settings)
     kinds, axes = _LABELS[task.labels]
     fits = y.dtype.kind in kinds and y.ndim in axes
     if not fits or (task.labels == "flags" and not np.isin(y, (0, 1)).all()):
         raise InputError(
-            f"{_name(values)} needs {task.labels} as labels, but the data set's have type "
+            f"{_name(settings)} needs {task.labels} as labels, but the data set's have type "
             f"{y.dtype}, shape {y.shape} and values from {y.min():g} to {y.max():g}. Set task.kind "
             f"to fit the data, or make the data set with labels={task.labels!r}."
         )
     return task.fit(y) if task.fit else task
 
 
-def check_same_headline(runs: Sequence[Mapping[str, Any]]) -> None:
+def check_same_headline(runs: Sequence[Settings]) -> None:
     """The runs of a sweep end in one table, which ranks them by one metric."""
     headlines = {make_task(run).headline.name: _name(run) for run in runs}
     if len(headlines) > 1:
@@ -74,17 +74,17 @@ def check_same_headline(runs: Sequence[Mapping[str, Any]]) -> None:
         raise InputError(f"A sweep cannot compare {scored}. Give each task its own workdir.")
 
 
-def check_token_ids(values: Mapping[str, Any], task: Task, given_model: bool) -> None:
+def check_token_ids(settings: Settings, task: Task, given_model: bool) -> None:
     """Raises if a run on token ids would compute with them as if they were quantities."""
-    if values["partition.feature_shift"] != "none":
+    if settings.partition.feature_shift != "none":
         raise InputError("Token ids cannot be shifted. Set partition.feature_shift=none.")
-    sees_future = values["model.replace_norms"] and make_norm(values).method.sequences == "mixed"
+    sees_future = settings.model.replace_norms and make_norm(settings).method.sequences == "mixed"
     if task.labels == "tokens" and sees_future:
         raise InputError(
-            f"model.norm={values['model.norm']} mixes the time steps even in evaluation, so each "
+            f"model.norm={settings.model.norm} mixes the time steps even in evaluation, so each "
             "would see the token that it has to predict. Choose another, such as layer or batch."
         )
-    built_in = not given_model and methods.is_built_in("model.name", values["model.name"])
+    built_in = not given_model and methods.is_built_in("model.name", settings.model.name)
     if built_in and task.labels not in ("tokens", "arrays"):
         raise InputError(
             f"The examples are token ids, from which no built-in model predicts {task.labels}. "
@@ -93,10 +93,10 @@ def check_token_ids(values: Mapping[str, Any], task: Task, given_model: bool) ->
 
 
 def check_model(
-    values: Mapping[str, Any], task: Task, model: federated.Model, y: np.ndarray, classes: int
+    settings: Settings, task: Task, model: federated.Model, y: np.ndarray, classes: int
 ) -> None:
     """Raises unless the task can train and score the model's output, with labels like `y`."""
-    shape, name = model.output_shape, _name(values)
+    shape, name = model.output_shape, _name(settings)
     if task.labels == "classes" and (len(shape) != 1 or shape[0] < classes):
         raise InputError(f"The model gives logits of shape {shape} for {classes} classes.")
     if task.labels == "tokens" and (shape[:-1] != y.shape[1:] or shape[-1] < classes):
@@ -109,7 +109,7 @@ def check_model(
             f"{name} needs {y[0].size} output(s) for each example, but the model gives shape "
             f"{shape}."
         )
-    if not methods.is_built_in("task.kind", values["task.kind"]):
+    if not methods.is_built_in("task.kind", settings.task.kind):
         failure = f"{name} fails on outputs of shape {shape} and labels of shape {y.shape[1:]}"
         with user_code.explaining_errors(failure):
             _check_functions(name, task, shape, y, classes)
@@ -154,5 +154,5 @@ def _check_functions(
             raise InputError(f"The score of {name} must give {wanted} under {metric.name!r}.")
 
 
-def _name(values: Mapping[str, Any]) -> str:
-    return f"task.kind={values['task.kind']}"
+def _name(settings: Settings) -> str:
+    return f"task.kind={settings.task.kind}"

@@ -1,19 +1,16 @@
 """Finds the settings that would have no effect, so that none of them is silently ignored."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
-
-from absl import logging
-from ml_collections import ConfigDict
+from collections.abc import Collection, Sequence
 
 from normfed import data, methods
 from normfed.errors import InputError
 from normfed.experiment import model as model_building
-from normfed.experiment.config import all_fields, values_of
+from normfed.experiment.config import Choices, Source, all_fields
 from normfed.experiment.data import SOURCE_FIELDS
 from normfed.experiment.modules import make_norm
 from normfed.experiment.task import make_task
 from normfed.fields import FIELDS
+from normfed.settings import Settings
 
 # Each field that matters only for some values of another field: that field, and those values.
 _NEEDS: dict[str, tuple[str, Collection[str]]] = {
@@ -33,92 +30,89 @@ _NORM_SETTINGS = {
     "model.norm_momentum": "momentum",
     "model.num_groups": "num_groups",
 }
-# No release has accepted these without effect, so they are refused and not just warned of.
-_REFUSED = (
-    "data.target",
-    "data.sequence_length",
-    "server.faulty",
-    "privacy.",
-    "attack.",
-    "compression.",
-)
 _OWN_MODEL = "your own model brings its own layers"
 
 
-def check_settings(
-    configs: Sequence[ConfigDict], *, given_model: bool, given_dataset: bool
-) -> None:
-    """Warns of each setting that has no effect on any of a launch's runs, or refuses it.
+def check_settings(runs: Sequence[tuple[Choices, Settings]], given: Collection[str]) -> None:
+    """Refuses a setting that has no effect on any of a launch's runs, each with what the user set.
 
-    It is refused if it is a plug-in's field or in `_REFUSED`, or if it would compare a model with
-    itself.
+    These pass: a value that a stored run has already; the general default, unless a flag or a sweep
+    names it; and a value of the launcher's config file, if flags may have left it idle.
     """
-    runs = [values_of(config) for config in configs]
-    reasons = [unused_fields(run, given_model, given_dataset) for run in runs]
-    fields, built_in = all_fields(), FIELDS | methods.method_fields(built_in_only=True)
+    fields, reasons = all_fields(), [unused_fields(settings, given) for _, settings in runs]
     for name, reason in reasons[0].items():
-        values = {run[name] for run in runs}
-        if any(name not in other for other in reasons) or values == {fields[name].default}:
+        if any(name not in other for other in reasons):
             continue
-        if reason == _OWN_MODEL and len(values) > 1:
+        for chosen, settings in runs:
+            if name not in chosen or name in settings.stored:
+                continue
+            value, source = chosen[name]
+            if source in (Source.PROGRAM, Source.FILE) and value == fields[name].default:
+                continue
+            if source is Source.FILE and any(c.source is not source for c in chosen.values()):
+                continue
+            how = "swept" if source is Source.VARIED else "set"
             raise InputError(
-                f"Sweeping {name} would train the same model each time, because {reason}. Set "
-                "model.replace_norms=true to swap them."
+                f"{name} is {how}, but would have no effect: {reason}. {_cure(reason)}"
             )
-        if name not in built_in or name.startswith(_REFUSED):
-            raise InputError(f"{name} is set, but would have no effect: {reason}.")
-        logging.warning("%s has no effect: %s.", name, reason)
-    named = not given_dataset and all(run["data.client_feature"] for run in runs)
-    if named and not any(run["partition.kind"] == "natural" for run in runs):
-        logging.warning(
-            "data.client_feature names clients, but partition.kind=%s deals the examples out anew. "
-            "To keep those clients, set partition.kind=natural.",
-            runs[0]["partition.kind"],
-        )
 
 
-def unused_fields(
-    values: Mapping[str, Any], given_model: bool = False, given_dataset: bool = False
-) -> dict[str, str]:
-    """For each field that does not affect the run of this config, the reason."""
+def _cure(reason: str) -> str:
+    return "Set model.replace_norms=true to swap them." if reason == _OWN_MODEL else "Leave it out."
+
+
+def unused_fields(settings: Settings, given: Collection[str] = ()) -> dict[str, str]:
+    """For each field that does not affect a run of these settings, the reason.
+
+    `given` is that of `Materials`.
+    """
+    given_model = "model" in given
     unused = {
-        name: f"{other}={values[other]} does not use it"
+        name: f"{_described(settings, other)} does not use it"
         for name, (other, needed) in _NEEDS.items()
-        if values[other] not in needed
+        if settings[other] not in needed
     }
-    if not values["diagnostics.every"]:
+    if not settings.diagnostics.every:
         unused["diagnostics.probe_size"] = "diagnostics.every is 0"
-    if not values["privacy.clip_norm"]:
+    if not settings.privacy.clip_norm:
         of_privacy = [name for name in FIELDS if name.startswith("privacy.")]
         unused |= dict.fromkeys(of_privacy[1:], "privacy needs privacy.clip_norm, which is 0")
-    if values["attack.kind"] == "none":
+    if settings.attack.kind == "none":
         unused["attack.fraction"] = "attack.kind is none"
-    if "attack.target" not in methods.arguments("attack.kind", values["attack.kind"]):
-        unused["attack.target"] = f"attack.kind={values['attack.kind']} does not use it"
-    if not values["client.weight_decay"]:
+    if "attack.target" not in methods.arguments("attack.kind", settings.attack.kind):
+        unused["attack.target"] = f"attack.kind={settings['attack.kind']} does not use it"
+    if not settings.client.weight_decay:
         unused["client.decay_norms"] = "client.weight_decay is 0"
-    if make_task(values).labels != "tokens":
-        unused["data.sequence_length"] = f"task.kind={values['task.kind']} reads no text"
-    if given_dataset:
+    if make_task(settings).labels != "tokens":
+        unused["data.sequence_length"] = f"task.kind={settings.task.kind} reads no text"
+    if "dataset" in given:
         unused |= dict.fromkeys(SOURCE_FIELDS, "the data set is passed as dataset=")
 
-    chosen = model_building.chosen_methods(values, given_model)
-    used = {key for field in chosen for key in methods.arguments(field, values[field])}
+    chosen = model_building.chosen_methods(settings, given_model)
+    used = {key for field in chosen for key in methods.arguments(field, settings[field])}
     for field, factories in methods.REGISTRY.items():
         for name in factories:
-            for key in methods.arguments(field, name).keys() & values.keys() - FIELDS.keys() - used:
+            for key in (
+                methods.arguments(field, name).keys() & settings.keys() - FIELDS.keys() - used
+            ):
                 unused[key] = f"it belongs to {field}={name}, which no run uses"
     if "model.norm" in chosen:
-        settings = make_norm(values).method.settings
+        taken = make_norm(settings).method.settings
         for name, setting in _NORM_SETTINGS.items():
-            if setting not in settings and name not in used:
-                unused[name] = f"model.norm={values['model.norm']} does not use it"
-        if "momentum" not in settings and methods.is_built_in("model.norm", values["model.norm"]):
-            reason = f"model.norm={values['model.norm']} has no running statistics"
+            if setting not in taken and name not in used:
+                unused[name] = f"model.norm={settings.model.norm} does not use it"
+        if "momentum" not in taken and methods.is_built_in("model.norm", settings.model.norm):
+            reason = f"model.norm={settings.model.norm} has no running statistics"
             unused |= dict.fromkeys(
                 ["privacy.statistics_clip_norm", "privacy.statistics_share"], reason
             )
     else:
-        ignored = ["model.norm", *_NORM_SETTINGS, *(["model.name"] if given_model else [])]
-        unused |= {name: _OWN_MODEL for name in ignored if name not in used}
+        unused |= {name: _OWN_MODEL for name in ("model.norm", *_NORM_SETTINGS) if name not in used}
+    if given_model:
+        unused["model.name"] = "the model is passed as model="
     return unused
+
+
+def _described(settings: Settings, name: str) -> str:
+    reason = settings.origins.derived.get(name)
+    return f"{name}={settings[name]}" + (f", which follows from {reason}," if reason else "")

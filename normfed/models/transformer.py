@@ -57,4 +57,4 @@ class Transformer(nn.Module):
         return classify(blocks(embed(x), train, real=x != 0), self.num_classes, self.norm, train)
 
 
-methods.register("model.name", "transformer", Transformer)
+methods.register("model.name", "transformer", Transformer, defaults={"model.norm": "layer"})

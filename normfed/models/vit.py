@@ -73,4 +73,4 @@ def _patches(x: jax.Array, side: int) -> jax.Array:
     return x.swapaxes(2, 3).reshape(batch, -1, side * side * channels)
 
 
-methods.register("model.name", "vit", ViT)
+methods.register("model.name", "vit", ViT, defaults={"model.norm": "layer"})

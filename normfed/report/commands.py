@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from normfed.fields import FIELDS
 from normfed.report import names
 from normfed.report.grouping import SeedGroup
 from normfed.workdir.runs import Run
@@ -68,11 +69,15 @@ def compare(
 
 def _changes(run: Run, tuned: Mapping[str, Any]) -> dict[str, Any]:
     """The fields that the run sets, but for the seed and those that are tuned or unused."""
-    defaults = names.defaults(run)
+    defaults, origins = names.defaults(run), run.record["origins"]
+    # Left out, a value that equals the general default could be derived as another.
+    explicit = [name for name in origins["chosen"] if name in FIELDS and FIELDS[name].follows]
     own = {
-        field: value for field, value in run.config.items() if value != defaults.get(field, value)
+        field: value
+        for field, value in run.config.items()
+        if value != defaults.get(field, value) or field in explicit
     }
-    left_out = "seed", *tuned, *run.record["launch"]["unused"]
+    left_out = "seed", *tuned, *origins["derived"], *run.record["launch"]["unused"]
     return {field: value for field, value in own.items() if field not in left_out}
 
 

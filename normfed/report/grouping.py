@@ -69,6 +69,7 @@ def group_seeds(runs: Sequence[Run]) -> list[SeedGroup]:
     fields = _identifying_fields(_without_lost_trials(runs))
     tuned = {name for run in fields if run.part for name in run.part.values}
     shown = sorted({*_varying(list(fields.values())), *tuned} - {"model.norm", "variant"})
+    shown = _without_consequences(shown, fields)
     groups = []
     for seeds in _with_equal_fields(fields):
         values, seeds = fields[seeds[0]], sorted(seeds, key=lambda run: run.config["seed"])
@@ -82,6 +83,19 @@ def group_seeds(runs: Sequence[Run]) -> list[SeedGroup]:
     palette = _palette(groups)
     groups.sort(key=lambda g: [_sort_key(g.fields.get(n)) for n in of_setting if g.setting])
     return [dataclasses.replace(group, colour=palette[group.method]) for group in groups]
+
+
+def _without_consequences(shown: list[str], fields: dict[Run, dict[str, Any]]) -> list[str]:
+    """Leaves out the fields that only follow from others, such as each optimizer's own rate."""
+    origins = [run.record["origins"] for run in fields]
+    derived = {name for each in origins for name in each["derived"]}
+    derived -= {name for each in origins for name in each["chosen"]} | {"model.norm"}
+    count = len(_with_equal_fields(fields))
+    for name in sorted(derived.intersection(shown)):
+        rest = {run: {k: v for k, v in own.items() if k != name} for run, own in fields.items()}
+        if len(_with_equal_fields(rest)) == count:
+            fields, shown = rest, [other for other in shown if other != name]
+    return shown
 
 
 def _without_lost_trials(runs: Sequence[Run]) -> list[Run]:
@@ -262,6 +276,7 @@ def _outside_the_config(run: Run) -> dict[str, Any]:
         "model": fingerprint(run, "model"),
         "data.fingerprint": fingerprint(run, "data")[:8],
         "initial_variables.fingerprint": fingerprint(run, "initial_variables")[:8],
+        "without_rules": " ".join(run.record["rules_off"]),
         "planned_rounds": planned_rounds if run.traits.depends_on_planned_rounds else None,
     }
 

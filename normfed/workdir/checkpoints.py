@@ -13,7 +13,7 @@ from absl import logging
 from etils import epath
 
 from normfed.errors import InputError
-from normfed.workdir import buckets, checkpoints_format_1, files
+from normfed.workdir import buckets, files, migrations
 
 _KEPT = 2
 _METRICS = "metrics"
@@ -25,7 +25,7 @@ class Checkpoint(NamedTuple):
     Attributes:
       round: the number of finished rounds.
       arrays: the state. A type that NumPy lacks, such as bfloat16, comes back as raw bytes.
-      metrics: the rows of `metrics.jsonl` up to that round, or None if it is of format 1.
+      metrics: the rows of `metrics.jsonl` up to that round, or None if it lacks them.
     """
 
     round: int
@@ -62,8 +62,7 @@ def restore(folder: epath.Path) -> Checkpoint | None:
         except buckets.BucketError:
             raise  # An outage says nothing about the file.
         except Exception as error:  # Damage can surface as any kind of error, in any library.
-            # In a bucket, Orbax wrote format 1 under its final name and added this file last.
-            if path.is_dir() and not (path / "commit_success.txt").exists():
+            if migrations.is_interrupted_save(path):
                 logging.warning("%s is left from an interrupted save, and is ignored.", path)
                 continue
             damaged = True
@@ -82,7 +81,7 @@ def newest_round(folder: epath.Path) -> int | None:
 
 def _read(round: int, path: epath.Path) -> Checkpoint:
     if path.is_dir():
-        return Checkpoint(round, checkpoints_format_1.read(path), None)
+        return Checkpoint(round, migrations.read_checkpoint_folder(path), None)
     with path.open("rb") as file, np.load(file) as archive:
         arrays = dict(archive)
     return Checkpoint(round, arrays, json.loads(arrays.pop(_METRICS).tobytes()))

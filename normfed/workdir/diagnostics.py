@@ -33,7 +33,7 @@ def read_table(path: epath.Path) -> pa.Table:
         file = pa.parquet.ParquetFile(content, page_checksum_verification=True)
         table, expected = file.read(), (file.metadata.metadata or {}).get(_CHECKSUM)
         table.validate(full=True)
-        if expected is not None and expected != _checksum(table):  # Format 1 has none.
+        if expected is not None and expected != _checksum(table):
             raise ValueError("its checksum does not match")
     except (pa.ArrowException, OSError, ValueError) as error:
         cure = "Delete it to go on without the diagnostics of its rounds."

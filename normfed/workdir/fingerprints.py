@@ -3,7 +3,7 @@
     data               a hash of all examples
     initial_variables  a hash of the pretrained variables, or None
     model              the class and fields of the user's own model as text, or None
-    code               None for a run of built-in parts only, and absent in format 1. Otherwise:
+    code               None for a run of built-in parts only, or absent if unknown. Otherwise:
         software         a hash of the versions of normfed, JAX and Flax, and of the backend
         model            a hash of the program that the model traces to, or None if it is built in
         methods          likewise for the round, or None if it has no method from a plug-in

@@ -45,7 +45,7 @@ def write(folder: epath.Path, contents: Mapping[str, Mapping[str, Any]]) -> dict
 
 def read(folder: epath.Path, status: Mapping[str, Any]) -> dict[str, bytes]:
     """The content of a finished run's files, by name, once it is known to be whole."""
-    checksums = status.get("checksums", {})  # Format 1 has none.
+    checksums = status.get("checksums", {})
     others = [name for name in (CLIENTS, AVERAGED) if name in checksums or (folder / name).exists()]
     contents = {}
     for name in [MODEL, *others]:

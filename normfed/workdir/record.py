@@ -4,6 +4,10 @@ A record has these keys:
 
     format_version  the version of the whole workdir's format
     config          the resolved config, as nested dicts
+    origins         the fields that were `chosen`, `derived` and `kept`; see `normfed.settings`
+    rules_off       the `normfed.rules.Rules` that the run began without
+    released        the files that a private run's epsilon covers; the rest is the simulator's view
+    leaks           true if those files were written with more in them, and must be written again
     defaults        the defaults of the fields that methods brought, by dotted name
     planned_rounds  the rounds of the first launch, which schedules keep when a run is extended
     traits          what a reader must know about the methods; see `Traits`
@@ -20,10 +24,12 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from normfed.errors import InputError
-from normfed.metric import ACCURACY
-from normfed.workdir import files
+from normfed.fields import by_dotted_name
+from normfed.rules import Rules
+from normfed.settings import Origins, Settings
+from normfed.workdir import files, migrations
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 PREPROCESSING = "preprocessing.json"  # See `normfed.experiment.preprocessing`.
 
 
@@ -62,17 +68,28 @@ def read_record(folder: epath.Path) -> dict[str, Any] | None:
             f"{folder} has format version {record['format_version']}, and this normfed reads up to "
             f"{FORMAT_VERSION}. Upgrade normfed."
         )
-    if record["format_version"] == 1:
-        record = _from_format_1(record)
-    if record["format_version"] <= 2:  # These formats knew only classifiers.
-        record = record | {"metrics": [ACCURACY._asdict()]}
-    if record["format_version"] <= 3:
-        record = record | {"launch": _guess_launch(record)}
-    return record
+    return migrations.upgrade_record(record)
+
+
+def settings_of(record: Mapping[str, Any]) -> Settings:
+    """The settings that a run was stored with. They are not checked, so this needs no plug-in."""
+    chosen, derived, kept = (record["origins"][name] for name in Origins._fields)
+    values = by_dotted_name(record["config"])
+    settings = Settings(
+        planned_rounds=record.get("planned_rounds", 0),
+        rules=Rules(**dict.fromkeys(record["rules_off"], False)),
+        origins=Origins(tuple(chosen), derived, tuple(kept)),
+        stored=frozenset(values),
+    )
+    return settings | values
 
 
 def write_record(folder: epath.Path, record: Mapping[str, Any]) -> None:
     files.write_json(folder / "config.json", {**record, "format_version": FORMAT_VERSION})
+
+
+def read_preprocessing(folder: epath.Path) -> dict[str, Any] | None:
+    return files.read_json(folder / PREPROCESSING)
 
 
 def read_status(folder: epath.Path) -> dict[str, Any]:
@@ -86,41 +103,3 @@ def read_status(folder: epath.Path) -> dict[str, Any]:
 
 def write_status(folder: epath.Path, state: str, **details: Any) -> None:
     files.write_json(folder / "status.json", {"state": state, **details})
-
-
-def by_dotted_name(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Turns `{"model": {"norm": "batch"}}` into `{"model.norm": "batch"}`."""
-    values: dict[str, Any] = {}
-    for name, value in config.items():
-        if isinstance(value, Mapping):
-            values |= by_dotted_name(value, f"{prefix}{name}.")
-        else:
-            values[prefix + name] = value
-    return values
-
-
-def _guess_launch(record: Mapping[str, Any]) -> dict[str, list[str]]:
-    """Older formats show only whether the model was passed: the config then names no file."""
-    name = by_dotted_name(record["config"]).get("model.name", "")
-    passed = record["fingerprints"].get("model") and ":" not in name
-    return {"given": ["model"] if passed else [], "plugins": [], "unused": []}
-
-
-def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 had a fixed set of methods, so its traits follow from their names."""
-    get = by_dotted_name(record["config"]).get
-    fingerprints = record.get("fingerprints", {})
-    policy, built_in = get("statistics.policy"), not fingerprints.get("model")
-    decays = get("client.schedule", "constant") != "constant" and not get("client.decay_rounds")
-    freezes = policy == "freeze" and not get("statistics.freeze_round")
-    traits = Traits(
-        has_global_model=policy not in ("local", "fedbn"),
-        tests_with_batch_statistics=built_in and get("model.norm") == "batch_fixed",
-        depends_on_planned_rounds=decays or freezes,
-    )
-    defaults = {
-        "client.proximal_mu": 0.01,
-        "statistics.freeze_round": 0,
-        "statistics.hybrid_rate": 0.002,
-    }
-    return record | {"defaults": defaults, "traits": traits._asdict(), "fingerprints": fingerprints}

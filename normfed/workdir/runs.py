@@ -11,7 +11,7 @@ import pyarrow as pa
 from etils import epath
 
 from normfed.errors import InputError
-from normfed.fields import FIELDS
+from normfed.fields import by_dotted_name
 from normfed.metric import Metric
 from normfed.workdir import comparison, diagnostics, files, metrics, partition
 from normfed.workdir import record as records
@@ -30,8 +30,8 @@ class Run:
       folder: where it is.
       record: the content of `config.json`; see `normfed.workdir.record`.
       status: the content of `status.json`.
-      config: its fields by dotted name. A field that was added to normfed after the run was
-        written, or that belongs to a method of another of the runs, has its default.
+      config: its fields by dotted name. One that belongs to a method of another of the runs has
+        its default.
     """
 
     name: str
@@ -105,7 +105,7 @@ def find_runs(workdirs: Workdirs) -> list[Run]:
     if not found:
         raise InputError("There is no run to read: the list of workdirs is empty.")
 
-    defaults = {name: field.default for name, field in FIELDS.items()}
+    defaults: dict[str, Any] = {}
     for record in found.values():
         defaults |= record["defaults"]
     parents = [folder.parts[:-1] for folder in found]
@@ -116,7 +116,7 @@ def find_runs(workdirs: Workdirs) -> list[Run]:
             folder=folder,
             record=record,
             status=records.read_status(folder),
-            config=defaults | records.by_dotted_name(record["config"]),
+            config=defaults | by_dotted_name(record["config"]),
         )
         for folder, record in found.items()
     ]

@@ -15,7 +15,7 @@ from hatchling import build
 from normfed import cli, experiment
 from normfed.cli import arguments, backend
 from normfed.experiment import config as configs
-from normfed.experiment import unused
+from normfed.experiment import resolution, unused
 
 ROOT = Path(__file__).parents[2]
 
@@ -93,7 +93,7 @@ def test_every_field_is_listed_with_its_value(launch, capsys):
 
 def test_the_config_reference_lists_every_field():
     reference = (ROOT / "docs/config.md").read_text()
-    assert configs.list_fields(experiment.default_config()) in reference
+    assert configs.list_fields(resolution.resolve({}, None)) in reference
 
 
 def test_without_a_config_five_norms_are_compared(launch, monkeypatch, tmp_path):
@@ -126,12 +126,15 @@ PRESETS = {  # The rounds, data, model, local epochs and learning rate of the pu
 @pytest.mark.parametrize(
     "path", sorted((ROOT / "configs").glob("*.py")), ids=lambda path: path.stem
 )
-def test_a_preset_has_its_protocol_by_name_and_by_path(path, caplog):
+def test_a_preset_has_its_protocol_by_name_and_by_path(path):
     for config in map(arguments.read_config, (path.stem, str(path))):
         found = config.rounds, config.data.name, config.model.name, config.client.epochs
         assert (*found, config.client.learning_rate) == PRESETS[path.stem]
-        unused.check_settings([config], given_model=False, given_dataset=False)
-    assert "no effect" not in caplog.text
+        chosen = configs.choices_of(config)
+        unused.check_settings([(chosen, resolution.resolve(chosen, None))], given=())
+        is_published = path.stem.startswith(("paper", "best", "mcmahan", "niid"))
+        assert ("client.last_batch" in chosen) == is_published
+        assert config.client.last_batch == ("short" if is_published else "even")
 
 
 def test_a_variant_keeps_the_commas_within_a_value():

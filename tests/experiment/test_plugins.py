@@ -14,7 +14,7 @@ import pytest
 from normfed import experiment, federated, methods, models, report
 from normfed.errors import InputError
 from normfed.experiment import user_code
-from normfed.experiment.config import all_fields, resolve
+from normfed.experiment.config import all_fields, with_changes
 from normfed.federated import policies
 from tests.experiment import tiny
 from tests.federated import toy
@@ -156,10 +156,10 @@ def test_fields_take_their_types_from_defaults_and_annotations():
 
     experiment.register("statistics.policy", "mine", mine)
     changes = {"statistics.shift": -0.5, "statistics.name_of": "a", "statistics.on": False}
-    assert resolve({}, **changes).statistics.shift == -0.5
+    assert with_changes({}, changes).statistics.shift == -0.5
     assert "statistics.act" not in all_fields()
     with pytest.raises(InputError, match=r"statistics.count=1.5 is not an integer\.$"):
-        resolve({}, **{"statistics.count": 1.5})
+        with_changes({}, {"statistics.count": 1.5})
 
 
 @pytest.mark.parametrize(

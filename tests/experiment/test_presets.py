@@ -7,18 +7,22 @@ import numpy as np
 import pytest
 
 from normfed import data, experiment
-from normfed.experiment.build import Builder
-from normfed.experiment.config import resolve
+from normfed.experiment import resolution
+from normfed.experiment.config import choices_of, with_changes
 from normfed.experiment.data import divide
+from tests.experiment import tiny
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 
 
 def class_counts(preset, examples):
     """By client and class, on ten classes of equal size."""
-    config = resolve(runpy.run_path(CONFIGS / f"{preset}.py")["get_config"]())
+    config = with_changes(runpy.run_path(CONFIGS / f"{preset}.py")["get_config"]())
     split = data.Split(np.zeros((examples, 1), np.uint8), np.arange(examples, dtype=np.int32) % 10)
-    clients = divide(config, data.Dataset(split, split, tuple("0123456789"))).clients
+    clients = divide(
+        resolution.resolve(choices_of(config), None),
+        data.Dataset(split, split, tuple("0123456789")),
+    ).clients
     return np.array([np.bincount(split.y[client], minlength=10) for client in clients])
 
 
@@ -59,7 +63,7 @@ def on_real_data(preset, path, **changes):
     if not path.exists():
         pytest.skip(f"NORMFED_TEST_DATA has no {path.name}")
     config = runpy.run_path(CONFIGS / f"{preset}.py")["get_config"]()
-    return resolve(config, **{"data.name": str(path)} | changes)
+    return with_changes(config, {"data.name": str(path)} | changes)
 
 
 def test_the_hospitals_docstring_makes_a_table_that_the_preset_reads(tmp_path, monkeypatch):
@@ -70,7 +74,7 @@ def test_the_hospitals_docstring_makes_a_table_that_the_preset_reads(tmp_path, m
     preset = runpy.run_path(CONFIGS / "hospitals.py")
     lines = preset["__doc__"].partition("join them:")[2].splitlines()
     exec("\n".join(line[4:] for line in lines if line.startswith("    ")), {})
-    found = Builder().setup(resolve(preset["get_config"]())).data
+    found = tiny.set_up(with_changes(preset["get_config"]())).data
     assert found.client_names == ("cleveland", "hungarian", "switzerland", "va")
     assert found.class_names == ("no", "yes")
     assert found.train.y.sum() + found.held_out["test"].y.sum() == 64  # Grades 1 to 4 are ill.
@@ -84,9 +88,9 @@ def test_the_hospitals_preset_is_right_for_over_three_patients_in_four(real_data
 
 @pytest.mark.slow
 def test_the_other_real_federations_have_their_own_clients(real_data):
-    roles = Builder().setup(on_real_data("shakespeare", real_data / "shakespeare.tsv.gz")).data
+    roles = tiny.set_up(on_real_data("shakespeare", real_data / "shakespeare.tsv.gz")).data
     assert len(roles.class_names) == 72 and "hamlet/HAMLET" in roles.client_names
     ids = {"data.client_feature": str(real_data / "mnist-writer-ids.npz")}
-    writers = Builder().setup(on_real_data("mnist_writers", real_data / "mnist", **ids)).data
+    writers = tiny.set_up(on_real_data("mnist_writers", real_data / "mnist", **ids)).data
     sizes = sorted(map(len, writers.clients))
     assert (len(sizes), sizes[0], sizes[-1]) == (539, 19, 131)

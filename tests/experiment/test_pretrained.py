@@ -13,8 +13,7 @@ from safetensors.numpy import save_file
 
 from normfed import data, experiment, federated, models
 from normfed.errors import InputError
-from normfed.experiment.build import Builder
-from normfed.experiment.config import resolve
+from normfed.experiment.config import with_changes
 from tests.experiment import tiny
 from tests.federated import toy
 
@@ -55,7 +54,7 @@ def test_one_round_of_fine_tuning_is_far_above_chance(real_data, tmp_path):
     config = runpy.run_path(str(ROOT / "configs/office_caltech.py"))["get_config"]()
     changes = {"data.name": str(path), "rounds": 1, "model.trainable": "norms,head"}
     try:
-        result = experiment.run(resolve(config, **changes), tmp_path, report=False)
+        result = experiment.run(with_changes(config, changes), tmp_path, report=False)
     finally:
         jax.config.update("jax_disable_most_optimizations", True)
     assert result.metrics[-1]["test/accuracy"] > 0.3  # Chance is 0.1.
@@ -91,7 +90,7 @@ GREY = data.from_arrays(np.full((60, 6, 6, 1), 51, np.uint8), np.arange(60) % 10
 
 def setup_from(source, dataset=GREY, **changes):
     fields = {"model.name": "vit", "model.norm": "layer", "model.pretrained": str(source)}
-    return Builder(dataset=dataset).setup(tiny.config(fields | {"data.resize": 8} | changes))
+    return tiny.set_up(tiny.config(fields | {"data.resize": 8} | changes), dataset=dataset)
 
 
 def test_a_run_gets_the_weights_a_fresh_head_and_the_input_scaling(folder, caplog):

@@ -11,7 +11,6 @@ from tensorboardX.proto import event_pb2
 from normfed import data, experiment, report
 from normfed.errors import InputError
 from normfed.experiment.algorithm import make_algorithm
-from normfed.experiment.build import Builder
 from normfed.experiment.inputs import make_transform
 from normfed.federated import Context
 from tests.experiment import tiny
@@ -159,7 +158,7 @@ def test_a_model_that_padding_would_change_is_refused(tmp_path):
 
 def test_a_centralized_baseline_holds_the_same_examples_on_one_client():
     federated, central = (
-        Builder().setup(tiny.config({"partition.centralized": flag})).data for flag in (False, True)
+        tiny.set_up(tiny.config({"partition.centralized": flag})).data for flag in (False, True)
     )
     (everything,) = central.clients
     assert sorted(everything) == sorted(np.concatenate(federated.clients))

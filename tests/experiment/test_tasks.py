@@ -13,8 +13,8 @@ from sklearn import datasets, metrics
 from normfed import data, experiment, federated, methods, models, report, tasks
 from normfed.errors import InputError
 from normfed.experiment import unused, user_code
-from normfed.experiment.build import Builder
-from normfed.experiment.config import resolve
+from normfed.experiment.config import with_changes
+from tests.experiment import tiny
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_task.py"
 RNG = np.random.default_rng(0)
@@ -27,11 +27,11 @@ TEXT = {"task.kind": "next_token", "model.name": "transformer", "partition.kind"
 
 def config(changes):
     fields = {"rounds": 3, "model.name": "mlp", "model.norm": "none", "diagnostics.every": 0}
-    return resolve(experiment.default_config(), **fields | changes)
+    return with_changes(experiment.default_config(), fields | changes)
 
 
 def set_up(changes, **given):
-    return Builder(**given).setup(config(changes))
+    return tiny.set_up(config(changes), **given)
 
 
 def mlp_outputs(params, x):
@@ -148,7 +148,7 @@ def test_a_field_that_reads_nothing_is_refused(changes, given_dataset, message):
 
 def test_named_clients_that_no_run_keeps_are_warned_of(caplog):
     mixed = config({"data.client_feature": "hospital"})
-    natural = resolve(mixed, **{"partition.kind": "natural"})
+    natural = with_changes(mixed, {"partition.kind": "natural"})
     unused.check_settings([mixed, natural], given_model=False, given_dataset=False)
     assert not caplog.messages
     unused.check_settings([mixed], given_model=False, given_dataset=False)

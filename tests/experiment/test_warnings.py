@@ -3,8 +3,9 @@
 import pytest
 
 from normfed import experiment
-from normfed.experiment import unused
-from normfed.experiment.config import resolve
+from normfed.errors import InputError
+from normfed.experiment import resolution, unused
+from normfed.experiment.config import choices_of
 from tests.experiment import tiny
 
 
@@ -16,34 +17,30 @@ from tests.experiment import tiny
         ("client.decay_rate", 0.1, {"client.schedule": "step"}),
         ("client.proximal_mu", 1.0, {"client.correction": "fedprox"}),
         ("server.momentum", 0.5, {"server.optimizer": "adam"}),
-        ("statistics.hybrid_rate", 0.1, {"statistics.policy": "hybrid"}),
+        ("statistics.hybrid_rate", 0.5, {"statistics.policy": "hybrid"}),
         ("model.num_groups", 2, {"model.norm": "fedws"}),
     ],
 )
-def test_a_setting_without_effect_is_warned_of_unless_some_run_uses_it(
-    name, value, matters_with, caplog
-):
-    idle = resolve(experiment.default_config(), **{name: value})
-    unused.check_settings(
-        [idle, resolve(idle, **matters_with)], given_model=False, given_dataset=False
-    )
-    assert not caplog.messages
-    unused.check_settings([idle], given_model=False, given_dataset=False)
-    (message,) = caplog.messages
-    assert message.startswith(f"{name} has no effect")
+def test_a_setting_without_effect_is_refused_unless_some_run_uses_it(name, value, matters_with):
+    idle, used = (choices_of({name: value} | others) for others in ({}, matters_with))
+    runs = [(chosen, resolution.resolve(chosen, None)) for chosen in (idle, used)]
+    unused.check_settings(runs, given=())
+    with pytest.raises(InputError, match=f"^{name} is set, but would have no effect"):
+        unused.check_settings(runs[:1], given=())
 
 
-def test_a_norm_that_an_own_model_ignores_is_warned_of(tmp_path, caplog):
-    tiny.run(tmp_path, {"rounds": 0, "model.norm": "layer"})
-    assert "model.norm has no effect: your own model" in caplog.text
+def test_a_norm_that_an_own_model_ignores_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"model\.norm is set.*your own model.*replace_norms"):
+        tiny.run(tmp_path / "run", {"rounds": 0, "model.norm": "layer"})
+    assert not (tmp_path / "run").exists()
 
 
-def test_extending_a_cosine_schedule_past_its_end_is_warned_of(tmp_path, caplog):
+def test_extending_a_cosine_schedule_past_its_end_is_refused(tmp_path):
     tiny.run(tmp_path, {"client.schedule": "cosine", "rounds": 2})
-    assert "cosine" not in caplog.text
-    tiny.run(tmp_path, {"client.schedule": "cosine", "rounds": 6})
-    assert "rounds 3 to 6 do not change the weights" in caplog.text
-    assert "client.decay_rounds=6" in caplog.text
+    before = tiny.files(tmp_path)
+    with pytest.raises(InputError, match=r"after round 2.*client\.decay_rounds=6"):
+        tiny.run(tmp_path, {"client.schedule": "cosine", "rounds": 6})
+    assert tiny.files(tmp_path) == before
 
 
 @pytest.mark.parametrize(
@@ -51,7 +48,6 @@ def test_extending_a_cosine_schedule_past_its_end_is_warned_of(tmp_path, caplog)
     [
         ({"statistics.policy": "freeze", "statistics.freeze_round": 3}, "before its statistics"),
         ({"client.schedule": "step", "client.decay_rounds": 2}, "learning rate in round 3"),
-        ({"client.schedule": "step"}, "learning rate in round 3"),
     ],
 )
 def test_a_change_in_round_3_is_warned_of_until_the_run_reaches_it(

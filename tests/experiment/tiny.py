@@ -8,8 +8,9 @@ import flax.linen as nn
 import jax
 
 from normfed import experiment
-from normfed.experiment import build, model
-from normfed.experiment.config import all_fields, resolve
+from normfed.experiment import build, model, resolution
+from normfed.experiment.config import all_fields, choices_of, with_changes
+from normfed.experiment.materials import Materials
 
 FIELDS = {
     "rounds": 4,
@@ -36,7 +37,22 @@ class Tiny(nn.Module):
 
 
 def config(changes=None):
-    return resolve(experiment.default_config(), **FIELDS | (changes or {}))
+    fields = FIELDS | (changes or {})
+    if fields["partition.kind"] not in ("quantity", "dirichlet"):
+        fields = fields | {"partition.alpha": None} | changes
+    if fields["partition.kind"] == "natural":
+        fields = fields | {"partition.num_clients": None} | changes
+    return with_changes({}, {name: value for name, value in fields.items() if value is not None})
+
+
+def settings(config, **given):
+    """What a first launch of this config resolves to."""
+    return resolution.resolve(choices_of(config), Materials(**given))
+
+
+def set_up(config, **given):
+    materials = Materials(**given)
+    return build.set_up(resolution.resolve(choices_of(config), materials), materials)
 
 
 def run(folder, changes=None, **options):
@@ -66,13 +82,13 @@ def _adapt_once(values, *arguments, adapt=model.build, **options):
     return _MODELS[key]
 
 
-def _build_once(config, data, planned_rounds, module, build_programs=build.build_programs):
-    fields, values = all_fields(), build.compiled_values(config)
-    fixed = {name: value for name, value in values.items() if not fields[name].may_change}
-    key = (*fixed.values(), len(jax.devices()))
+def _build_once(settings, data, materials, build_programs=build.build_programs):
+    fields, values = all_fields(), build.compiled_values(settings)
+    fixed = {name: values[name] for name in fields if not fields[name].may_change}
+    key, planned_rounds = (*fixed.values(), len(jax.devices())), settings.planned_rounds
     programs = _PROGRAMS.get(key) or _PROGRAMS.get((key, planned_rounds))
     if not programs:
-        programs = build_programs(config, data, planned_rounds, module)
+        programs = build_programs(settings, data, materials)
         # The evaluator and the model's fingerprint do not depend on how the model is trained.
         training = ("client.", "server.", "statistics.")
         rest = (*(v for name, v in fixed.items() if not name.startswith(training)), key[-1])

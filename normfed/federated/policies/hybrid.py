@@ -15,7 +15,7 @@ class HybridState(NamedTuple):
     measured: jax.Array  # False until the first measurement has replaced the initial values.
 
 
-def hybrid(hybrid_rate: Annotated[float, methods.Range(0, below=1, traced=True)] = 0.002) -> Policy:
+def hybrid(hybrid_rate: Annotated[float, methods.Range(0, below=1, traced=True)] = 0.1) -> Policy:
     """HBN (Chen et al. 2025): each client learns a blend of batch and global statistics.
 
     It normalizes with `a * batch + (1 - a) * global`, where `a = sigmoid(blend)` per channel.
@@ -24,7 +24,7 @@ def hybrid(hybrid_rate: Annotated[float, methods.Range(0, below=1, traced=True)]
 
     Args:
       hybrid_rate: how far a round moves the global statistics of hybrid and hbn toward those
-        measured for the weights that the clients received.
+        measured for the weights that the clients received. Unset, it is 0.002 for hbn.
     """
 
     def init(statistics: Statistics) -> HybridState:
