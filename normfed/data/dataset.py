@@ -2,8 +2,8 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -22,8 +22,8 @@ class Split(NamedTuple):
     """Labelled examples.
 
     Attributes:
-      x: (examples, height, width, channels) or (examples, features), as uint8 or float32; or
-        (examples, length) int32 token ids, of which 0 is padding.
+      x: (examples, height, width, channels), (examples, time, channels) or (examples, features),
+        as uint8 or float32; or (examples, length) int32 token ids, of which 0 is padding.
       y: int32 labels from 0 to classes - 1, or the other targets that `from_arrays` describes.
       client: the int32 id of each example's owner, numbered alike in all splits, or None.
       group: a whole number that examples share if they must stay on one side of every split, such
@@ -49,10 +49,14 @@ class Dataset:
         stands for `client_names[i]`. It is empty if the data has no client ids.
       inputs: what `Split.x` holds, which decides how it is scaled: `pixels`, `table` or `tokens`.
       encoding: how `encode` turns raw rows or text into `Split.x`, as data that JSON can hold. It
-        is None if the examples came as arrays.
+        is None for arrays, unless they lay so far from zero that an `offset` was taken off.
       labels: what `Split.y` holds: `classes`, `flags`, `numbers`, `tokens` or `arrays`.
       public: examples of no client, in the same form, to which a private run fits its scaling.
         Where there are any, they alone have decided `class_names` and `encoding`.
+      classes_listed: whether `class_names` is a list that stands apart from the examples, and was
+        not gathered from their labels.
+      remake: the call of `load` or `from_arrays` that gave it, which a run repeats if it needs
+        other `labels`, `rules` or `encoding`. A changed copy has none.
     """
 
     train: Split
@@ -63,10 +67,20 @@ class Dataset:
     encoding: Encoding | None = None
     labels: str = "classes"
     public: Split | None = None
+    classes_listed: bool = True
+    remake: Callable[..., "Dataset"] | None = dataclasses.field(
+        default=None, init=False, repr=False
+    )
 
     @property
     def num_classes(self) -> int:
         return len(self.class_names)
+
+    def made_by(self, call: Callable[..., "Dataset"]) -> Self:
+        """Returns a copy whose `remake` is this call."""
+        copy = dataclasses.replace(self)
+        object.__setattr__(copy, "remake", call)
+        return copy
 
     def __iter__(self) -> Iterator[Any]:
         """Allows `train, test, class_names = dataset`."""
@@ -74,11 +88,12 @@ class Dataset:
 
 
 def fingerprint(dataset: Dataset) -> str:
-    """Returns a hash of every example, label and client id, in order."""
+    """Returns a hash of every example, label and client id, in order, the public ones too."""
     digest = hashlib.sha256(str(dataset.num_classes).encode())
     if dataset.inputs != "pixels":
         digest.update(dataset.inputs.encode())
-    for array in (*dataset.train[:3], *dataset.test[:3]):
+    public = dataset.public[:2] if dataset.public else ()
+    for array in (*dataset.train[:3], *dataset.test[:3], *public):
         if array is None:
             digest.update(b"none")
         else:

@@ -19,7 +19,7 @@ def copies(x: np.ndarray, y: np.ndarray) -> np.ndarray | None:
     The rows of a coarse table, such as one of a few answers of yes or no, agree by nature and are
     no copies. It shows in rows that nearly agree, or that agree and have different targets `y`.
     """
-    codes, first = _number(_hashes(x))
+    codes, first = _number(hashes(x))
     sizes = np.bincount(codes)
     copied = (sizes > 1) & (sizes <= max(_COMMON * len(x), 4))
     if not copied.any():
@@ -75,7 +75,8 @@ def held_out(
     return np.isin(codes, order[spare[:count]])
 
 
-def _hashes(x: np.ndarray) -> np.ndarray:
+def hashes(x: np.ndarray) -> np.ndarray:
+    """Returns a number for each example, which within one process only its copies share."""
     # Adding zero turns -0.0 into 0.0.
     rows = (row + 0 for row in x) if x.dtype.kind == "f" else x
     return np.fromiter((hash(row.tobytes()) for row in rows), np.int64, len(x))
@@ -91,7 +92,6 @@ def _is_coarse(distinct: np.ndarray) -> bool:
     """Whether many of these different rows agree, whichever third of the columns is ignored."""
     varying = np.flatnonzero((distinct != distinct[0]).any(axis=0))
     return len(varying) < 2 or all(
-        len(np.unique(_hashes(np.delete(distinct, third, axis=1))))
-        < _STILL_DISTINCT * len(distinct)
+        len(np.unique(hashes(np.delete(distinct, third, axis=1)))) < _STILL_DISTINCT * len(distinct)
         for third in np.array_split(varying, min(3, len(varying)))
     )

@@ -23,7 +23,7 @@ def encode(columns: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], tu
         values, inverse = np.unique(_as_vector(key, column), return_inverse=True)
         distinct[key] = [_name(key, value) for value in values.tolist()], inverse
     ordered = sorted({name for names, _ in distinct.values() for name in names})
-    if all(re.fullmatch(r"[-+]?\d+", name) for name in ordered):
+    if all(re.fullmatch(r"[-+]?\d{1,4000}", name) for name in ordered):
         ordered.sort(key=int)
     code = {name: index for index, name in enumerate(ordered)}
     codes = {
@@ -52,6 +52,15 @@ def check_classes(ys: Mapping[str, np.ndarray], names: tuple[str, ...]) -> None:
         )
     if len(unseen):
         logging.warning("These test labels occur in no training example: %s.", listed)
+
+
+def need_classes(source: object, kind: str | None) -> None:
+    """Refuses to read other labels than classes from a source that has nothing else."""
+    if kind not in (None, "classes"):
+        raise InputError(
+            f"data.name={str(source)!r} has a class for each example, but the task predicts "
+            f"{kind}. Set task.kind=classification, or give a table or an .npz."
+        )
 
 
 def is_quantity(values: np.ndarray) -> bool:

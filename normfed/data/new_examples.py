@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from absl import logging
 
-from normfed.data import arrays, labels, sources, targets, tokens
+from normfed.data import arrays, labels, sources, storage, targets, tokens
 from normfed.data.dataset import Encoding, Split
 from normfed.data.encoding import encode
 from normfed.errors import InputError
@@ -41,7 +41,7 @@ def as_inputs(x: Any, form: Form, channel_axis: int | None = None, resized: bool
         return _padded(_known_ids("x", array, form), form)
     if array.dtype.kind not in "biuf":
         raise InputError(f"x has type {array.dtype}, but the model was trained on numbers.")
-    examples = arrays.channels_last("x", array, channel_axis)
+    examples = storage.channels_last("x", array, channel_axis, len(form.shape) == 2)
     compared = slice(-1, None) if resized and examples.ndim == 4 else slice(1, None)
     if examples.shape[compared] != (0, *form.shape)[compared]:
         raise InputError(

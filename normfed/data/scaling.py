@@ -1,5 +1,6 @@
 """Input scaling: fitted once on the host, applied to each batch on the device."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,9 +9,12 @@ import numpy as np
 
 from normfed.data.dataset import INPUTS
 from normfed.errors import InputError, look_up
+from normfed.rules import CURRENT, Rules
 
 # The variance is summed over this many values at a time, to avoid a float64 copy of all the data.
 _CHUNK = 2**22
+# Values that all stay below this do not span 0..255.
+_DIM = 64
 
 
 class Scaling(NamedTuple):
@@ -23,12 +27,16 @@ class Scaling(NamedTuple):
     factor: np.ndarray
 
 
-def fit_scaling(x_train: np.ndarray, scaling: str = "symmetric", inputs: str = "pixels") -> Scaling:
+def fit_scaling(
+    x_train: np.ndarray, scaling: str = "symmetric", inputs: str = "pixels", rules: Rules = CURRENT
+) -> Scaling:
     """Returns the scaling of that name for these training examples.
 
-    `symmetric` takes uint8 to [-1, 1] and leaves floats as they are. `unit` takes uint8 from
-    0..255, and floats from each channel's range, to [0, 1]. `standard` gives each channel mean 0
-    and variance 1. `none` changes nothing.
+    `symmetric` takes pixels from 0..255 to [-1, 1], and leaves images of floats as they are if they
+    are of about unit size. It standardizes other floats, and series. `unit` takes uint8 from
+    0..255, and floats from each channel's range, to [0, 1]. Both take uint8 that stays below 64 to
+    end at its largest value. `standard` gives each channel mean 0 and variance 1. `none` changes
+    nothing.
 
     `inputs` is the data set's. A `table` has columns in many units, so there `symmetric` means
     `standard`. `tokens` are never scaled.
@@ -41,6 +49,8 @@ def fit_scaling(x_train: np.ndarray, scaling: str = "symmetric", inputs: str = "
         return Scaling(np.zeros(0, np.float32), np.ones(0, np.float32))
     if inputs == "table" and scaling == "symmetric":
         fit = _standard
+    elif inputs == "pixels" and scaling in ("symmetric", "unit") and rules.judge_arrays:
+        fit = _judged(x_train, scaling) or fit
     offset, divisor = (np.full(x_train.shape[-1], value, np.float64) for value in fit(x_train))
     factor = 1 / np.where(divisor > 0, divisor, 1)  # a constant channel is only shifted
     if inputs == "table" and scaling != "none":
@@ -58,6 +68,30 @@ def scale(x: jax.Array | np.ndarray, scaling: Scaling) -> jax.Array:
 
 
 _OffsetAndDivisor = tuple[np.ndarray | float, np.ndarray | float]
+
+
+def _judged(x: np.ndarray, scaling: str) -> Callable[[np.ndarray], _OffsetAndDivisor] | None:
+    """The fit for values whose type misleads about their range, or None if it does not."""
+    if x.dtype == np.uint8:
+        # The first examples mostly settle it, which spares a pass over a large file.
+        if x[:1000].max() >= _DIM or not 0 < (white := float(x.max())) < _DIM:
+            return None
+        return lambda _: (0, white) if scaling == "unit" else (white / 2, white / 2)
+    if scaling == "unit":
+        return None
+    if x.ndim == 3:
+        return _standard
+    if 0 <= x.min() < _DIM <= x.max() <= 255 and _are_alike(x):
+        return lambda _: (127.5, 127.5)
+    # The values of a flattened image are all of one channel.
+    mean, deviation = map(np.asarray, _standard(x[..., None] if x.ndim == 2 else x))
+    is_usual = (abs(mean) <= 3) & (deviation <= 3) & ((deviation >= 0.02) | (deviation == 0))
+    return None if is_usual.all() else lambda _: (mean, deviation)
+
+
+def _are_alike(x: np.ndarray) -> bool:
+    """Whether every channel has the range of pixels, and none is a quantity of another unit."""
+    return x.ndim == 2 or x.max(axis=0).reshape(-1, x.shape[-1]).max(axis=0).min() >= _DIM
 
 
 def _symmetric(x: np.ndarray) -> _OffsetAndDivisor:

@@ -48,6 +48,19 @@ def encode(ys: _Arrays, kind: str) -> tuple[_Arrays, tuple[str, ...]]:
     return ys, tuple(map(str, range(count)))
 
 
+def check_precision(y: np.ndarray) -> None:
+    """Refuses quantities whose differences float32 cannot hold, such as seconds since 1970."""
+    if y.dtype.kind not in "iuf" or not y.ndim or np.can_cast(y.dtype, np.float32):
+        return
+    with np.errstate(all="ignore"):
+        middle, spread = np.median(y, axis=0), y.std(axis=0)
+        if (blurred := (spread > 1e-12 * abs(middle)) & (spread < 1e-5 * abs(middle))).any():
+            raise InputError(
+                "The targets differ too little for their size to be told apart in float32. "
+                f"Subtract a constant such as {np.extract(blurred, middle)[0]:.10g} from them."
+            )
+
+
 def finite_float32(key: str, x: np.ndarray) -> np.ndarray:
     """Returns `x` as float32, or says which example is not finite."""
     with np.errstate(over="ignore"):

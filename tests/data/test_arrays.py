@@ -109,8 +109,6 @@ def test_missing_test_split_is_a_fixed_logged_hold_out(caplog):
     ("change", "warning"),
     [
         ({}, None),
-        ({"x_train": X * 1.0, "x_test": X * 1.0}, "floats are used as they are"),
-        ({"x_train": X // 16}, "span 0..255"),
         ({"y_test": Y + 1}, "no training example: 12"),
     ],
 )

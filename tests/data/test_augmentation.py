@@ -22,7 +22,7 @@ def scaled(x, scaling):
         (PIXELS, "symmetric", [-1, -0.6, 1]),
         (PIXELS, "unit", [0, 0.2, 1]),
         (PIXELS, "none", [0, 51, 255]),
-        (PIXELS * np.float32(2) - 5, "symmetric", [-5, 97, 505]),
+        (PIXELS / np.float32(255), "symmetric", [0, 0.2, 1]),
         (PIXELS * np.float32(2) - 5, "unit", [0, 0.2, 1]),
     ],
 )

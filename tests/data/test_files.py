@@ -11,6 +11,7 @@ import pytest
 
 from normfed import data
 from normfed.errors import InputError
+from normfed.rules import Rules
 
 X = np.random.default_rng(0).integers(0, 256, (10, 5, 6), np.uint8)
 Y = np.arange(10, dtype=np.uint8) % 3
@@ -164,7 +165,7 @@ def write_idx(folder, name="{split}-{role}-idx{rank}-ubyte", pack=bytes, test="t
         {"pack": gzip.compress},
         {"name": "{split}-{role}.idx{rank}-ubyte"},
         {"name": "{split}_{role}.IDX"},
-        {"name": "emnist-letters-{split}-{role}-idx{rank}-ubyte", "test": "test"},
+        {"name": "kmnist-{split}-{role}-idx{rank}-ubyte", "test": "test"},
         {"name": "{split}-{role}-idx{rank}-int", "dtype": ">i4"},
         {"name": "MNIST/raw/{split}-{role}-idx{rank}-ubyte"},
         {"name": "{split}-{role}-idx{rank}-ubyte/{split}-{role}.idx{rank}-ubyte"},
@@ -174,6 +175,14 @@ def test_idx_as_people_have_them(tmp_path, options):
     write_idx(tmp_path, **options)
     (tmp_path / "._train-images-idx3-ubyte").write_bytes(b"resource fork")
     assert_loads_the_arrays(tmp_path)
+
+
+@pytest.mark.parametrize("upright", [True, False])
+def test_emnist_is_upright(tmp_path, upright):
+    write_idx(tmp_path, "emnist-letters-{split}-{role}-idx{rank}-ubyte", test="test")
+    dataset = data.load(tmp_path, rules=Rules(upright_images=upright))
+    x = np.concatenate([dataset.train.x, dataset.test.x])[..., 0]
+    np.testing.assert_array_equal(x, [image.T if upright else image for image in X])
 
 
 def test_idx_both_packed_and_unpacked(tmp_path):
@@ -192,12 +201,15 @@ def test_idx_files_with_longer_names_replace_no_split(tmp_path, caplog):
     assert "train-extra-images-idx3-ubyte, val-images-idx3-ubyte" in caplog.text
 
 
-def test_idx_splits_of_two_data_sets_get_a_warning(tmp_path, caplog):
+def test_idx_splits_of_two_data_sets_are_refused(tmp_path):
     write_idx(tmp_path, "digits-{split}-{role}-idx{rank}-ubyte")
     for path in list(tmp_path.glob("*t10k*")):
         path.rename(path.with_name(path.name.replace("digits", "letters")))
-    assert_loads_the_arrays(tmp_path)
-    assert "different data sets" in caplog.text
+    with pytest.raises(InputError, match="different data sets"):
+        data.load(tmp_path)
+    np.testing.assert_array_equal(
+        data.load(tmp_path, rules=Rules(judge_arrays=False)).train.y, Y[:7]
+    )
 
 
 def test_idx_of_two_data_sets_is_ambiguous(tmp_path):

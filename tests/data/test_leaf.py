@@ -8,6 +8,7 @@ import pytest
 from normfed import data
 from normfed.data import limits
 from normfed.errors import InputError
+from normfed.rules import Rules
 
 X = np.random.default_rng(0).random((7, 784)).round(2)
 Y = np.array([3, 61, 3, 10, 61, 3, 10])
@@ -72,10 +73,50 @@ def test_shakespeares_windows_become_each_roles_text_once(tmp_path):
     assert (dataset.client_names, dataset.train.client.tolist()) == (("FOOL", "LEAR"), [0, 0, 1, 1])
 
 
-def test_windows_in_no_order_get_a_warning(tmp_path, caplog):
-    write(tmp_path / "all.json", LEAR={k: v[::-1] for k, v in windows("blow winds").items()})
-    data.load(tmp_path, labels="tokens")
-    assert "do not continue" in caplog.text
+def test_overlapping_windows_in_no_order_are_refused(tmp_path):
+    own = windows("blow winds and crack your cheeks", length=8)
+    write(tmp_path / "all.json", LEAR={k: v[::-1] for k, v in own.items()})
+    with pytest.raises(InputError, match="overlap and are out of order"):
+        data.load(tmp_path)
+    assert data.load(tmp_path, rules=Rules(keep_copies_together=False)).labels == "tokens"
+    write(tmp_path / "all.json", LEAR={k: v[::9] for k, v in own.items()})
+    assert data.load(tmp_path).labels == "tokens"
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "cause"),
+    [
+        ("1", "9" * 30, "label that is too large"),
+        ("1", "[" + "9" * 30 + "]", "label that is too large"),
+        ("1", '"' + "9" * 5000 + '"', "label of 5,000 characters"),
+        ("1", "9" * 5000, "thousands of digits"),
+        ("1", "1e999", "y_train holds inf"),
+        ("9" * 400, "1", "number in x that is too large"),
+        ("1e300", "1", "non-finite"),
+    ],
+    ids=range(7),
+)
+def test_huge_values_get_one_line(tmp_path, x, y, cause):
+    content = '{"user_data": {"a": {"x": [[0], [2], [X]], "y": [0, 1, Y]}}}'
+    (path := tmp_path / "a.json").write_text(content.replace("X", x).replace("Y", y))
+    with pytest.raises(InputError, match=cause) as refusal:
+        data.load(path)
+    assert len(str(refusal.value)) < 300
+
+
+def test_counts_and_the_size_of_a_label_take_no_memory(tmp_path):
+    own = {"x": [[i] for i in range(6)], "y": [0, 10**18] * 3}
+    content = {"users": ["a"], "num_samples": [10**400], "user_data": {"a": own}}
+    (path := tmp_path / "a.json").write_text(json.dumps(content))
+    assert data.load(path).class_names == ("0", str(10**18))
+
+
+def test_rows_far_from_zero_and_continuous_targets(tmp_path):
+    own = {"x": [[1_750_000_000 + i] for i in range(30)], "y": [47.3 + i for i in range(30)]}
+    write(tmp_path / "a.json", a=own)
+    dataset = data.load(tmp_path / "a.json")
+    assert dataset.labels == "numbers"
+    np.testing.assert_allclose(np.diff(dataset.train.x[:, 0]), np.diff(dataset.train.y[:, 0]), 1e-4)
 
 
 @pytest.mark.parametrize(

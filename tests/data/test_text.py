@@ -77,14 +77,11 @@ def test_one_target_for_each_row_follows_its_last_token():
     assert dataset.train.y.tolist() == [[2, 7, 0], [4, 5, 8]]
 
 
-def test_ids_with_classes_are_tokens_by_their_name_or_get_a_warning(tmp_path, caplog):
+def test_ids_with_classes_are_tokens_by_their_name(tmp_path):
     x, y = np.arange(40).reshape(10, 4), np.arange(10) % 2
     np.savez(tmp_path / "named.npz", tokens_train=x, y_train=y)
     assert data.load(tmp_path / "named.npz").inputs == "tokens"
-    assert "token ids" not in caplog.text
-    released = data.from_arrays(x, y)
-    assert (released.inputs, released.train.x.dtype) == ("pixels", np.uint8)
-    assert "If they are token ids" in caplog.text
+    assert data.from_arrays(x, y).inputs == "table"
 
 
 def test_other_targets_keep_their_values():

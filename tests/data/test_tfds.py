@@ -15,8 +15,9 @@ import tensorflow_datasets as tfds
 
 from normfed import data, experiment
 from normfed.data import limits
-from normfed.data.sources import tfrecord
+from normfed.data.sources import cache, tfrecord
 from normfed.errors import InputError
+from normfed.rules import Rules
 
 needs_tensorflow = pytest.mark.skipif(
     importlib.util.find_spec("tensorflow") is None,
@@ -122,6 +123,19 @@ def test_images_labels_and_clients_stay_together(toy, tmp_path, monkeypatch, fil
             assert sorted(rows) == list(expected)
             np.testing.assert_array_equal(split.y, rows % 3)
             np.testing.assert_array_equal(split.client, rows % 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "upright", "turned"),
+    [("emnist/letters", True, True), ("emnist", False, False), ("kmnist", True, False)],
+)
+def test_emnist_is_upright(monkeypatch, tmp_path, name, upright, turned):
+    y, names = np.arange(30) % 3, {"label_names": np.array(NAMES), "client_names": np.array([])}
+    arrays = {"x_train": X, "y_train": y, "x_test": X, "y_test": y} | names
+    monkeypatch.setattr(cache.Entry, "fetch", lambda self: dict(arrays))
+    dataset = data.load(name, directory=str(tmp_path), rules=Rules(upright_images=upright))
+    for split in dataset.train, dataset.test:
+        np.testing.assert_array_equal(split.x, X.transpose(0, 2, 1, 3) if turned else X)
 
 
 @needs_tensorflow

@@ -1,16 +1,21 @@
 """Finds the reader for `data.name`. A reader returns the arguments of `from_arrays`."""
 
+import dataclasses
+import filecmp
+import functools
 import os
 import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from absl import logging
 
 from normfed.data.arrays import from_arrays
 from normfed.data.dataset import LABELS, Dataset, Encoding
-from normfed.data.labels import abridge
+from normfed.data.labels import abridge, need_classes
 from normfed.data.options import DEFAULT_LENGTH, Options
+from normfed.data.public import FIELD, adopt, check_apart, not_public
 from normfed.data.sources import digits, files, idx, images, leaf, npz, tfds, writers
 from normfed.errors import InputError, look_up
 from normfed.rules import CURRENT, Rules
@@ -66,11 +71,10 @@ def load(
       public: a source of public examples, which alone decide the classes, a table's columns and a
         text's vocabulary. They become `Dataset.public`.
       rules: those of a stored run.
-      encoding: that of a stored run, by which a table or a text is then read.
+      encoding: that of a stored run, by which the examples are then read.
     """
-    name = os.fspath(name)
+    name, public = os.fspath(name), os.fspath(public)
     look_up("labels", labels or "classes", dict.fromkeys(LABELS))
-    columns = {"target": target, "drop": drop, "keep": keep, "group": group}
     options = Options(
         target=target,
         client_feature=client_feature,
@@ -79,44 +83,95 @@ def load(
         drop=drop,
         keep=keep,
         group=group,
-        public=Path(public).expanduser() if public else None,
         rules=rules,
         encoding=encoding,
         channel_axis=channel_axis,
         resize=resize,
         hold_out=hold_out,
     )
+    splits = {"directory": directory, "train_split": train_split, "test_split": test_split}
+    arguments: dict[str, Any] = options._asdict() | splits | {"public": public}
+    if public and _is_same_source(name, public) and not train_split:
+        raise not_public()
+    try:
+        tables = find_tables(name, target) if _is_local(name) else []
+        if public and tables:
+            options = options._replace(public=_public_table(public, target))
+        elif public:
+            examples = load_public(public, options, directory)
+            options = options._replace(labels=examples.labels, encoding=examples.encoding or {})
+        dataset = _read(name, tables, options, **splits)
+    except OSError as error:
+        raise InputError(f"Cannot read data.name={name!r}: {error}") from error
+    if labels is None and dataset.inputs != "tokens":
+        _refuse_length(name, sequence_length)
+    if public:
+        dataset = dataset if tables else adopt(dataset, examples)
+        check_apart(dataset)
+    return dataset.made_by(functools.partial(load, name, **arguments))
+
+
+def load_public(name: str, options: Options, directory: str = "") -> Dataset:
+    """Loads the public examples for data that is no table, and is read with these options."""
+    # They need no clients, and no share of them is held out.
+    options = options._replace(client_feature="", hold_out=False)
+    try:
+        if _is_local(name) and find_tables(name, ""):
+            raise InputError("It is a table, but the clients' data is none. Save both alike.")
+        return _read(name, [], options, directory)
+    except (InputError, OSError) as error:
+        cause = str(error).replace("data.name", FIELD)
+        raise InputError(f"Cannot use {FIELD}={name!r}: {cause}") from error
+
+
+def _public_table(name: str, target: str) -> Path:
+    if not (tables := find_tables(name, target)) or not tables[0].is_file():
+        raise InputError(f"{FIELD}={name!r} must be a table with the columns of data.name.")
+    return tables[0]
+
+
+def _is_same_source(name: str, other: str) -> bool:
+    one, two = (os.path.expanduser(each) for each in (name, other))
+    if os.path.isfile(one) and os.path.isfile(two):
+        return filecmp.cmp(one, two, shallow=False)
+    return os.path.realpath(one) == os.path.realpath(two)
+
+
+def _read(
+    name: str,
+    tables: list[Path],
+    options: Options,
+    directory: str,
+    train_split: str = "",
+    test_split: str = "",
+) -> Dataset:
     if not name or "://" in name:
         raise InputError(f"data.name={name!r} must be digits, a TFDS name or a local path.")
     # An archive may have token ids for any task, which shows only once it is read.
-    if labels != "tokens" and not name.lower().endswith(".npz"):
-        _refuse_length(name, sequence_length)
-    if name != "digits" and not _is_path(name):
+    if options.labels not in (None, "tokens") and not name.lower().endswith(".npz"):
+        _refuse_length(name, options.sequence_length)
+    if not tables:
+        columns = {key: getattr(options, key) for key in ("target", "drop", "keep", "group")}
         _refuse(name, "tables", **columns)
-        _need_classes(name, labels)
-        return tfds.load(name, directory, train_split, test_split, client_feature)
+    if name != "digits" and not _is_path(name):
+        return tfds.load(name, directory, train_split, test_split, options)
     _refuse(name, "TFDS", train_split=train_split, test_split=test_split)
     if name == "digits":
-        _refuse(name, "tables", **columns)
-        _refuse(name, _WITH_CLIENT_FEATURE, client_feature=client_feature)
-        _need_classes(name, labels)
+        _refuse(name, _WITH_CLIENT_FEATURE, client_feature=options.client_feature)
+        need_classes(name, options.labels)
         return digits.load()
-    path = Path(os.path.expanduser(name))
-    try:
-        if tables := find_tables(name, target):
-            from normfed.data.tables import examples  # pandas is slow to import.
+    if tables:
+        from normfed.data.tables import examples  # pandas is slow to import.
 
-            _refuse(name, "arrays", channel_axis=channel_axis)
-            return examples.load(tables, options)
-        _refuse(name, "tables", **columns)
-        if path.is_dir():
-            return _load_folder(path, options)
-        if json_files := leaf.find(path):
-            return _load_leaf(path, json_files, options)
-        _refuse(name, _WITH_CLIENT_FEATURE, client_feature=client_feature)
-        return _load_archive(path, options)
-    except OSError as error:
-        raise InputError(f"Cannot read data.name={name!r}: {error}") from error
+        _refuse(name, "arrays", channel_axis=options.channel_axis)
+        return examples.load(tables, options)
+    path = Path(os.path.expanduser(name))
+    if path.is_dir():
+        return _load_folder(path, options)
+    if json_files := leaf.find(path):
+        return _load_leaf(path, json_files, options)
+    _refuse(name, _WITH_CLIENT_FEATURE, client_feature=options.client_feature)
+    return _load_archive(path, options)
 
 
 def _refuse(name: object, sources: str, **settings: object) -> None:
@@ -135,12 +190,8 @@ def _refuse_length(name: object, sequence_length: int) -> None:
         )
 
 
-def _need_classes(name: object, labels: str | None) -> None:
-    if labels not in (None, "classes"):
-        raise InputError(
-            f"data.name={str(name)!r} has a class for each example, but the task predicts "
-            f"{labels}. Set task.kind=classification, or give a table or an .npz."
-        )
+def _is_local(name: str) -> bool:
+    return name != "digits" and "://" not in name and _is_path(name)
 
 
 def _is_path(name: str) -> bool:
@@ -185,9 +236,14 @@ def _load_folder(folder: Path, options: Options) -> Dataset:
     inner = files.subfolders(folder)
     # torchvision keeps its IDX files in MNIST/raw.
     for candidate in [folder, *(path for path in inner if path.name == "raw")]:
-        if paths := idx.find(candidate):
+        if paths := idx.find(candidate, options.rules):
             read = {key: idx.read(path) for key, path in paths.items()}
+            if options.rules.upright_images:
+                sideways = [k for k, p in paths.items() if idx.is_sideways(p) and read[k].ndim > 2]
+                read |= {key: read[key].swapaxes(1, 2) for key in sideways}
             arrays: dict[str, Any] = writers.with_writers(read, candidate, options.client_feature)
+            if arrays["y_train"].dtype == np.uint8:  # as in MNIST and all its relatives
+                options = options._replace(labels=options.labels or "classes")
             return _from_arrays(arrays, options)
     if json_files := leaf.find(folder):
         return _load_leaf(folder, json_files, options)
@@ -199,15 +255,20 @@ def _load_folder(folder: Path, options: Options) -> Dataset:
     if not inner and (tables := [e.name for e in files.entries(folder) if _TABLE.search(e.name)]):
         raise InputError(f"To read {abridge(tables)} in {folder}, set data.target.")
     _refuse(folder, _WITH_CLIENT_FEATURE, client_feature=options.client_feature)
-    _need_classes(folder, options.labels)
-    return _from_arrays(images.read(folder, options.resize), options._replace(channel_axis=-1))
+    need_classes(folder, options.labels)
+    dataset = _from_arrays(images.read(folder, options.resize), options._replace(channel_axis=-1))
+    return dataclasses.replace(dataset, classes_listed=True)
 
 
 def _from_arrays(arrays: dict[str, Any], options: Options) -> Dataset:
     if not options.hold_out and "x_test" not in arrays:
         arrays = arrays | {key.replace("train", "test"): value for key, value in arrays.items()}
     return from_arrays(
-        **arrays, channel_axis=options.channel_axis, labels=options.labels, rules=options.rules
+        **arrays,
+        channel_axis=options.channel_axis,
+        labels=options.labels,
+        rules=options.rules,
+        encoding=options.encoding,
     )
 
 
@@ -216,7 +277,7 @@ def _load_leaf(path: Path, json_files: dict[str, list[Path]], options: Options) 
     if options.client_feature != "writer":
         _refuse(path, _WITH_CLIENT_FEATURE, client_feature=options.client_feature)
     _refuse(path, "arrays", channel_axis=options.channel_axis)
-    return leaf.load(json_files, options.labels or "classes", options.sequence_length)
+    return leaf.load(json_files, options)
 
 
 def _load_archive(path: Path, options: Options) -> Dataset:

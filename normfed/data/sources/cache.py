@@ -17,7 +17,7 @@ from absl import logging
 from normfed.data.sources import npz
 from normfed.errors import InputError
 
-CACHE_FORMAT = 3  # Raise it when a reader starts to return something else for the same files.
+CACHE_FORMAT = 4  # Raise it when a reader starts to return something else for the same files.
 
 # The name of an extra array that holds the version of the source files, and then the names of
 # the other arrays. Zip has no checksum for its list of members, so damage could hide one.

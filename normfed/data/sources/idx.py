@@ -15,6 +15,7 @@ from normfed.data.labels import abridge
 from normfed.data.limits import check_size, memory_limit
 from normfed.data.sources import files
 from normfed.errors import InputError
+from normfed.rules import Rules
 
 # It matches names such as train-images-idx3-ubyte.gz, t10k-labels.idx1-ubyte and
 # emnist-letters-test-images-idx3-ubyte.
@@ -31,13 +32,14 @@ def is_in(folder: Path) -> bool:
     return any(_NAME.fullmatch(entry.name.lower()) for entry in files.entries(folder))
 
 
-def find(folder: Path) -> dict[str, Path]:
+def find(folder: Path, rules: Rules) -> dict[str, Path]:
     """Returns the folder's IDX files as `x_train`, `y_train` and so on; empty if it has none.
 
     QMNIST's labels, which may lie beside MNIST's own, are `qmnist_train` and `qmnist_test`.
     """
     found: dict[str, Path] = {}
-    prefixes, unused = set(), []
+    prefixes: dict[Path, str] = {}
+    unused = []
     for entry in files.entries(folder):
         if not (match := _NAME.fullmatch(entry.name.lower())):
             continue
@@ -47,10 +49,10 @@ def find(folder: Path) -> dict[str, Path]:
         if _QMNIST.fullmatch(entry.name.lower()) and entry.is_file():
             found.setdefault(f"qmnist_{split}", Path(entry))
             continue
-        prefixes.add(re.sub("[-_.]", "", match["prefix"]))
         # Some unzip tools put each file into a folder of its own name.
         for path in map(Path, files.walk(entry.path) if entry.is_dir() else [entry.path]):
             key = f"{'x' if match['content'] == 'image' else 'y'}_{split}"
+            prefixes[path] = re.sub("[-_.]", "", match["prefix"])
             other = found.setdefault(key, path)
             if _spelling(other) != _spelling(path):
                 raise InputError(
@@ -63,14 +65,17 @@ def find(folder: Path) -> dict[str, Path]:
     used = files.train_and_test(found)
     if unused := unused + [path.name for path in found.values() if path not in used.values()]:
         logging.warning("Not using these IDX files of %s: %s.", folder, abridge(unused))
-    if len(prefixes) > 1:
-        logging.warning(
-            "The names of the IDX files in %s start differently, so they may belong to different "
-            "data sets: %s.",
-            folder,
-            abridge(path.name for path in found.values()),
+    if rules.judge_arrays and len({prefixes[p] for p in used.values() if p in prefixes}) > 1:
+        raise InputError(
+            f"The IDX files in {folder} are named like those of different data sets: "
+            f"{abridge(path.name for path in used.values())}. If they are one, name them alike."
         )
     return used
+
+
+def is_sideways(path: Path) -> bool:
+    """Whether the file has EMNIST's images, which are stored column by column."""
+    return bool(re.search(r"(?<![a-z])emnist.*image", path.name.lower()))
 
 
 def read(path: Path) -> np.ndarray:

@@ -17,10 +17,12 @@ from normfed.data import limits, tokens
 from normfed.data.arrays import from_arrays
 from normfed.data.dataset import Dataset
 from normfed.data.labels import encode
+from normfed.data.options import Options
 from normfed.data.sources import cache, files
 from normfed.errors import InputError
 
 _FEMNIST_SHAPE = 28, 28, 1
+_LONGEST_NAME = 256
 _KEYS = b'"users"', b'"user_data"', b'"num_samples"', b'"hierarchies"'
 
 _Paths = dict[str, list[Path]]  # the files of each split
@@ -58,17 +60,31 @@ def find(path: Path) -> _Paths:
     return {"train": found["train"], **({"test": test} if test else {})}
 
 
-def load(paths: _Paths, labels: str, sequence_length: int) -> Dataset:
+def load(paths: _Paths, options: Options) -> Dataset:
     """Returns the data set in these files, with each user as a client."""
     everything = [path for split in paths.values() for path in split]
     for path in everything:
         limits.check_text(path.stat().st_size, path)
-    if labels == "tokens":
-        return _load_text(paths, sequence_length)
+    if options.labels == "tokens":
+        return _load_text(paths, options)
     entry = cache.Entry(f"leaf {[p.resolve() for p in everything]}", map(str, everything))
-    arrays: dict[str, Any] = entry.fetch() or entry.store(_read_numbers(paths))
-    inputs = "table" if arrays["x_train"].ndim <= 2 else "pixels"
-    return from_arrays(**arrays, channel_axis=-1, labels=labels, inputs=inputs)
+    arrays: dict[str, Any] | None = entry.fetch()
+    if arrays is None:
+        first = next(_users(paths["train"]), None) if options.labels is None else None
+        if first and _is_text(first):
+            return _load_text(paths, options)
+        arrays = entry.store(_read_numbers(paths))
+    x, y = arrays["x_train"], arrays["y_train"]
+    # A sample of FEMNIST's writers may lack many of its 62 classes.
+    has_classes = x.shape[1:] == _FEMNIST_SHAPE and y.dtype.kind == "i" and y.ndim == 1
+    return from_arrays(
+        **arrays,
+        channel_axis=-1 if x.ndim == 4 else None,
+        labels=options.labels or ("classes" if has_classes else None),
+        inputs="table" if x.ndim <= 2 else "pixels",
+        rules=options.rules,
+        encoding=options.encoding,
+    )
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -90,12 +106,19 @@ def _users(paths: list[Path]) -> Iterator[_User]:
         try:
             content = json.loads(path.read_bytes())
         except (ValueError, RecursionError) as error:
+            if "integer string conversion" in str(error):
+                raise InputError(f"{path} has a number with thousands of digits.") from None
             raise InputError(f"{path} is truncated or not JSON ({error}).") from None
         users = content.get("user_data") if isinstance(content, dict) else None
         if not isinstance(users, dict):
             raise InputError(f"{path} is not in LEAF's format: it has no user_data.")
         del content
         for name in sorted(users):
+            if len(name) > _LONGEST_NAME:
+                raise InputError(
+                    f"{path} has a user's name of {len(name):,} characters; the limit is "
+                    f"{_LONGEST_NAME}."
+                )
             own, where = users.pop(name), f"The user {name!r} in {path}"
             x, y = (own.get(key) if isinstance(own, dict) else None for key in "xy")
             if not isinstance(x, list) or not isinstance(y, list) or len(x) != len(y):
@@ -117,6 +140,7 @@ def _read_numbers(paths: _Paths) -> dict[str, np.ndarray]:
                 )
             num_bytes += xs[-1].nbytes
             limits.check_size(num_bytes, own[0].parent)
+            _check_labels(user)
             ys += user.y
             names.append(user.name)
         if not xs:
@@ -133,12 +157,31 @@ def _rows(user: _User) -> np.ndarray:
     if _is_text(user):
         raise InputError(f"{user.where} has text. Set task.kind=next_token.")
     try:
-        return np.array(user.x, np.float32)
+        x = np.array(user.x, np.float64)
+    except OverflowError:
+        raise InputError(f"{user.where} has a number in x that is too large for a float.") from None
     except (TypeError, ValueError):
         raise InputError(
             f"{user.where} has examples that are not rows of numbers of one length. Of LEAF's data "
             "sets, FEMNIST, Shakespeare and Synthetic can be read."
         ) from None
+    # Rows of features keep their precision until they are centred.
+    is_table = x.ndim <= 2 and x[0].size != np.prod(_FEMNIST_SHAPE)
+    with np.errstate(over="ignore"):
+        return x if is_table else x.astype(np.float32)
+
+
+def _check_labels(user: _User) -> None:
+    """NumPy has no type for a huge number, and gives each label the room of the longest."""
+    for label in user.y:
+        for item in label if isinstance(label, list) else [label]:
+            if isinstance(item, int) and not -(2**63) <= item < 2**63:
+                raise InputError(f"{user.where} has a label that is too large for 64 bits.")
+            if isinstance(item, str) and len(item) > _LONGEST_NAME:
+                raise InputError(
+                    f"{user.where} has a label of {len(item):,} characters; the limit is "
+                    f"{_LONGEST_NAME}."
+                )
 
 
 def _targets(values: list[Any], folder: Path) -> np.ndarray:
@@ -155,7 +198,7 @@ def _is_text(user: _User) -> bool:
     return all(isinstance(x, str) and isinstance(y, str) and len(y) == 1 for x, y in pairs)
 
 
-def _load_text(paths: _Paths, sequence_length: int) -> Dataset:
+def _load_text(paths: _Paths, options: Options) -> Dataset:
     passages: dict[str, list[tuple[str, str]]] = {split: [] for split in paths}
     num_windows = 0
     for split, own in paths.items():
@@ -169,18 +212,27 @@ def _load_text(paths: _Paths, sequence_length: int) -> Dataset:
             num_windows += len(user.x)
         if not passages[split]:
             raise InputError(f"No user in {own[0].parent} has any examples.")
-    if 2 * sum(map(len, passages.values())) > num_windows:
-        logging.warning(
-            "Most windows of text in %s do not continue the one before, so each becomes a passage "
-            "of its own. If they were split at random, the test text overlaps the training text.",
-            paths["train"][0].parent,
+    texts = [text for own in passages.values() for text, _ in own]
+    if options.rules.keep_copies_together and 2 * len(texts) > num_windows and _overlap(texts):
+        raise InputError(
+            f"The windows of text in {paths['train'][0].parent} overlap and are out of order, so "
+            "the test text would be training text too. Keep each user's windows in their order, as "
+            "LEAF's preprocess.sh does with -s niid."
         )
     codes, names = encode({split: np.array([n for _, n in own]) for split, own in passages.items()})
     coded = {
         split: [(text, int(code)) for (text, _), code in zip(own, codes[split], strict=True)]
         for split, own in passages.items()
     }
-    return tokens.from_texts(coded["train"], coded.get("test", []), names, sequence_length)
+    return tokens.from_texts(coded["train"], coded.get("test", []), names, options.sequence_length)
+
+
+def _overlap(texts: list[str]) -> bool:
+    """Whether many of the passages go on where another one begins."""
+    half = max(1, min(len(texts[0]) // 2, 40))
+    starts, some = {text[:half] for text in texts}, texts[:: 1 + len(texts) // 1000]
+    overlaps = sum(any(t[i : i + half] in starts for i in range(1, half + 1)) for t in some)
+    return overlaps > len(some) / 4
 
 
 def _join_windows(user: _User) -> list[str]:

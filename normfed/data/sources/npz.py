@@ -138,7 +138,9 @@ def _match_keys(
             raise InputError(f"{path} has both {other} and {key}; keep one, or rename the other.")
     if "x_train" not in found and not needs_training:
         found = {k.replace("test", "train"): v for k, v in files.train_and_test(found).items()}
-    if "x_train" not in found or (needs_targets and "y_train" not in found):
+    if "x_train" not in found or (
+        needs_targets and "y_train" not in found and _content(found["x_train"]) not in _TOKEN_NAMES
+    ):
         raise InputError(
             f"{path} needs arrays named x_train and y_train, but has: {abridge(keys) or 'none'}. "
             "Write it with numpy.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)."

@@ -19,8 +19,9 @@ from absl import logging
 
 from normfed.data.arrays import from_arrays
 from normfed.data.dataset import Dataset
-from normfed.data.labels import abridge
+from normfed.data.labels import abridge, need_classes
 from normfed.data.limits import check_size
+from normfed.data.options import Options
 from normfed.data.sources import cache, files
 from normfed.errors import InputError
 
@@ -29,10 +30,9 @@ _IF_DAMAGED = "If its files are truncated or damaged, delete them and TFDS will 
 _TEMPORARY = re.compile(r"^incomplete\.|\.incomplete\w+$")
 
 
-def load(
-    name: str, directory: str, train_split: str, test_split: str, client_feature: str
-) -> Dataset:
+def load(name: str, directory: str, train_split: str, test_split: str, options: Options) -> Dataset:
     """Returns the data set, which TFDS first downloads and prepares if it has to."""
+    client_feature = options.client_feature
     # This repeats TFDS's own default, because importing TFDS takes longer than a cached load.
     directory = directory or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
     if "://" not in directory:
@@ -43,7 +43,7 @@ def load(
 
     arrays: dict[str, Any] | None = cache.Entry(source, _prepared_files(name, directory)).fetch()
     if arrays is None:
-        builder = _prepared_builder(name, directory, client_feature)
+        builder = _prepared_builder(name, directory, client_feature, options.labels)
         paths = _prepared_files(name, directory)
         entry = cache.Entry(source, paths)
         arrays = _read(builder, train_split, test_split, client_feature)
@@ -52,11 +52,22 @@ def load(
             entry.store(arrays)
 
     label_names, client_names = arrays.pop("label_names"), arrays.pop("client_names")
-    dataset = from_arrays(**arrays, channel_axis=-1, labels="classes")
+    if len(label_names):
+        need_classes(name, options.labels)
+    if options.rules.upright_images and re.split("[/:]", name)[0] == "emnist":
+        arrays |= {key: x.swapaxes(1, 2) for key, x in arrays.items() if key.startswith("x_")}
+    dataset = from_arrays(
+        **arrays,
+        channel_axis=-1 if arrays["x_train"].ndim == 4 else options.channel_axis,
+        labels="classes" if len(label_names) else options.labels,
+        rules=options.rules,
+        encoding=options.encoding,
+    )
     return dataclasses.replace(
         dataset,
         class_names=_look_up(dataset.class_names, label_names.tolist()),
         client_names=_look_up(dataset.client_names, client_names.tolist()),
+        classes_listed=dataset.num_classes == len(label_names),
     )
 
 
@@ -105,10 +116,14 @@ def _builder(name: str, directory: str) -> Any:
         ) from error
 
 
-def _prepared_builder(name: str, directory: str, client_feature: str) -> Any:
+def _prepared_builder(
+    name: str, directory: str, client_feature: str, labels: str | None = None
+) -> Any:
     builder = _builder(name, directory)
     # Unusable features are refused here, before a download that would be wasted.
     keys = _feature_keys(builder, client_feature)
+    if labels and hasattr(builder.info.features[keys["y"]], "names"):
+        need_classes(name, labels)
     try:
         if builder.is_prepared():
             return builder

@@ -1,0 +1,128 @@
+"""Judges what arrays of examples are, and brings them to the shape and type that are stored."""
+
+import math
+import mmap
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from normfed.data import targets, tokens
+from normfed.data.dataset import Encoding
+from normfed.data.limits import check_size
+from normfed.errors import InputError
+
+_USUAL_CHANNELS = (1, 3, 4)
+_SMALLEST_FLAT_IMAGE = 16 * 16
+
+_Arrays = dict[str, np.ndarray]
+
+
+def judge(x: np.ndarray) -> str:
+    """Returns `table` for rows of numbers, unless they are flattened images; else `pixels`."""
+    if x.ndim != 2:
+        return "table" if x.ndim < 2 else "pixels"
+    width = x.shape[1]
+    is_square = any(channels * math.isqrt(width // channels) ** 2 == width for channels in (1, 3))
+    if width < _SMALLEST_FLAT_IMAGE or not is_square or x.dtype.kind not in "iuf":
+        return "table"
+    # Pixels share one range, most of them get bright in some image, and unlike flags they have
+    # values between the two ends.
+    some = x[:: 1 + len(x) // 1000]
+    white = 255 if some.max() > 1 else 1
+    in_range = some.min() >= 0 and some.max() <= white and ((some > 0) & (some < white)).any()
+    return "pixels" if in_range and np.median(some.max(axis=0)) > white / 2 else "table"
+
+
+def channels_last(
+    key: str, x: np.ndarray, channel_axis: int | None, is_series: bool = False
+) -> np.ndarray:
+    """Returns rows, images or series with their channels last. A series has three axes in all."""
+    if not 1 <= x.ndim <= 4:
+        raise InputError(
+            f"{key} has shape {x.shape}; it must be (examples, features), (examples, height, "
+            "width), or the latter with a channel axis."
+        )
+    if x.ndim == 3 and is_series:
+        return x.swapaxes(1, 2) if channel_axis in (1, -2, -3) else x
+    if x.ndim in (1, 3):
+        return x[..., None]
+    if x.ndim == 2:
+        return x
+    if channel_axis in (2, -2):
+        raise InputError(f"data.channel_axis={channel_axis} must be 1 (first) or -1 (last).")
+    if channel_axis is None:
+        channels_first = x.shape[1] in _USUAL_CHANNELS and x.shape[3] not in _USUAL_CHANNELS
+        channel_axis = 1 if channels_first else -1
+    return np.moveaxis(x, channel_axis, -1)
+
+
+def shaped(xs: _Arrays, inputs: str, channel_axis: int | None, is_series: bool) -> _Arrays:
+    """Returns the examples of all splits in one shape, or says why they cannot be."""
+    if inputs == "tokens":
+        xs = {key: tokens.as_ids(key, x) for key, x in xs.items()}
+    else:
+        xs = {key: channels_last(key, x, channel_axis, is_series) for key, x in xs.items()}
+    shape = xs["x_train"].shape
+    if len({x.shape[1:] for x in xs.values()}) > 1:
+        raise InputError(
+            f"Training examples have shape {shape[1:]} but test examples "
+            f"{xs['x_test'].shape[1:]}. Save both splits alike."
+        )
+    if inputs != "pixels" and len(shape) != 2:
+        raise InputError(f"x_train has shape {shape}, but inputs={inputs!r} needs two axes.")
+    for key, x in xs.items():
+        if not np.can_cast(x.dtype, np.float32, "same_kind"):
+            raise InputError(f"{key} has type {x.dtype}; examples must be real numbers.")
+    return xs
+
+
+def fit_offset(x: np.ndarray) -> Encoding | None:
+    """Finds the channels that lie so far from zero that float32 would blur them, if any do."""
+    if np.can_cast(x.dtype, np.float32):
+        return None
+    some = x[:: 1 + x.size // 2**22].reshape(-1, x.shape[-1]).astype(np.float64)
+    if not np.isfinite(some).all():
+        return None  # It is refused when it is stored.
+    # Quantiles see through a few stray values, such as a zero that stands for a gap.
+    low, middle, high = np.quantile(some, [0.1, 0.5, 0.9], axis=0, method="lower")
+    spread = np.where(high > low, high - low, np.ptp(some, axis=0))
+    is_far = (spread > 0) & (np.abs(middle) > 1000 * spread)
+    return {"offset": np.where(is_far, middle, 0).tolist()} if is_far.any() else None
+
+
+def as_float32(xs: _Arrays, encoding: Encoding | None = None) -> _Arrays:
+    """Returns the examples as float32, less the offset that `encoding` may have."""
+    check_size(sum(4 * x.size for x in xs.values() if not _stays_mapped(x, "f4")), "The data")
+    if offset := (encoding or {}).get("offset"):
+        if len(offset) != (width := next(iter(xs.values())).shape[-1]):
+            raise InputError(f"The examples have {width} features or channels, not {len(offset)}.")
+        xs = {key: x - np.array(offset) for key, x in xs.items()}
+    return {key: targets.finite_float32(key, x) for key, x in xs.items()}
+
+
+def as_pixels(xs: _Arrays, encoding: Encoding | None) -> _Arrays:
+    """Casts all splits to one type, since the type decides how they are scaled."""
+    if len({x.dtype.kind in "iu" for x in xs.values()}) > 1:
+        raise InputError(
+            f"x_train is {xs['x_train'].dtype} but x_test is {xs['x_test'].dtype}, so they may be "
+            "on different scales. Save both with one type."
+        )
+    check_size(sum(x.size for x in xs.values() if not _stays_mapped(x, x.dtype)), "The data")
+    if all(x.dtype == bool for x in xs.values()):
+        xs = {key: x * np.uint8(255) for key, x in xs.items()}
+    if not encoding and all(map(_fits_uint8, xs.values())):
+        return {key: np.ascontiguousarray(x, np.uint8) for key, x in xs.items()}
+    return as_float32(xs, encoding)
+
+
+def _stays_mapped(x: np.ndarray, dtype: DTypeLike) -> bool:
+    """Whether `x` is a view of a file, and can be stored as `dtype` without a copy."""
+    owner: object = x
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    as_it_is = x.flags.c_contiguous and x.dtype == dtype and x.dtype in (np.uint8, np.float32)
+    return as_it_is and isinstance(owner, mmap.mmap)
+
+
+def _fits_uint8(x: np.ndarray) -> bool:
+    return x.dtype == np.uint8 or (x.dtype.kind in "iu" and x.min() >= 0 and x.max() <= 255)
