@@ -13,6 +13,7 @@ MAY_IMPORT = {
     "errors": "",
     "rules": "",
     "fields": "",
+    "settings": "fields",
     "metric": "",
     "methods": "fields",
     "ops": "",
@@ -25,11 +26,12 @@ MAY_IMPORT = {
     "diagnostics": "ops",
     "tasks": "metric methods",
     "federated": "ops linen nnx convolution diagnostics methods tasks",
-    "workdir": "fields metric",
+    "workdir": "fields settings metric",
     "plotting": "workdir",
     "report": "fields metric workdir plotting",
     "studies": "ops linen convolution models data diagnostics federated workdir plotting",
-    "experiment": "fields metric methods ops linen nnx models data tasks federated workdir report",
+    "experiment": "fields settings metric methods ops linen nnx models data tasks federated "
+    "workdir report",
     "cli": "workdir experiment report studies",
 }
 

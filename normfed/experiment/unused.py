@@ -30,6 +30,7 @@ _NORM_SETTINGS = {
     "model.norm_momentum": "momentum",
     "model.num_groups": "num_groups",
 }
+_REPLACED = {"model": "model.name", "dataset": "data.name"}
 _OWN_MODEL = "your own model brings its own layers"
 
 
@@ -37,7 +38,8 @@ def check_settings(runs: Sequence[tuple[Choices, Settings]], given: Collection[s
     """Refuses a setting that has no effect on any of a launch's runs, each with what the user set.
 
     These pass: a value that a stored run has already; the general default, unless a flag or a sweep
-    names it; and a value of the launcher's config file, if flags may have left it idle.
+    names it; a name that `model=` or `dataset=` takes the place of; and a value of the launcher's
+    config file, if flags may have left it idle.
     """
     fields, reasons = all_fields(), [unused_fields(settings, given) for _, settings in runs]
     for name, reason in reasons[0].items():
@@ -48,6 +50,8 @@ def check_settings(runs: Sequence[tuple[Choices, Settings]], given: Collection[s
                 continue
             value, source = chosen[name]
             if source in (Source.PROGRAM, Source.FILE) and value == fields[name].default:
+                continue
+            if source is not Source.VARIED and name in (_REPLACED.get(each) for each in given):
                 continue
             if source is Source.FILE and any(c.source is not source for c in chosen.values()):
                 continue

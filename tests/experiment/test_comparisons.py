@@ -33,7 +33,7 @@ def rigged(monkeypatch):
     """Validation is best at a step of 0.1, and the test score is best where that is worst."""
 
     def evaluate(setup, *_):
-        step = setup.config.client.learning_rate * setup.config.server.learning_rate
+        step = setup.settings.client.learning_rate * setup.settings.server.learning_rate
         return {"validation/accuracy": 0.9 - abs(step - 0.1), "test/accuracy": abs(step - 0.1)}
 
     monkeypatch.setattr(scoring, "evaluate", evaluate)

@@ -175,14 +175,14 @@ def test_a_centralized_baseline_holds_the_same_examples_on_one_client():
 )
 def test_learning_rates_in_rounds_1_3_and_5_of_8(schedule, rounds, factors):
     config = tiny.config({"client.schedule": schedule, "client.decay_rounds": rounds})
-    rate = make_algorithm(config, None, lambda: 8).learning_rate
+    rate = make_algorithm(tiny.settings(config), None, lambda: 8).learning_rate
     np.testing.assert_allclose([rate(0), rate(2), rate(4)], 0.05 * np.array(factors), rtol=1e-5)
 
 
 def test_only_training_is_augmented_and_only_a_clients_data_is_shifted():
     x = np.random.default_rng(0).normal(size=(16, 4, 4, 1)).astype("f4")
     config = tiny.config({"data.flip": True, "partition.feature_shift": "brightness"})
-    transform = make_transform(config, data.fit_scaling(x))
+    transform = make_transform(tiny.settings(config), data.fit_scaling(x))
 
     def change(train, client):
         return transform(x, Context(train, 0, jax.numpy.array(client), jax.random.key(0))) - x

@@ -37,12 +37,15 @@ def test_every_run_is_checked_before_the_first_trains(tmp_path):
     assert not tiny.files(tmp_path)
 
 
-def test_an_index_picks_one_run_and_values_cannot_leave_the_workdir(tmp_path):
-    values = {"seed": [0, 1], "data.directory": ["a", "../../b"]}
-    dataset = data.load("digits")
-    config = tiny.config({"rounds": 0})
-    (folder,) = experiment.sweep(config, tmp_path, values, index=3, dataset=dataset)
-    assert [path.name for path in tmp_path.iterdir()] == ["data.directory=..%2F..%2Fb,seed=1"]
+def test_an_index_picks_one_run_and_values_cannot_leave_the_workdir(tmp_path, monkeypatch):
+    values = {"seed": [0, 1], "data.name": ["digits", "../../b.npz"]}
+    (tmp_path / "a/b").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "a/b")
+    digits = data.load("digits")
+    np.savez(tmp_path / "b.npz", x_train=digits.train.x, y_train=digits.train.y)
+    config, tmp_path = tiny.config({"rounds": 0}), tmp_path / "runs"
+    (folder,) = experiment.sweep(config, tmp_path, values, index=3)
+    assert [path.name for path in tmp_path.iterdir()] == ["data.name=..%2F..%2Fb.npz,seed=1"]
     assert experiment.load(folder).config.seed == 1
     with pytest.raises(InputError, match="runs 0 to 3"):
         experiment.sweep(config, tmp_path, values, index=4)
@@ -53,7 +56,7 @@ def test_an_index_picks_one_run_and_values_cannot_leave_the_workdir(tmp_path):
     "values", [{"model.norm": ["batch", "layer"]}, {"model.num_groups": [2, 4]}]
 )
 def test_sweeping_the_norm_of_an_own_model_is_refused(model, values, tmp_path):
-    with pytest.raises(InputError, match=r"same model each time.*model\.replace_norms=true"):
+    with pytest.raises(InputError, match=r"swept.*no effect.*model\.replace_norms=true"):
         experiment.sweep(tiny.config(), tmp_path, values, model=model)
     assert not tiny.files(tmp_path)
 
@@ -86,4 +89,4 @@ def test_what_trains_tells_apart_the_runs_of_an_own_model(tmp_path):
     folders = experiment.sweep(config, tmp_path, {"model.trainable": ["head", "norms"]})
     assert pd.read_csv(tmp_path / "table.csv")["model.trainable"].tolist() == ["head", "norms"]
     with pytest.raises(InputError, match=r"holds a run with model\.trainable='head'"):
-        experiment.run(config, folders[0])
+        experiment.run(tiny.config({"rounds": 0, "model.trainable": ""}), folders[0])

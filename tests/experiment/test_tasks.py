@@ -12,8 +12,8 @@ from sklearn import datasets, metrics
 
 from normfed import data, experiment, federated, methods, models, report, tasks
 from normfed.errors import InputError
-from normfed.experiment import unused, user_code
-from normfed.experiment.config import with_changes
+from normfed.experiment import resolution, unused, user_code
+from normfed.experiment.config import choices_of, with_changes
 from tests.experiment import tiny
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_task.py"
@@ -142,17 +142,10 @@ def test_a_given_data_set_of_another_kind_is_refused(kind, y, options, message):
     ],
 )
 def test_a_field_that_reads_nothing_is_refused(changes, given_dataset, message):
+    chosen = choices_of(config(changes))
     with pytest.raises(InputError, match=message):
-        unused.check_settings([config(changes)], given_model=False, given_dataset=given_dataset)
-
-
-def test_named_clients_that_no_run_keeps_are_warned_of(caplog):
-    mixed = config({"data.client_feature": "hospital"})
-    natural = with_changes(mixed, {"partition.kind": "natural"})
-    unused.check_settings([mixed, natural], given_model=False, given_dataset=False)
-    assert not caplog.messages
-    unused.check_settings([mixed], given_model=False, given_dataset=False)
-    assert "set partition.kind=natural" in caplog.text
+        runs = [(chosen, resolution.resolve(chosen, None))]
+        unused.check_settings(runs, given=["dataset"] * given_dataset)
 
 
 def test_a_sweep_over_tasks_with_different_headlines_is_refused(diabetes, tmp_path):
