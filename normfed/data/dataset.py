@@ -1,8 +1,9 @@
 """The form that every data set takes once it is loaded."""
 
 import dataclasses
+import functools
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -52,7 +53,7 @@ class Dataset:
         is None for arrays, unless they lay so far from zero that an `offset` was taken off.
       labels: what `Split.y` holds: `classes`, `flags`, `numbers`, `tokens` or `arrays`.
       public: examples of no client, in the same form, to which a private run fits its scaling.
-        Where there are any, they alone have decided `class_names` and `encoding`.
+        `load` lets them alone decide `class_names` and `encoding`.
       classes_listed: whether `class_names` is a list that stands apart from the examples, and was
         not gathered from their labels.
       remake: the call of `load` or `from_arrays` that gave it, which a run repeats if it needs
@@ -68,7 +69,7 @@ class Dataset:
     labels: str = "classes"
     public: Split | None = None
     classes_listed: bool = True
-    remake: Callable[..., "Dataset"] | None = dataclasses.field(
+    remake: "functools.partial[Dataset] | None" = dataclasses.field(
         default=None, init=False, repr=False
     )
 
@@ -76,7 +77,7 @@ class Dataset:
     def num_classes(self) -> int:
         return len(self.class_names)
 
-    def made_by(self, call: Callable[..., "Dataset"]) -> Self:
+    def made_by(self, call: "functools.partial[Dataset]") -> Self:
         """Returns a copy whose `remake` is this call."""
         copy = dataclasses.replace(self)
         object.__setattr__(copy, "remake", call)

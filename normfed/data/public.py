@@ -35,7 +35,13 @@ def adopt(dataset: Dataset, public: Dataset) -> Dataset:
             "largest id that may occur."
         )
     return dataclasses.replace(
-        dataset, train=train, test=test, class_names=names, public=Split(theirs.x, theirs.y)
+        dataset,
+        train=train,
+        test=test,
+        class_names=names,
+        encoding=dataset.encoding and dataset.encoding | {"public": True},
+        public=Split(theirs.x, theirs.y),
+        classes_listed=True,
     )
 
 
@@ -63,7 +69,7 @@ def _describe(dataset: Dataset) -> str:
     """What two data sets must agree in, for one model and one scaling to serve both."""
     x, y = dataset.train.x, dataset.train.y
     if dataset.inputs == "tokens":
-        examples = "token ids"
+        examples = "text" if dataset.encoding else "token ids"
     elif dataset.inputs == "table":
         examples = f"rows of {x.shape[1]} numbers"
     else:

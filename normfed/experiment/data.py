@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from normfed import data, tasks
+from normfed.data import remaking
 from normfed.errors import InputError
 from normfed.experiment.task import fit_task, make_task
 from normfed.settings import Settings
@@ -28,10 +29,12 @@ class RunData(NamedTuple):
       test_sets: for the clients that are scored, the indices of their examples in the test split.
       class_names: the name of each label.
       client_names: the user's own id of each client; empty unless the partition is natural.
-      task: what is predicted, fitted to the training split.
+      task: what is predicted, fitted to the training split or the public examples.
       strata: the classes, or the groups that the task has in their place.
       inputs: what the examples are: `pixels`, `table` or `tokens`.
       encoding: how a table's rows or a text became the examples.
+      public: the examples of `privacy.public_data`, which take the place of `train` in every fit.
+      classes_listed: whether `class_names` stands apart from the clients' labels.
     """
 
     train: data.Split
@@ -44,6 +47,8 @@ class RunData(NamedTuple):
     strata: tasks.Strata
     inputs: str
     encoding: dict[str, Any] | None
+    public: data.Split | None
+    classes_listed: bool
 
     def client_id(self, position: int) -> int | str:
         """The id that the user knows a client by."""
@@ -59,8 +64,16 @@ def source(settings: Settings) -> dict[str, Any]:
         "labels": make_task(settings).labels,
         "public": settings.privacy.public_data,
         "rules": settings.rules,
-        "encoding": settings.encoding,
+        # A stored encoding may have been fitted to the clients, which public examples must undo.
+        "encoding": None if settings.privacy.public_data else settings.encoding,
     }
+
+
+def given(settings: Settings, dataset: data.Dataset, judge_labels: bool = False) -> data.Dataset:
+    """The user's own data set, with the run's rules and public examples, and its task's labels."""
+    wanted = source(settings)
+    labels = None if judge_labels else wanted["labels"]
+    return remaking.remade(dataset, labels, wanted["rules"], wanted["encoding"], wanted["public"])
 
 
 def divide(settings: Settings, dataset: data.Dataset) -> RunData:
@@ -71,14 +84,16 @@ def divide(settings: Settings, dataset: data.Dataset) -> RunData:
     held_out = {"test": test}
     if settings.data.validation_fraction:
         # Like the test split, it is the same for every seed.
-        train, validation = data.hold_out(train, settings.data.validation_fraction, 0)
+        train, validation = data.hold_out(
+            train, settings.data.validation_fraction, 0, settings.rules
+        )
         dataset, validation = data.refill_gaps(
             dataclasses.replace(dataset, train=train, test=test), validation
         )
         train, test = dataset.train, dataset.test
         held_out = {"test": test, "validation": validation}
 
-    task = fit_task(settings, train.y)
+    task = fit_task(settings, train.y, dataset.public and dataset.public.y)
     strata = _strata(settings, task, train.y, dataset.class_names)
     grouped_train, grouped_test = (each._replace(y=strata.assign(each.y)) for each in (train, test))
     names = "num_clients", "classes_per_client", "examples_per_class", "alpha", "min_examples"
@@ -122,6 +137,8 @@ def divide(settings: Settings, dataset: data.Dataset) -> RunData:
         strata=strata,
         inputs=dataset.inputs,
         encoding=dataset.encoding,
+        public=dataset.public,
+        classes_listed=dataset.classes_listed,
     )
 
 

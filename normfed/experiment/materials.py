@@ -1,5 +1,6 @@
 """What a launch's runs are made from: the user's objects, and the files that their fields name."""
 
+import functools
 import json
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -8,7 +9,7 @@ from normfed import data, models
 from normfed.errors import InputError
 from normfed.experiment import initial_variables, pretrained
 from normfed.experiment import model as model_building
-from normfed.experiment.data import source
+from normfed.experiment.data import given, source
 from normfed.settings import Settings
 
 T = TypeVar("T")
@@ -39,7 +40,8 @@ class Materials:
     def dataset(self, settings: Settings, judge_labels: bool = False) -> data.Dataset:
         """With `judge_labels`, the targets themselves and not the task decide how they are read."""
         if self._dataset is not None:
-            return self._dataset
+            own = functools.partial(given, settings, self._dataset, judge_labels)
+            return self.reuse(f"given {judge_labels}", source(settings), own)
         arguments = source(settings)
         key = _key(arguments | {"labels": None})
         if judge_labels and key not in self._judged:

@@ -13,7 +13,7 @@ from normfed.errors import InputError
 from normfed.experiment import inputs, preprocessing, pretrained, scoring
 from normfed.experiment import model as model_building
 from normfed.experiment.config import complete
-from normfed.experiment.data import divide, source
+from normfed.experiment.data import divide, given, source
 from normfed.experiment.task import make_task
 from normfed.federated.variables import Variables
 from normfed.settings import Settings
@@ -122,7 +122,7 @@ _OF_THE_FILES = "data.train_split", "data.test_split", "data.client_feature"
 def _training_data(
     settings: Settings, fingerprints: Mapping[str, Any], dataset: data.Dataset | None
 ) -> data.Dataset:
-    dataset = dataset or data.load(**source(settings))
+    dataset = given(settings, dataset) if dataset else data.load(**source(settings))
     if data.fingerprint(dataset) != fingerprints["data"]:
         raise InputError(
             "This run's scaling must be fitted again, but the data is not what it trained on. Pass "

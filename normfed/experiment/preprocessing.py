@@ -1,5 +1,6 @@
 """What a run has learned from its data besides the weights, which a prediction needs too."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from normfed.experiment import initial_variables, pretrained
 from normfed.experiment.data import RunData
 from normfed.settings import Settings
 from normfed.workdir import files, record
+
+_ENCODINGS = {"columns": "the columns", "vocabulary": "the vocabulary", "offset": "the offsets"}
 
 
 class Preprocessing(NamedTuple):
@@ -33,17 +36,77 @@ class Preprocessing(NamedTuple):
 
 
 def fit(settings: Settings, run_data: RunData, network: models.Pretrained | None) -> Preprocessing:
-    x, name = run_data.train.x, settings.data.scaling
+    """Where there are public examples, the clients' decide nothing but the shape."""
+    x, name, inputs = (run_data.public or run_data.train).x, settings.data.scaling, run_data.inputs
     if name == "pretrained" and not network:
         raise InputError("data.scaling=pretrained needs model.pretrained. Leave it out.")
     scaling = pretrained.scaling(settings, network, x) if network else None
+    scaling = scaling or _of_initial_variables(settings, x)
+    shape = run_data.train.x.shape[1:]
+    form = Form(inputs, shape, x.dtype.name, run_data.class_names, run_data.encoding)
+    if (name, inputs, x.ndim) == ("none", "pixels", 2) and settings.rules.judge_arrays:
+        # Unscaled rows are used alike, so nothing need tell what their values were taken for.
+        form = form._replace(inputs="table", dtype="float32")
     return Preprocessing(
-        Form(run_data.inputs, x.shape[1:], x.dtype.name, run_data.class_names, run_data.encoding),
-        scaling or _of_initial_variables(settings, x) or data.fit_scaling(x, name, run_data.inputs),
+        form,
+        scaling or data.fit_scaling(x, name, inputs, settings.rules),
         len(network.mean) if network else 0,
         pretrained.unset_fields(settings, network),
         run_data.task.summary,
     )
+
+
+def learned_from_clients(settings: Settings, run_data: RunData) -> list[str]:
+    """Names what in `fit`'s result, or in the model's shape, would tell of the clients' data."""
+    encoding, task, found = run_data.encoding or {}, run_data.task, []
+    if encoding and not encoding.get("public"):
+        found += [what for key, what in _ENCODINGS.items() if key in encoding]
+    if not run_data.classes_listed and _counts_outputs_of_clients(run_data):
+        found.append("the vocabulary" if task.labels == "tokens" else "the classes")
+    if run_data.public is None:
+        if _fits_scaling(settings, run_data):
+            found.append("the scaling")
+        if task.fit:
+            found.append("the scale of the targets")
+        if "task.kind" in settings.origins.derived and not found:
+            found.append("task.kind, unless it is set,")
+    return found
+
+
+def _counts_outputs_of_clients(run_data: RunData) -> bool:
+    """Classes that are numbered without a gap tell only how many there are.
+
+    No one client decides even that, if each class has two holders.
+    """
+    train, test, names = run_data.train, run_data.held_out["test"], run_data.class_names
+    if run_data.task.labels != "classes":
+        return run_data.task.labels != "flags" and train.y.dtype.kind != "f"
+    if not any(names == tuple(map(str, range(first, first + len(names)))) for first in (0, 1)):
+        return True
+    owners = train.client
+    if owners is None:
+        owners = np.full(len(train.y), -1)
+        for position, client in enumerate(run_data.clients):
+            owners[client] = position
+    # Test examples without an owner are no client's, and count as one holder.
+    owners = np.r_[owners, np.full(len(test.y), -1) if test.client is None else test.client]
+    holdings = np.unique(owners.astype(np.int64) * len(names) + np.r_[train.y, test.y])
+    return bool(np.bincount(holdings % len(names), minlength=len(names)).min() < 2)
+
+
+def _fits_scaling(settings: Settings, run_data: RunData) -> bool:
+    x, name, inputs = run_data.train.x, settings.data.scaling, run_data.inputs
+    if inputs == "tokens" or name == "pretrained" or _of_initial_variables(settings, x):
+        return False
+    if name == "none":  # Images of whole numbers are stored as floats if one is beyond 0..255.
+        return x.ndim == 4 and x.dtype.kind == "f" and bool((x[:1] == x[:1].round()).all())
+    if inputs == "table" or name == "standard" or (name == "unit" and x.dtype.kind == "f"):
+        return True
+    by_type = dataclasses.replace(settings.rules, judge_arrays=False)
+    fixed, judged = (
+        data.fit_scaling(x, name, inputs, rules) for rules in (by_type, settings.rules)
+    )
+    return not np.array_equal(fixed, judged)
 
 
 def _of_initial_variables(settings: Settings, x: np.ndarray) -> data.Scaling | None:

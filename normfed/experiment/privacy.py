@@ -7,6 +7,7 @@ from absl import logging
 from normfed import federated
 from normfed.errors import InputError
 from normfed.experiment.data import RunData
+from normfed.experiment.preprocessing import learned_from_clients
 from normfed.federated import accounting
 from normfed.settings import Settings
 
@@ -40,32 +41,36 @@ def check_config(settings: Settings, run_data: RunData) -> None:
             f"server.aggregator={settings.server.aggregator} cannot be combined with privacy, "
             "whose accounting holds for a sum of clipped updates only. Use mean."
         )
-    scaling, is_float = settings.data.scaling, run_data.train.x.dtype.kind == "f"
-    if run_data.inputs == "pixels" and (scaling == "standard" or (scaling == "unit" and is_float)):
+    clients, delta = len(run_data.clients), settings.privacy.delta
+    if _has_noise(settings) and delta * clients >= 1 and "privacy.delta" not in settings.stored:
         raise InputError(
-            f"data.scaling={scaling} cannot be combined with privacy: it is fitted to all clients' "
-            "data, which is not accounted for. Use symmetric or none."
+            f"privacy.delta={delta:g} would allow publishing one of the {clients} clients' data "
+            f"outright. Leave it out, or set it well below 1 / {clients}."
         )
+    # A stored run that has finished trains no more, which shows only once its workdir is read.
+    if "seed" not in settings.stored:
+        check_release(settings, run_data)
 
 
-def warn_of_limits(settings: Settings, run_data: RunData, has_global_model: bool) -> None:
-    if not is_on(settings):
+def check_release(settings: Settings, run_data: RunData) -> None:
+    """Refuses to train if a released file would hold what the accounting does not cover."""
+    if not _has_noise(settings) or not (found := learned_from_clients(settings, run_data)):
         return
-    if not settings[NOISE] and settings[EPSILON] is None:
+    what = " and ".join(found)
+    if {NOISE, EPSILON} <= settings.stored and not settings.privacy.public_data:
+        raise InputError(
+            f"This stored run took {what} from its clients' data, which epsilon does not cover, so "
+            "it is not trained further. Start again in another workdir, with privacy.public_data."
+        )
+    raise InputError(
+        f"Under privacy, {what} cannot come from the clients' data, since epsilon would not cover "
+        "that. Set privacy.public_data to a file of examples that belong to no client."
+    )
+
+
+def warn_of_no_noise(settings: Settings) -> None:
+    if is_on(settings) and not _has_noise(settings):
         logging.warning("Updates are clipped, but get no noise. Set %s for privacy.", EPSILON)
-        return
-    if settings.privacy.delta * len(run_data.clients) >= 1:
-        logging.warning("privacy.delta protects nobody unless it is below one over the clients.")
-    if run_data.encoding or run_data.inputs == "table" or run_data.task.fit:
-        logging.warning(
-            "Epsilon takes for public what is fitted before training: a table's columns and "
-            "scaling, a text's vocabulary, and the scale of a regression's targets."
-        )
-    if not has_global_model:
-        logging.warning(
-            "Epsilon does not cover what the clients keep to themselves, nor its mean, which is in "
-            "model.msgpack and in the test scores."
-        )
 
 
 def noise_multiplier(settings: Settings, num_clients: int) -> float:
@@ -73,7 +78,8 @@ def noise_multiplier(settings: Settings, num_clients: int) -> float:
     if settings[EPSILON] is None:
         return settings[NOISE]
     rate, rounds = _rate(settings, num_clients), max(settings.planned_rounds, 1)
-    noise = accounting.noise_multiplier(settings[EPSILON], rate, rounds, settings.privacy.delta)
+    delta, tight = settings.privacy.delta, settings.rules.tight_accounting
+    noise = accounting.noise_multiplier(settings[EPSILON], rate, rounds, delta, tight)
     if settings.rounds > rounds:
         raise InputError(
             f"This run's noise spends {EPSILON}={settings[EPSILON]:g} in {rounds} rounds, so "
@@ -88,11 +94,16 @@ def spent(settings: Settings, num_clients: int, round: int) -> dict[str, float |
     if not is_on(settings):
         return {}
     noise = noise_multiplier(settings, num_clients)
-    epsilon = accounting.epsilon(noise, _rate(settings, num_clients), round, settings.privacy.delta)
+    delta, tight = settings.privacy.delta, settings.rules.tight_accounting
+    epsilon = accounting.epsilon(noise, _rate(settings, num_clients), round, delta, tight)
     return {
         "privacy/epsilon": epsilon if math.isfinite(epsilon) else None,
         "privacy/noise_multiplier": noise,
     }
+
+
+def _has_noise(settings: Settings) -> bool:
+    return bool(settings[NOISE] or settings[EPSILON])
 
 
 def _rate(settings: Settings, num_clients: int) -> float:

@@ -22,7 +22,7 @@ from normfed.workdir.fingerprints import changed_code, describes
 _LIBRARIES = ("normfed", "jax", "jaxlib", "flax", "optax", "numpy")
 _RELEASED = [models.MODEL, models.AVERAGED, record.PREPROCESSING]
 _CONTENT = {
-    "data": "data.name",
+    "data": "data.name or privacy.public_data",
     "model": "model",
     "initial_variables": "initial_variables or model.pretrained",
 }

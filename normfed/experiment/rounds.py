@@ -51,7 +51,7 @@ def train(
     is_private = federation.algorithm.aggregator.is_private
     _warn_if_schedule_does_not_fit(setup)
     _warn_if_never_frozen(setup)
-    privacy.warn_of_limits(settings, setup.data, setup.programs.traits.has_global_model)
+    privacy.warn_of_no_noise(settings)
     if settings.evaluation.clients and not setup.data.test_sets:
         logging.info("No client has test examples of its own, so there are no scores by client.")
     held_out = {

@@ -17,6 +17,7 @@ from normfed import data, federated
 from normfed.experiment import (
     preemption,
     preprocessing,
+    privacy,
     processes,
     resolution,
     results,
@@ -101,6 +102,7 @@ def execute(setup: Setup, folder: epath.Path, callback: Callback | None = None) 
         if status["state"] == "finished":
             logging.info("%s is finished already.", folder)
             return
+        privacy.check_release(setup.settings, setup.data)
 
         federation = setup.programs.federation
         state = federation.init(setup.first_variables())

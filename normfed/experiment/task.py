@@ -52,8 +52,8 @@ def make_task(settings: Settings) -> Task:
     return task
 
 
-def fit_task(settings: Settings, y: np.ndarray) -> Task:
-    """The config's task for these training labels."""
+def fit_task(settings: Settings, y: np.ndarray, public: np.ndarray | None = None) -> Task:
+    """The config's task for these training labels, fitted to the `public` ones if there are any."""
     task = make_task(settings)
     kinds, axes = _LABELS[task.labels]
     fits = y.dtype.kind in kinds and y.ndim in axes
@@ -63,6 +63,8 @@ def fit_task(settings: Settings, y: np.ndarray) -> Task:
             f"{y.dtype}, shape {y.shape} and values from {y.min():g} to {y.max():g}. Set task.kind "
             f"to fit the data, or make the data set with labels={task.labels!r}."
         )
+    if public is not None:  # A public example may be of a class that the data does not have.
+        y = public[public >= 0] if task.labels == "classes" else public
     return task.fit(y) if task.fit else task
 
 

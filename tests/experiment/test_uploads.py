@@ -25,7 +25,7 @@ MLP = {"model.name": "mlp"}
         (PRIVATE | {"privacy.epsilon": 3.0}, "not both"),
         ({"privacy.clip_norm": 1.0, "privacy.epsilon": 0.0}, "must be above 0"),
         (PRIVATE | {"server.aggregator": "median"}, "median cannot be combined with privacy"),
-        (PRIVATE | {"data.scaling": "standard"}, "standard cannot be combined with privacy"),
+        (PRIVATE | {"data.scaling": "standard"}, "the scaling cannot come from the clients"),
         (PRIVATE | {"statistics.policy": "sync"}, "policy=sync cannot be combined with privacy"),
         (PRIVATE | {"client.correction": "scaffold"}, "scaffold cannot be combined with privacy"),
         (PRIVATE | MLP | {"model.norm": "batch_renorm"}, "renorm cannot be combined with privacy"),
