@@ -13,6 +13,7 @@ from normfed.errors import InputError, look_up
 from normfed.rules import CURRENT, Rules
 
 _TEST_FRACTION = 0.2
+_PHRASE = 7  # Rows of up to this many tokens recur by nature.
 
 _Arrays = dict[str, np.ndarray]
 
@@ -143,7 +144,8 @@ def _judge_labels(x: np.ndarray, y: np.ndarray | None, inputs: str | None) -> st
 def _hold_out(split: Split, labels: str, rules: Rules) -> tuple[Split, Split]:
     if labels != "tokens":
         return hold_out(split, _TEST_FRACTION, 0, rules)
-    copies = groups.copies(split.x, split.y) if rules.keep_copies_together else None
+    may_be_copies = rules.keep_copies_together and split.x.shape[1] > _PHRASE
+    copies = groups.copies(split.x, split.y) if may_be_copies else None
     if copies is None:
         return tokens.last_fifth(split)
     # Each row goes where its first copy does.

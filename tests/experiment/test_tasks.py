@@ -121,7 +121,7 @@ def test_what_does_not_fit_token_ids_is_refused(tokens, changes, message):
 @pytest.mark.parametrize(
     ("kind", "y", "options", "message"),
     [
-        ("regression", np.arange(40) % 4, {}, "labels='numbers'"),
+        ("regression", np.arange(40) % 4, {"labels": "classes"}, "labels='numbers'"),
         ("classification", np.arange(40), {"labels": "numbers"}, "labels='classes'"),
         ("multilabel", ROWS, {"labels": "numbers"}, "values from 0 to 7.*labels='flags'"),
         ("classification", np.arange(40) % 4, {"inputs": "tokens"}, "your own that embeds"),
