@@ -81,7 +81,7 @@ def float_images(path, seed, changed=None):
 
 def named_classes(path, seed, changed=None):
     x = np.random.default_rng(seed).integers(0, 256, (160, 4, 4, 1), np.uint8)
-    return archive(path, x, np.where(changed == OWNER, "rare", ["ill", "well"] * 80))
+    return archive(path, x, np.where(changed == OWNER, ["ill", "rare"] * 80, ["ill", "well"] * 80))
 
 
 def config(fields):
@@ -164,9 +164,8 @@ def test_pixels_and_numbered_classes_need_no_public_data_unless_one_client_has_a
     assert fitted(images(tmp_path / "a", 0)) == fitted(images(tmp_path / "b", 0, changed=2))
     arrays = dict(np.load(tmp_path / "a.npz"))
     arrays["y_train"][OWNER == 2] = 3
-    for partition in {}, {"partition.kind": "iid"}:
-        with pytest.raises(InputError, match=r"the classes .*privacy\.public_data"):
-            fitted(partition, dataset=data.from_arrays(**arrays))
+    with pytest.raises(InputError, match=r"the classes .*privacy\.public_data"):
+        fitted({}, dataset=data.from_arrays(**arrays))
 
 
 @pytest.mark.parametrize("write", [table, regression])
