@@ -24,6 +24,9 @@ class Rules:
       upright_images: images that their source stores on their side are turned upright.
       swap_follows_model: a swapped norm keeps the old layer's epsilon, momentum and ties, and takes
         in time after a convolution.
+      adapter_follows_model: a model is put in its mode however it learns that, a variable that
+        layers share belongs to each of them, and an argument `norm` gets any `model.norm` that is
+        set, unless that would let a causal model see the future.
       steady_freeze: `freeze` keeps its steps in bounds once the statistics are constants.
       second_moment_from_epsilon: the server's second moment starts at its epsilon squared.
       tight_accounting: epsilon comes from privacy loss distributions, not Renyi divergences.
@@ -36,6 +39,7 @@ class Rules:
     judge_arrays: bool = True
     upright_images: bool = True
     swap_follows_model: bool = True
+    adapter_follows_model: bool = True
     steady_freeze: bool = True
     second_moment_from_epsilon: bool = True
     tight_accounting: bool = True

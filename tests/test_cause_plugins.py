@@ -53,7 +53,7 @@ def test_constant_backward_keeps_the_output_and_cuts_one_gradient(moment, slopes
 
 @pytest.mark.parametrize(("norm", "widths"), [("conv_batch", [6, 16]), ("dense_batch", [120])])
 def test_batch_norm_stands_only_where_its_name_says(norm, widths):
-    model = models.MODELS["cnn"](10, models.Norm(norm))
+    model = models.CNN(10, models.Norm(norm))
     shapes = jax.eval_shape(lambda: model.init(jax.random.key(0), jnp.zeros((2, 32, 32, 3)), True))
     assert [layer["mean"].size for layer in shapes["batch_stats"].values()] == widths
     assert sum("scale" in layer for layer in shapes["params"].values()) == 3

@@ -23,6 +23,7 @@ from normfed.experiment.algorithm import (
 )
 from normfed.experiment.data import RunData, divide
 from normfed.experiment.materials import Materials
+from normfed.experiment.modules import overrides_default_norm
 from normfed.experiment.task import check_model, check_token_ids
 from normfed.federated.algorithm import Tunable
 from normfed.settings import Settings
@@ -113,7 +114,8 @@ def set_up(settings: Settings, materials: Materials) -> Setup:
 def compiled_values(settings: Settings) -> dict[str, Any]:
     """All but what the programs take as arguments. Runs that agree in this share them."""
     arguments = dict.fromkeys(["seed", *traced_numbers(settings)], "an argument")
-    return {**settings, **arguments, "planned": settings.planned_rounds, "rules": settings.rules}
+    others = {"planned": settings.planned_rounds, "rules": settings.rules}
+    return {**settings, **arguments, **others, "sets norm": overrides_default_norm(settings)}
 
 
 def build_programs(settings: Settings, run_data: RunData, materials: Materials) -> Programs:

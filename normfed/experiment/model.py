@@ -1,7 +1,7 @@
 """From a config to a model that is ready to train, built in or the user's."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from absl import logging
 from flax import nnx
 
-from normfed import federated, methods, models
+from normfed import federated, methods
 from normfed.errors import InputError
 from normfed.experiment import fingerprints, modules, user_code
-from normfed.experiment.replacement import replace_norms
+from normfed.experiment.replacement import causality, replace_norms
 from normfed.federated.adapters import linen
 from normfed.federated.variables import flatten, unflatten
 from normfed.settings import Settings
@@ -35,6 +35,14 @@ class BuiltModel(NamedTuple):
     description: str | None
     is_nnx: bool
 
+    def trained(self, variables: Mapping[str, Any]) -> Any:
+        """The model with its swapped norms, for variables in the tree of `result.variables`.
+
+        For NNX it is a new module that holds them, in evaluation mode. For Linen it is the module
+        to `apply` to them.
+        """
+        return self.model.for_evaluation(variables)
+
 
 def check_given(module: Any) -> None:
     if not modules.is_module(module):
@@ -47,7 +55,7 @@ def build(
     settings: Settings, given: Any, example: jax.ShapeDtypeStruct, num_classes: int
 ) -> BuiltModel:
     """Adapts the given module, or else the one that the config names, to inputs like `example`."""
-    takes_norm = given is None and modules.takes_norm(settings)
+    rules, takes_norm = settings.rules, given is None and modules.takes_norm(settings)
     is_own = given is not None or not is_built_in(settings)
     if settings.model.replace_norms and not is_own:
         raise InputError(
@@ -64,7 +72,7 @@ def build(
         if takes_norm or not settings.model.replace_norms:
             return module
         norm = modules.make_norm(settings)
-        return replace_norms(module, norm, example.shape, input_dtype=example.dtype)
+        return replace_norms(module, norm, example.shape, input_dtype=example.dtype, rules=rules)
 
     first = original(0)
     is_nnx = isinstance(first, nnx.Module)
@@ -81,7 +89,8 @@ def build(
                 return with_norm(original(seed)) if seed and given is None else module
 
         else:
-            initialize = jax.jit(functools.partial(_initialize_linen, module, example))
+            wrapper = linen.wrapped(module, rules)
+            initialize = jax.jit(functools.partial(_initialize_linen, wrapper, example))
             variables = jax.eval_shape(initialize, 0)
         model = federated.adapt(
             module,
@@ -91,7 +100,10 @@ def build(
             dtype=None if dtype == "float32" else jnp.dtype(dtype),
             check_padding=is_users,
             precision=None if precision == "default" else precision,
+            rules=rules,
         )
+        if takes_norm and is_users and rules.adapter_follows_model:
+            causality.check_norm_keeps_causality(model, settings.model.norm)
     description = None if takes_norm else fingerprints.of_fields(first)
     return BuiltModel(model, initialize, is_users, description, is_nnx)
 
@@ -103,12 +115,14 @@ def is_built_in(settings: Settings) -> bool:
 def chosen_methods(settings: Settings, given_model: bool) -> list[str]:
     """The fields of the registry whose choice matters. `model.norm` may not in an own model."""
     uses_norm = settings.model.replace_norms or (not given_model and modules.takes_norm(settings))
-    is_registered = not given_model and settings.model.name in models.MODELS
+    is_registered = not given_model and settings.model.name in methods.REGISTRY["model.name"]
     matters = {"model.norm": uses_norm, "model.name": is_registered}
     return [field for field in methods.REGISTRY if matters.get(field, True)]
 
 
-def _initialize_linen(module: Any, example: jax.ShapeDtypeStruct, seed: Any) -> dict[str, Any]:
+def _initialize_linen(
+    module: linen.Wrapper, example: jax.ShapeDtypeStruct, seed: Any
+) -> dict[str, Any]:
     """Random variables for inputs like `example`."""
     x = jnp.zeros((2, *example.shape), example.dtype)
-    return unflatten(flatten(module.init(jax.random.key(seed), x, **linen.mode(module, True))))
+    return unflatten(flatten(module.init(jax.random.key(seed), x)))

@@ -12,8 +12,9 @@ from flax import nnx
 from normfed import methods, models
 from normfed.errors import InputError
 from normfed.experiment import user_code
-from normfed.models import catalogue
 from normfed.settings import Settings
+
+_REGISTERED = methods.REGISTRY["model.name"]
 
 
 def make_norm(settings: Settings) -> models.Norm:
@@ -29,11 +30,11 @@ def make_norm(settings: Settings) -> models.Norm:
 def make_module(settings: Settings, num_classes: int, seed: int = 0) -> Any:
     """The module that the config names. An NNX module draws its weights here, from the seed."""
     name, norm = settings.model.name, make_norm(settings)
-    found = models.MODELS[name] if name in models.MODELS else _find(name)
+    found = _REGISTERED[name] if name in _REGISTERED else _find(name)
     taken = _parameters(found)
     supplied: dict[str, Any] = {"rngs": nnx.Rngs(seed)} if "rngs" in taken else {}
     with user_code.explaining_errors(f"Making model.name={name} fails"):
-        if name in models.MODELS:
+        if name in _REGISTERED:
             options = methods.options("model.name", settings)
             found = models.create(name, num_classes, norm, **options | supplied)
         elif callable(found) and not is_module(found):
@@ -57,24 +58,29 @@ def is_module(value: Any) -> bool:
 def takes_norm(settings: Settings) -> bool:
     """Whether the factory that the config names gets `model.norm`, and places it itself."""
     name = settings.model.name
-    if name in models.MODELS:
-        return catalogue.takes_norm(name)
+    if name in _REGISTERED:
+        return "norm" in _parameters(_REGISTERED[name])
     path = Path(name.rpartition(":")[0]).expanduser()
     version = (path.resolve(), path.read_bytes()) if path.is_file() else None
     return _gets_norm(_parameters_by_name(name, version), settings)
 
 
-def _gets_norm(taken: Mapping[str, inspect.Parameter], settings: Settings) -> bool:
-    """An argument with a default keeps it, as it always has, unless `replace_norms` is set.
+def overrides_default_norm(settings: Settings) -> bool:
+    """Whether `model.norm` takes the place of the default that a user's factory has for `norm`."""
+    origins, model = settings.origins, settings.model
+    is_set = "model.norm" in (*origins.chosen, *origins.derived)
+    overrides = model.replace_norms or (is_set and settings.rules.adapter_follows_model)
+    return overrides and model.name not in _REGISTERED
 
-    If that default is a layer's class, the model is given none of ours: its layers are swapped.
-    """
+
+def _gets_norm(taken: Mapping[str, inspect.Parameter], settings: Settings) -> bool:
+    """An argument whose default is a layer's class can take no norm of ours."""
     if "norm" not in taken:
         return False
     default = taken["norm"].default
     if default is inspect.Parameter.empty:
         return True
-    return settings.model.replace_norms and isinstance(default, models.Norm | str | None)
+    return overrides_default_norm(settings) and isinstance(default, models.Norm | str | None)
 
 
 def _wants_name(parameter: inspect.Parameter) -> bool:

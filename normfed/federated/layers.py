@@ -20,10 +20,13 @@ class Layers(NamedTuple):
       batch_only: the norms that use the batch's own moments even in evaluation.
       one_value_per_example: the norms over the batch that get only one value of each channel from
         an example, as after a dense layer. They erase a batch of one example.
-      head: the last weight layer that the model calls, if it has any.
+      head: the last weight layer that the model calls, if it has any, and a weight norm around it.
       stacked: for each batch norm that `scan` or `vmap` turns into several layers, their number.
         Its variables have a first axis over them.
       reused: for each batch norm that is called several times with the same variables, how often.
+      iterated: the keys of the variables that spectral norm's power iteration carries from one step
+        to the next.
+      aliases: for the path of each variable that several layers share, its further paths.
     """
 
     weights: tuple[Path, ...]
@@ -36,3 +39,13 @@ class Layers(NamedTuple):
     head: tuple[Path, ...] = ()
     stacked: Mapping[Path, int] = {}
     reused: Mapping[Path, int] = {}
+    iterated: tuple[Path, ...] = ()
+    aliases: Mapping[Path, tuple[Path, ...]] = {}
+
+    def paths_of(self, path: Path) -> tuple[Path, ...]:
+        """All the paths that lead to the variable at this one."""
+        return (path, *self.aliases.get(path, ()))
+
+    def is_of_norm(self, path: Path) -> bool:
+        """Whether the variable at this path is a norm's own."""
+        return any(each[:-1] in self.norms for each in self.paths_of(path))

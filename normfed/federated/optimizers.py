@@ -50,7 +50,9 @@ def all_but_norms_and_biases(layers: Layers) -> Callable[[Any], Any]:
     """A `decay_mask` that spares the norms' parameters and every bias."""
 
     def decays(path: Any, _: Any) -> bool:
-        return path[-1] != "bias" and not is_inside(path, layers.norms)
+        return path[-1] != "bias" and not any(
+            is_inside(p, layers.norms) for p in layers.paths_of(path)
+        )
 
     return functools.partial(traverse_util.path_aware_map, decays)
 

@@ -63,6 +63,7 @@ def assign_roles(shapes: Variables, layers: Layers, algorithm: Algorithm) -> Rol
         chosen = choose_keys("model.trainable", algorithm.trainable, parameters, layers)
         parameters = [key for key in parameters if key in chosen]
     running = [key for key in shapes if key[0] == "batch_stats" and key[1:-1] in layers.momentum]
+    running += layers.iterated
     changing = parameters + running
 
     by_policy = _kept_by_policy(shapes, layers, algorithm.policy)

@@ -28,12 +28,13 @@ def choose_keys(name: str, selection: Selection, keys: Sequence[Path], layers: L
       InputError: if a term names none of the keys. `name` is the setting that the message blames.
     """
     roles = {"norms": layers.norms, "head": layers.head}
+    paths = [(key, path) for key in keys for path in layers.paths_of(key[1:])]
     chosen = set()
     for term in terms_of(selection):
         if term in roles:
-            found = {key for key in keys if is_inside(key[1:], roles[term])}
+            found = {key for key, path in paths if is_inside(path, roles[term])}
         else:
-            found = {key for key in keys if _matches(key[1:], term.strip("/"))}
+            found = {key for key, path in paths if _matches(path, term.strip("/"))}
         if not found:
             raise InputError(
                 f"{name} has {term!r}, which names no parameter that could be trained. Use norms, "

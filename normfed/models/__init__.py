@@ -8,15 +8,13 @@ from normfed.models.resnet import ResNet18, ResNet20
 from normfed.models.vit import ViT
 from normfed.models.transformer import Transformer
 
-from normfed.models.catalogue import MODELS, create
-from normfed.models.norms.base import NORMS, Norm, NormMethod, Site
+from normfed.models.catalogue import create
+from normfed.models.norms.base import Norm, NormMethod, Site
 from normfed.models.pretrained import Pretrained, load_pretrained
 
 __all__ = [
     "CNN",
     "MLP",
-    "MODELS",
-    "NORMS",
     "VGG11",
     "Norm",
     "NormMethod",

@@ -132,8 +132,11 @@ def _from_format_4(record: Record, values: Mapping[str, Any]) -> Record:
 
     is_private = bool(values["privacy.epsilon"] or values["privacy.noise_multiplier"])
     own_data = values["data.name"] != "digits" or "dataset" in record["launch"]["given"]
+    fingerprints = record["fingerprints"]
+    own_model = fingerprints.get("model") or (fingerprints.get("code") or {}).get("model")
     began_without = dict.fromkeys(_RULES_OF_DATA, own_data) | {
         "swap_follows_model": values["model.replace_norms"],
+        "adapter_follows_model": ":" in values["model.name"] or bool(own_model),
         "steady_freeze": values["statistics.policy"] == "freeze",
         "second_moment_from_epsilon": values["server.optimizer"] in ("adam", "yogi", "adagrad"),
         "tight_accounting": is_private,

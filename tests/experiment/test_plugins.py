@@ -187,13 +187,6 @@ def test_a_factory_that_gives_the_wrong_thing_is_refused(field, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_the_released_way_of_adding_to_the_tables_still_works(tmp_path):
-    methods.REGISTRY["statistics.policy"]["mine"] = lambda hybrid_rate: policies.hybrid(hybrid_rate)
-    models.MODELS["mine"] = lambda classes, normalization: models.MLP(classes, normalization)
-    result = run(tmp_path, {"rounds": 0, "statistics.policy": "mine", "model.name": "mine"})
-    assert result.variables["batch_stats"]["norm1"]["mean"].shape == (200,)
-
-
 def test_a_subclass_of_a_flax_norm_gets_the_settings_of_the_built_in_norms():
     class Mine(nn.BatchNorm):
         epsilon: float = 5.0

@@ -113,7 +113,7 @@ def test_layer_norm_keeps_steps_apart_and_takes_all_of_an_image(make, x, axes):
 
 
 def test_group_norm_keeps_the_steps_apart_and_the_models_own_groups():
-    found = swapped_output(lambda: nn.GroupNorm(4), "group", STEPS)
+    found = swapped_output(lambda: nn.GroupNorm(4, epsilon=1e-5), "group", STEPS)
     toy.assert_close(
         found, standardized(STEPS.reshape(6, 4, 4, 2), 3).reshape(STEPS.shape), atol=1e-3
     )
@@ -202,7 +202,8 @@ def test_an_nnx_subclass_that_adds_to_a_norm_is_refused():
 
 
 def test_a_sweep_swaps_logs_and_reports_each_norm(tmp_path, caplog):
-    config = tiny.config({"rounds": 0, "model.replace_norms": True})
+    changes = {"rounds": 0, "model.replace_norms": True}
+    config = tiny.config(changes)
     with caplog.at_level(logging.INFO, "absl"):
         folders = experiment.sweep(config, tmp_path, {"model.norm": ["none", "rms"]}, report=False)
     assert "swapped BatchNorm for RMSNorm at BatchNorm_0" in caplog.text
@@ -211,7 +212,7 @@ def test_a_sweep_swaps_logs_and_reports_each_norm(tmp_path, caplog):
     rows = [line.split()[0] for line in report.format_table(tmp_path).splitlines() if line.strip()]
     assert {"none", "rms"} <= set(rows)
     with pytest.raises(InputError, match=r"holds a run with model\.norm='none', not 'batch'"):
-        experiment.run(config, folders[0])
+        experiment.run(tiny.config(changes | {"model.norm": "batch"}), folders[0])
 
 
 FACTORIES = """
@@ -227,14 +228,19 @@ FACTORIES = """
 
 
 @pytest.mark.parametrize(
-    ("factory", "replace", "has_norm"),
-    [("required", False, True), ("by_name", True, True), ("by_name", False, False)],
+    ("factory", "changes", "variables"),
+    [
+        ("required", {}, {"scale", "bias"}),
+        ("by_name", {}, set()),
+        ("by_name", {"model.norm": "rms"}, {"scale"}),
+        ("by_name", {"model.replace_norms": True}, {"scale", "bias"}),
+    ],
 )
-def test_a_factory_that_takes_the_norm_gets_it(factory, replace, has_norm, tmp_path):
+def test_a_factory_that_takes_the_norm_gets_it(factory, changes, variables, tmp_path):
     (tmp_path / "mine.py").write_text(textwrap.dedent(FACTORIES))
-    changes = {"model.name": f"{tmp_path}/mine.py:{factory}", "model.replace_norms": replace}
-    result = tiny.run(tmp_path / "run", changes | {"rounds": 0, "model.norm": "layer"})
-    assert ("norm1" in result.variables["params"]) == has_norm
+    name = f"{tmp_path}/mine.py:{factory}"
+    result = tiny.run(tmp_path / "run", changes | {"rounds": 0, "model.name": name})
+    assert set(result.variables["params"].get("norm1", ())) == variables
 
 
 def test_a_built_in_model_and_a_norm_that_sees_the_future_are_refused(tmp_path):

@@ -277,6 +277,12 @@ def centered_before_zeros(module, x, train):
     return nn.Dense(3, kernel_init=nn.initializers.zeros)(x)
 
 
+class Remembering(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return x + self.variable("batch_stats", "offset", jnp.zeros, ()).value
+
+
 def counting(module, x, train):
     module.variable("counters", "calls", jnp.zeros, ()).value += 1
     return x
@@ -293,7 +299,7 @@ def counting(module, x, train):
         (lambda m, x, t: nn.Dense(3)(x - x.mean(0)[None]), "^Custom mixes the examples"),
         (lambda m, x, t: nn.Dense(3)(x if t else x[::-1]), "^Custom mixes the examples"),
         (centered_before_zeros, r"layer center \(Center\) mixes the examples"),
-        (lambda m, x, t: nn.SpectralNorm(nn.Dense(3), name="s")(x, update_stats=t), "s keeps"),
+        (lambda m, x, t: Remembering(name="s")(x), "s keeps"),
         (counting, "outside batch_stats.*calls"),
         (lambda m, x, t: (x, x), "one array"),
     ],

@@ -6,7 +6,7 @@ import optax
 import pytest
 from flax import traverse_util
 
-from normfed import data, federated, models
+from normfed import data, federated, methods, models
 from normfed.errors import InputError
 
 
@@ -40,7 +40,7 @@ def test_parameter_counts(name, norm, image, classes, count):
     assert sum(leaf.size for leaf in jax.tree.leaves(variables["params"])) == count
 
 
-@pytest.mark.parametrize("norm", models.NORMS)
+@pytest.mark.parametrize("norm", methods.REGISTRY["model.norm"])
 @pytest.mark.parametrize("name", ["mlp", "small_cnn", "cnn", "vgg11", "resnet18", "resnet20"])
 def test_every_model_without_attention_takes_every_norm(name, norm):
     module, logits, variables = shapes(name, norm, (32, 33, 2), 7)
@@ -110,7 +110,7 @@ def initial_cnn(module, x):
     return variables(drawn)
 
 
-@pytest.mark.parametrize("norm", models.NORMS)
+@pytest.mark.parametrize("norm", methods.REGISTRY["model.norm"])
 def test_the_cnn_learns_with_every_norm(norm):
     train = data.load("digits").train
     x = train.x[:20].repeat(2, 1).repeat(2, 2) / np.float32(train.x.max())
@@ -131,9 +131,3 @@ def test_the_cnn_learns_with_every_norm(norm):
     for _ in range(150):
         params, state, value = step(params, state)
     assert value < np.log(10) / 2  # half the loss of guessing
-
-
-def test_a_norm_cannot_be_named_without_its_layers():
-    with pytest.raises(TypeError):
-        models.NORMS["mine"] = "a norm that no model would place"
-    assert models.NORMS["group"] == "Group norm."

@@ -52,7 +52,7 @@ def assert_causal(module):
 
 
 @pytest.mark.parametrize("position", ["before", pytest.param("after", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("norm", sorted(set(models.NORMS) - NOT_CAUSAL))
+@pytest.mark.parametrize("norm", sorted(set(methods.REGISTRY["model.norm"]) - NOT_CAUSAL))
 def test_in_evaluation_no_position_sees_the_future(norm, position):
     assert_causal(transformer(norm, position))
 
@@ -138,7 +138,7 @@ def test_the_vit_equals_plain_numpy(position):
     np.testing.assert_allclose(evaluator(module, IMAGES)(IMAGES)[1], expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("norm", models.NORMS)
+@pytest.mark.parametrize("norm", methods.REGISTRY["model.norm"])
 def test_a_norm_is_placed_or_refused_by_name(norm):
     for make, x, refused in [(vit, IMAGES, NOT_IN_VIT), (transformer, TOKENS, NOT_CAUSAL)]:
         if norm in refused:

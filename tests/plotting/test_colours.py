@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from matplotlib.colors import to_rgb
 
-from normfed import models
+from normfed import methods
 from normfed.plotting.colours import GREY, NORM_COLOURS, assign, in_order, palette
 
 # Machado, Oliveira and Fernandes 2009, for linear RGB. The palette uses other models.
@@ -41,7 +41,9 @@ def test_the_methods_of_a_report_look_different_in_every_kind_of_vision(norms, v
 
 
 def test_every_built_in_norm_has_its_own_colour():
-    assert len(set(palette(models.NORMS).values()) - {GREY}) == len(models.NORMS)
+    assert len(set(palette(methods.REGISTRY["model.norm"]).values()) - {GREY}) == len(
+        methods.REGISTRY["model.norm"]
+    )
 
 
 def test_the_usual_norms_keep_their_colours():

@@ -8,7 +8,7 @@ import matplotlib
 import numpy as np
 import pytest
 
-from normfed import models, report
+from normfed import methods, report
 from normfed.plotting.colours import GREY, NORM_COLOURS
 from normfed.plotting.style import styled
 from normfed.report import figures, grouping, lines, scores
@@ -77,7 +77,7 @@ def test_the_curve_is_the_mean_and_the_band_the_range(tmp_path):
 @pytest.mark.parametrize("settings, norms", [(9, 1), (3, 6), (12, 2)])
 def test_lines_in_a_panel_never_look_alike(tmp_path, settings, norms):
     for i in range(settings):
-        for norm in list(models.NORMS)[:norms]:
+        for norm in list(methods.REGISTRY["model.norm"])[:norms]:
             write_run(tmp_path / f"{norm}{i}", fields={"model.norm": norm, "rounds": i})
     facets = lines.facets(grouping.group_seeds(find_runs(tmp_path)), most=3)
     looks = [

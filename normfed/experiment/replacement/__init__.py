@@ -11,9 +11,11 @@ from jax.typing import DTypeLike
 
 from normfed import models
 from normfed.errors import InputError
-from normfed.experiment.replacement import linen, nnx
+from normfed.experiment.replacement import causality, linen, nnx
 from normfed.experiment.replacement.stand_in import Swaps, check_norm
+from normfed.federated.adapters.samples import batch_like
 from normfed.federated.variables import layer_name
+from normfed.rules import CURRENT, Rules
 
 
 def replace_norms(
@@ -22,6 +24,7 @@ def replace_norms(
     example_shape: tuple[int, ...],
     *,
     input_dtype: DTypeLike = jnp.float32,
+    rules: Rules = CURRENT,
 ) -> Any:
     """Returns the model with `norm` in place of each norm layer, as `model.replace_norms` makes it.
 
@@ -32,17 +35,23 @@ def replace_norms(
       norm: such as `models.Norm("group")`.
       example_shape: the shape of one input, without the batch axis.
       input_dtype: its type.
+      rules: leave them as they are, unless you rebuild the model of a stored run.
 
     Returns:
       For NNX, a new module. For Linen, an object with `init(rngs, x, train)` and
       `apply(variables, x, train, ...)`, which `federated.adapt` takes too.
 
     Raises:
-      InputError: if the model calls no norm layer, or if a swap would change more than the norm.
+      InputError: if the model calls no norm layer, if a swap would change more than the norm, or if
+        it would let a causal model see the future.
     """
     check_norm(norm)
-    x = jax.ShapeDtypeStruct((2, *example_shape), input_dtype)
-    replaced, swaps = (nnx if isinstance(module, NNXModule) else linen).replace(module, norm, x)
+    example = jax.ShapeDtypeStruct(example_shape, input_dtype)
+    framework = nnx if isinstance(module, NNXModule) else linen
+    flow = framework.find_flow(module, rules, example) if rules.swap_follows_model else None
+    if flow and flow.has_causal_output and norm.method.sequences == "mixed":
+        raise causality.sees_future(norm.kind)
+    replaced, swaps = framework.replace(module, rules, norm, flow, batch_like(example, 2))
     if not swaps:
         raise InputError(
             "model.replace_norms would have no effect: the model calls no norm layer. One of your "

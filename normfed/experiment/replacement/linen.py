@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import flax.errors
@@ -12,39 +13,42 @@ from flax.linen.module import InterceptorContext
 
 from normfed import models
 from normfed.errors import InputError
+from normfed.experiment.replacement import causality
 from normfed.experiment.replacement.stand_in import StandIn, Swaps, mask_of, place_of
 from normfed.federated.adapters import kinds, linen
 from normfed.federated.adapters.calls import Call
+from normfed.federated.adapters.samples import batch_like
+from normfed.federated.variables import flatten
+from normfed.rules import Rules
 
 
-def replace(module: nn.Module, norm: models.Norm, x: Any) -> tuple["Replaced", Swaps]:
-    replaced = Replaced(module, norm)
-    jax.eval_shape(lambda x: replaced.init(jax.random.key(0), x, True), x)
+def find_flow(module: nn.Module, rules: Rules, example: jax.ShapeDtypeStruct) -> causality.Flow:
+    init = functools.partial(linen.Wrapper(module, rules).init, interceptor=causality.skip_norms)
+    variables = flatten(jax.eval_shape(init, jax.random.key(0), batch_like(example, 2)))
+    return causality.find_flow(functools.partial(linen.forward, module, rules), variables, example)
+
+
+def replace(
+    module: nn.Module, rules: Rules, norm: models.Norm, flow: causality.Flow | None, x: Any
+) -> tuple["Replaced", Swaps]:
+    replaced = Replaced(module, rules, norm=norm, flow=flow)
+    jax.eval_shape(replaced.init, jax.random.key(0), x)
     return replaced, replaced.swaps
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Replaced(linen.Wrapper):
     """A Linen module whose norm layers are `norm`."""
 
-    module: nn.Module
     norm: models.Norm
+    flow: causality.Flow | None
     swaps: Swaps = dataclasses.field(default_factory=dict)
-
-    def init(self, rngs: Any, x: Any, train: bool) -> Any:
-        with self._swapping(train):
-            return self.module.init(_streams(rngs), x, **linen.mode(self.module, train))
-
-    def apply(self, variables: Any, x: Any, train: bool, **options: Any) -> Any:
-        options |= {"rngs": _streams(options.get("rngs", {})), **linen.mode(self.module, train)}
-        with self._swapping(train):
-            return self.module.apply(variables, x, **options)
 
     def diverts(self, call: Call) -> bool:
         return kinds.only_normalizes(call) and not _is_new(call.layer)
 
     @contextlib.contextmanager
-    def _swapping(self, train: bool) -> Iterator[None]:
+    def diverting(self, train: bool) -> Iterator[None]:
         def swap(call: Call) -> Any:
             return self._stand_in(call, train) if self.diverts(call) else call.unchanged()
 
@@ -57,7 +61,7 @@ class Replaced(linen.Wrapper):
 
         if kinds.is_batch_norm(call):  # The model may keep this one in a mode of its own.
             train = not kinds.is_in_inference(call)
-        place = place_of(call)
+        place = place_of(call, self.flow)
         stand_in = StandIn(self.norm, place, made, parent=call.layer.scope.rewound())
         try:
             return stand_in(call.x, train, mask_of(call))
@@ -79,9 +83,3 @@ def _skip_old_setup(proceed: Callable, args: tuple, kwargs: dict, call: Intercep
     """An old norm that makes its variables in `setup` would leave them in the model."""
     is_old = kinds.is_own_norm(call.module) and not _is_new(call.module)
     return None if is_old and call.method_name == "setup" else proceed(*args, **kwargs)
-
-
-def _streams(rngs: Any) -> dict[str, jax.Array]:
-    """The caller's random streams, and one that keeps `nn.jit` from replaying another norm."""
-    streams = dict(rngs) if isinstance(rngs, Mapping) else {"params": rngs}
-    return streams | linen.unseen_stream(jax.random.key(0))

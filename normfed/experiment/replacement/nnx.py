@@ -1,5 +1,6 @@
 """Swaps an NNX model's norms. Each becomes a module that holds the new norm's variables."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,27 +10,36 @@ from flax import nnx, traverse_util
 
 from normfed import models
 from normfed.errors import InputError
+from normfed.experiment.replacement import causality
 from normfed.experiment.replacement.stand_in import Place, StandIn, Swaps, place_of
-from normfed.federated.adapters import kinds
+from normfed.federated.adapters import kinds, seals
 from normfed.federated.adapters import nnx as adapter
 from normfed.federated.adapters.calls import Call
 from normfed.federated.variables import Path, layer_name
+from normfed.rules import Rules
 
 _TYPES = {"params": nnx.Param, "batch_stats": nnx.BatchStat}
 
 
-def replace(module: nnx.Module, norm: models.Norm, x: Any) -> tuple[nnx.Module, Swaps]:
+def find_flow(module: nnx.Module, rules: Rules, example: jax.ShapeDtypeStruct) -> causality.Flow:
+    forward = functools.partial(adapter.forward, module, rules)
+    return causality.find_flow(forward, adapter.flatten(module, module), example)
+
+
+def replace(
+    module: nnx.Module, rules: Rules, norm: models.Norm, flow: causality.Flow | None, x: Any
+) -> tuple[nnx.Module, Swaps]:
     seen: dict[Path, tuple[Place, jax.ShapeDtypeStruct, int]] = {}
 
     def watch(call: Call) -> Any:
         if kinds.only_normalizes(call):
             like = jax.ShapeDtypeStruct(call.x.shape, call.x.dtype)
-            seen[call.path] = place_of(call), like, _least_rank(call.layer)
+            seen[call.path] = place_of(call, flow), like, _least_rank(call.layer)
             return call.x
         return call.unchanged()
 
     def run(variables: Any, x: Any) -> Any:
-        return adapter.forward(module, variables, x, True, jax.random.key(0), watch)[0]
+        return adapter.forward(module, rules, variables, x, True, jax.random.key(0), watch)[0]
 
     jax.eval_shape(run, adapter.flatten(module, module), x)
     swaps: Swaps = {}
@@ -51,7 +61,11 @@ def replace(module: nnx.Module, norm: models.Norm, x: Any) -> tuple[nnx.Module, 
 
         stand_in = StandIn(norm, place, made)
         fresh = stand_in.lazy_init(jax.random.key(len(swaps)), like, True)
-        return Replaced(norm, place, _starting_values(fresh, old, rank))
+        new = Replaced(norm, place, _starting_values(fresh, old, rank))
+        if rules.swap_follows_model:
+            _keep_ties(old, new)
+            seals.add(new, norm.kind)
+        return new
 
     # The clone keeps the new model from sharing its variables with the user's.
     return nnx.recursive_map(swap, nnx.clone(module, graph=True), graph=True), swaps
@@ -106,6 +120,15 @@ def _starting_values(fresh: Mapping[str, Any], old: nnx.Module, rank: int) -> di
         if key in own and own[key].shape == values[key].shape:
             values[key] = own[key]
     return traverse_util.unflatten_dict(values)
+
+
+def _keep_ties(old: nnx.Module, new: nnx.Module) -> None:
+    """Hands on the very variables whose values the new layer has taken. Others may share them."""
+    for name, variable in list(vars(new).items()):
+        own: Any = getattr(old, name, None)
+        is_alike = isinstance(variable, nnx.Variable) and isinstance(own, type(variable))
+        if is_alike and own.shape == variable.shape:
+            setattr(new, name, own)
 
 
 def _least_rank(layer: nnx.Module) -> int:

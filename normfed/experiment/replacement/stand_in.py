@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,10 @@ import jax.numpy as jnp
 
 from normfed import models
 from normfed.errors import InputError
+from normfed.experiment.replacement.causality import Flow
 from normfed.federated.adapters import kinds
-from normfed.federated.adapters.calls import MODE_NAMES, Call
+from normfed.federated.adapters.calls import Call
+from normfed.federated.adapters.modes import MODE_NAMES
 from normfed.federated.variables import Path, layer_name
 
 # By path, the class names of the old layer and of the new one, which is None if there is none.
@@ -31,8 +34,10 @@ class Place:
       name: the layer's path, for messages.
       channel_axis: the axis of its input that has the channels.
       by_position: whether it normalized each position by itself, as a transformer's norms do.
+      over_time: whether its input is a sequence whose steps a new norm takes together.
       groups: the groups for group norm, unless `model.num_groups` is set.
       kept: (name, value) pairs of the attributes that a new layer gets too, if it has them.
+      settings: (name, value) pairs of its epsilon and momentum, for a norm that leaves them unset.
     """
 
     name: str
@@ -40,6 +45,8 @@ class Place:
     by_position: bool
     groups: int
     kept: tuple[tuple[str, Any], ...]
+    over_time: bool = False
+    settings: tuple[tuple[str, float], ...] = ()
 
 
 class StandIn(nn.Module):
@@ -62,7 +69,13 @@ class StandIn(nn.Module):
         if place.by_position and x.ndim > 3 and not self._is_over_batch(shape):
             x = x.reshape(len(x), -1, shape[-1])
             mask = None if mask is None else mask.reshape(len(x), -1, 1)
-        norm = _NormInPlace(**vars(self.norm), holder=self)
+        elif place.over_time and not self._is_over_batch(shape):  # It becomes an image of width 1.
+            x, mask = x[:, :, None], None if mask is None else mask[:, :, None]
+        fields = {
+            each.name: getattr(self.norm, each.name) for each in dataclasses.fields(self.norm)
+        }
+        fields |= {name: value for name, value in place.settings if name in self.norm.unset}
+        norm = _NormInPlace(**fields, holder=self)
         y = norm(x, train, groups=place.groups, name=place.name, mask=mask)
         return jnp.moveaxis(y.reshape(shape), -1, place.channel_axis)
 
@@ -99,8 +112,12 @@ def check_norm(norm: models.Norm) -> None:
         )
 
 
-def place_of(call: Call) -> Place:
-    """The place of the norm layer that gets this call."""
+def place_of(call: Call, flow: Flow | None) -> Place:
+    """The place of the norm layer that gets this call.
+
+    Without `flow`, the new norm has its own epsilon and momentum, and the shape of the input alone
+    says what it takes together.
+    """
     layer, ndim, name = call.layer, call.x.ndim, layer_name(call.path)
     if others := list(_arguments(call).keys() - {"mask", *MODE_NAMES}):
         raise InputError(
@@ -114,12 +131,25 @@ def place_of(call: Call) -> Place:
     groups = max(each for each in range(1, most + 1) if count % each == 0)
     if size := getattr(layer, "group_size", None):
         groups = count // size
-    return Place(
+    place = Place(
         name=name,
         channel_axis=max(channels) - ndim,
         by_position=bool(reduced) and reduced <= {max(channels)},
         groups=getattr(layer, "num_groups", None) or groups,
         kept=tuple((each, getattr(layer, each)) for each in _KEPT if hasattr(layer, each)),
+    )
+    if flow is None:
+        return place
+    is_causal = flow.has_causal_output or (flow.has_causal_convolutions and ndim == 3)
+    has_time = ndim == 3 and len(channels) == 1 and call.path in flow.after_convolution
+    took_time = reduced > set(channels) if reduced else kinds.takes_all_positions(call)
+    names = ("epsilon", "momentum") if kinds.is_batch_norm(call) else ("epsilon",)
+    settings = {name: getattr(layer, name, None) for name in names}
+    return dataclasses.replace(
+        place,
+        by_position=place.by_position or is_causal,
+        over_time=has_time and took_time and not is_causal,
+        settings=tuple((k, float(v)) for k, v in settings.items() if isinstance(v, numbers.Real)),
     )
 
 

@@ -16,9 +16,11 @@ from normfed.federated.adapters import linen, nnx, padding
 from normfed.federated.adapters.base import Chooser, Output
 from normfed.federated.adapters.calls import Call, Framework, Interceptor
 from normfed.federated.adapters.interceptor import Pass
+from normfed.federated.adapters.samples import batch_like
 from normfed.federated.adapters.survey import Activations, survey
 from normfed.federated.layers import Layers
 from normfed.federated.variables import Path, Variables, select
+from normfed.rules import CURRENT, Rules
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,6 +37,9 @@ class AdaptedModel:
       output_shape: the shape of one example's output.
       precision: the precision of its products, or None for JAX's setting.
       activations: where its layers have the examples and the channels.
+      rules: those that it was adapted by.
+      keeps_types: whether a layer that computes in `dtype` gives its output in the type that it
+        would have had without.
     """
 
     module: Any
@@ -46,6 +51,8 @@ class AdaptedModel:
     output_shape: tuple[int, ...] = ()
     precision: str | None = None
     activations: Activations = Activations()  # noqa: RUF009
+    rules: Rules = CURRENT
+    keeps_types: bool = False
 
     def apply(
         self,
@@ -75,14 +82,20 @@ class AdaptedModel:
         around: Callable[[Interceptor, Call], Any] | None = None,
     ) -> tuple[Output, Variables]:
         """`apply`, which also returns the variables after the call. `around` wraps each layer."""
-        settings = self.layers, self.activations, self.dtype, self.fast_convolutions
+        settings = (
+            self.layers,
+            self.activations,
+            self.dtype,
+            self.keeps_types,
+            self.fast_convolutions,
+        )
         this_pass = Pass(*settings, variables, mask, train, choose, axis_name, record)
         interceptor = functools.partial(around, this_pass) if around else this_pass
         key = jax.random.key(0) if key is None else key
         precision = self.precision or jax.config.values["jax_default_matmul_precision"]
         with jax.default_matmul_precision(precision):
             logits, after = _framework_of(self.module).forward(
-                self.module, variables | this_pass.notes(), x, train, key, interceptor
+                self.module, self.rules, variables | this_pass.notes(), x, train, key, interceptor
             )
         logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
         inputs, outputs = (this_pass.records(side, after) for side in ("input", "output"))
@@ -95,7 +108,14 @@ class AdaptedModel:
 
     def unflatten(self, variables: Variables) -> dict[str, Any]:
         """Linen's variables, or for NNX the dict that `nnx.update` takes."""
-        return _framework_of(self.module).unflatten(variables)
+        return _framework_of(self.module).unflatten(self.module, variables)
+
+    def for_evaluation(self, variables: Any) -> Any:
+        """A new NNX module that holds these variables, or the Linen module to apply to them."""
+        if isinstance(self.module, NNXModule):
+            return nnx.for_evaluation(self.module, self.rules, variables)
+        x = batch_like(self.example, 2)
+        return linen.for_evaluation(self.module, self.rules, self.unflatten(self.shapes), x)
 
 
 def adapt(
@@ -108,6 +128,7 @@ def adapt(
     fast_convolutions: bool | None = None,
     check_padding: bool = True,
     precision: str | None = None,
+    rules: Rules = CURRENT,
 ) -> AdaptedModel:
     """Prepares a module for federated training.
 
@@ -127,6 +148,7 @@ def adapt(
         takes one small compilation.
       precision: a value of `jax.default_matmul_precision`, such as "highest", for the products of
         layers that have no precision of their own. By default JAX's setting applies.
+      rules: leave them as they are, unless you rebuild the model of a stored run.
 
     Raises:
       InputError: naming a layer that cannot be masked or aggregated exactly.
@@ -139,12 +161,27 @@ def adapt(
         for key in sorted(flat.keys() ^ nnx.flatten(module, module).keys()):
             raise InputError(f"The variables and the module's state differ at {'/'.join(key[1:])}.")
     shapes = jax.eval_shape(lambda variables: variables, flat)
-    layers, output_shape, activations = survey(framework, module, flat, example)
-    settings = dtype, fast_convolutions, output_shape, precision, activations
+    forward = functools.partial(framework.forward, module, rules)
+    aliases = framework.aliases(module) if rules.adapter_follows_model else {}
+    layers, output_shape, activations = survey(forward, flat, example, aliases, rules)
+    settings = dtype, fast_convolutions, output_shape, precision, activations, rules
     model = AdaptedModel(module, layers, example, shapes, *settings)
+    if dtype is not None and not _types_agree(model):
+        model = dataclasses.replace(model, keeps_types=True)
     if check_padding:
-        padding.check(model.forward, layers, flat, example)
+        padding.check(model.forward, layers, flat, example, rules)
     return model
+
+
+def _types_agree(model: AdaptedModel) -> bool:
+    """A `scan` or a `cond` raises if a layer's narrower output changes the type of its own."""
+    x, mask = batch_like(model.example, 2), jax.ShapeDtypeStruct((2,), bool)
+    try:
+        for train in True, False:
+            jax.eval_shape(functools.partial(model.apply, train=train), model.shapes, x, mask)
+    except TypeError:
+        return False
+    return True
 
 
 def _framework_of(module: Any) -> Framework:

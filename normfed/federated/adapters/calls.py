@@ -2,19 +2,13 @@
 
 import contextlib
 import dataclasses
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import jax
 
 from normfed.federated.variables import Path, Variables
-
-# The usual names of the argument that sets a module's mode, each with its value in training.
-MODE_NAMES = {
-    **dict.fromkeys(["train", "training", "is_training"], True),
-    **dict.fromkeys(["deterministic", "use_running_average"], False),
-}
+from normfed.rules import Rules
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +22,7 @@ class Call:
       proceed: makes the call, with any arguments.
       args: the model's positional arguments.
       kwargs: its keyword arguments.
-      get: gives one of the layer's `batch_stats` by name, or None if it has no such variable.
+      get: gives one of the layer's `batch_stats` by name, or None if it has none to set.
       put: sets one that it has.
     """
 
@@ -74,6 +68,7 @@ class Framework(Protocol):
     def forward(
         self,
         module: Any,
+        rules: Rules,
         variables: Variables,
         x: Any,
         train: bool,
@@ -88,16 +83,17 @@ class Framework(Protocol):
     def flatten(self, module: Any, variables: Any) -> Variables:
         """As in `Model`."""
 
-    def unflatten(self, variables: Variables) -> dict[str, Any]:
+    def unflatten(self, module: Any, variables: Variables) -> dict[str, Any]:
         """As in `Model`."""
+
+    def aliases(self, module: Any) -> dict[Path, tuple[Path, ...]]:
+        """As in `Layers`."""
+
+
+# `Framework.forward`, once it has its module and rules.
+Forward = Callable[[Variables, Any, bool, jax.Array, Interceptor], tuple[Any, Variables]]
 
 
 def is_transparent(layer: Any) -> bool:
     """Whether a module only holds the layer at its path, so that its own call is not held up."""
     return getattr(type(layer), "is_transparent", False)
-
-
-def mode_arguments(module: Any, train: bool) -> dict[str, bool]:
-    """The mode, under each of the usual names that the module's call takes."""
-    takes = inspect.signature(module.__call__).parameters
-    return {name: train == training for name, training in MODE_NAMES.items() if name in takes}

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from normfed.federated.adapters import kinds
-from normfed.federated.adapters.calls import Call, Framework
+from normfed.federated.adapters.calls import Call, Forward
 from normfed.federated.adapters.masks import Rows
 from normfed.federated.adapters.samples import QUICK_COMPILATION, sample_inputs, sample_variables
 from normfed.federated.variables import Path, Variables
@@ -22,8 +22,7 @@ _BATCH = 3
 
 
 def unfold(
-    framework: Framework,
-    module: Any,
+    forward: Forward,
     variables: Variables,
     example: Any,
     folded: Mapping[Path, Rows],
@@ -47,7 +46,7 @@ def unfold(
         return y
 
     def run(variables: Variables, x: Any) -> Any:
-        return framework.forward(module, variables, x, True, jax.random.key(0), watch)[0]
+        return forward(variables, x, True, jax.random.key(0), watch)[0]
 
     compiled, values = jax.jit(run, compiler_options=QUICK_COMPILATION), sample_variables(variables)
 

@@ -41,6 +41,7 @@ class Pass:
     layers: Layers
     activations: Activations
     dtype: DTypeLike | None
+    keeps_types: bool
     fast_convolutions: bool
     variables: Variables
     mask: jax.Array
@@ -75,20 +76,28 @@ class Pass:
     def __call__(self, call: Call) -> Any:
         if not call.is_main:
             return call.unchanged()
-        with call.fields(**self._overrides(call.layer)):
+        overrides = self._overrides(call)
+        with call.fields(**overrides):
             if kinds.is_batch_norm(call):
                 y = self._batch_norm(call)
             elif kinds.mixes_examples(call.layer):
                 y = call.proceed(*call.args, **call.kwargs | {"mask": self._input_mask(call)})
             else:
                 y = call.unchanged()
+        if self.keeps_types and "dtype" in overrides:
+            inputs = jax.tree.leaves((call.args, call.kwargs))[0]
+            y = y.astype(jnp.promote_types(inputs.dtype, call.layer.param_dtype))
         if self.record:
             self._record_output(call, y)
         return y
 
-    def _overrides(self, layer: Any) -> dict[str, Any]:
+    def _overrides(self, call: Call) -> dict[str, Any]:
+        layer = call.layer
         fields: dict[str, Any] = {}
-        if self.dtype is not None and getattr(layer, "dtype", "its own") is None:
+        may_narrow = self.dtype is not None and (
+            kinds.is_known(call.method) or not self.keeps_types
+        )
+        if may_narrow and getattr(layer, "dtype", "its own") is None:
             fields["dtype"] = self.dtype
         if self.fast_convolutions and isinstance(layer, nn.Conv | nnx.Conv):
             is_stock = layer.conv_general_dilated in (None, lax.conv_general_dilated)

@@ -32,7 +32,11 @@ def _calls_of(classes: tuple[type, ...]) -> set[Any]:
 
 _BATCH_NORMS = _classes("BatchNorm BatchRenorm")
 _NORMS = _BATCH_NORMS + _classes("LayerNorm InstanceNorm GroupNorm RMSNorm FeatureNorm")
+_SPATIAL_NORMS = _classes("InstanceNorm FilterResponseNorm GroupNorm")
 _RENORMS = _classes("BatchRenorm")
+_SPECTRAL_NORMS = _classes("SpectralNorm")
+_WEIGHT_NORMS = _SPECTRAL_NORMS + _classes("WeightNorm")
+_CONVOLUTIONS = _classes("Conv ConvLocal ConvTranspose")
 _STANDARDIZED = _classes("StandardizedConv StandardizedDense StandardizedLinear")
 _LINEAR = _classes(
     "Dense DenseGeneral Linear LinearGeneral Conv ConvLocal ConvTranspose Einsum Embed"
@@ -79,6 +83,19 @@ def is_renorm(layer: Any) -> bool:
     return isinstance(layer, _RENORMS)
 
 
+def normalizes_weights(layer: Any) -> bool:
+    """Whether it is one of Flax's wrappers that normalize the kernel of the layer inside."""
+    return isinstance(layer, _WEIGHT_NORMS)
+
+
+def is_spectral_norm(layer: Any) -> bool:
+    return isinstance(layer, _SPECTRAL_NORMS)
+
+
+def is_convolution(layer: Any) -> bool:
+    return isinstance(layer, _CONVOLUTIONS)
+
+
 def is_scale_invariant(call: Call) -> bool:
     """For a batch norm, this holds only while it normalizes with the batch's own moments."""
     return call.method in _NORM_CALLS or getattr(call.layer, "scale_invariant", False)
@@ -90,6 +107,12 @@ def is_linear(call: Call) -> bool:
     # Standardizing undoes a factor on the kernel, so without a learned gain only the bias grows.
     has_no_gain = getattr(layer, "rho", None) is not None and isinstance(layer, _STANDARDIZED)
     return call.method in _LINEAR_CALLS and not (has_no_gain and layer.use_bias)
+
+
+def takes_all_positions(call: Call) -> bool:
+    """Whether a norm's statistics span the positions by its nature, without `reduction_axes`."""
+    layer = call.layer
+    return is_batch_norm(call) or mixes_examples(layer) or isinstance(layer, _SPATIAL_NORMS)
 
 
 def is_in_inference(call: Call) -> bool:

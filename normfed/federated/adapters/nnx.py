@@ -6,6 +6,7 @@ would have in Linen: a `Param` is in "params", a `BatchStat` in "batch_stats", a
 variable in "constants".
 """
 
+import ast
 import dataclasses
 import functools
 import inspect
@@ -17,25 +18,30 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx, traverse_util
 
-from normfed.federated.adapters import kinds, linen
-from normfed.federated.adapters.calls import Call, Interceptor, is_transparent, mode_arguments
+from normfed.federated.adapters import kinds, linen, seals
+from normfed.federated.adapters.calls import Call, Interceptor, is_transparent
+from normfed.federated.adapters.modes import Mode
+from normfed.federated.selection import is_inside
 from normfed.federated.variables import LEARNED, Path, Variables
+from normfed.rules import Rules
 
 _COLLECTIONS = {nnx.Param: "params", nnx.BatchStat: "batch_stats", nnx.Variable: "constants"}
 _NOT_KEPT = (nnx.RngState, nnx.Intermediate, nnx.Perturbation)
+_SET_BY_NNX = ("deterministic", "use_running_average")
 _HOOK = "normfed_hook"
 
 
 def forward(
     module: nnx.Module,
+    rules: Rules,
     variables: Variables,
     x: Any,
     train: bool,
     key: jax.Array,
     interceptor: Interceptor,
 ) -> tuple[Any, Variables]:
-    copy: Any = nnx.clone(module, graph=True)
-    (type(copy).train if train else type(copy).eval)(copy)
+    mode = Mode(train, key, rules)
+    copy: Any = _in_mode(module, mode)
     nodes = {as_path(path): node for path, node in nnx.iter_graph(copy, graph=True)}
     for name, value in variables.items():
         if name[1:] in nodes:
@@ -43,9 +49,8 @@ def forward(
         elif name[0] == "batch_stats" and name[1:-1] in nodes:
             setattr(nodes[name[1:-1]], name[-1], nnx.BatchStat(value))
 
-    arguments: dict[str, Any] = mode_arguments(copy, train)
-    if "rngs" in inspect.signature(copy.__call__).parameters:
-        arguments["rngs"] = nnx.Rngs(jax.random.fold_in(key, 0))
+    arguments = mode.arguments(copy)
+    mode.is_argument, interceptor = bool(arguments), mode.before(interceptor)
     streams = [node for node in nodes.values() if isinstance(node, nnx.RngStream)]
     for number, stream in enumerate(streams, 1):
         keys = jax.random.split(jax.random.fold_in(key, number), stream.key.shape)
@@ -59,7 +64,10 @@ def forward(
     # A Linen layer inside the model, such as a norm of `model.norm`, is at its holder's place.
     with linen.intercepting(interceptor, lambda: places[-1]):
         output = copy(x, **arguments)
-    return output, {name: value for name, value in _variables(copy) if name in variables}
+    # NNX's weight norms overwrite the kernel with the normalized one. The raw one is what trains.
+    wrappers = [path for path, node in nodes.items() if kinds.normalizes_weights(node)]
+    raw = {k: v for k, v in variables.items() if k[0] == "params" and is_inside(k[1:], wrappers)}
+    return output, {name: value for name, value in _variables(copy) if name in variables} | raw
 
 
 def flatten(module: nnx.Module, variables: Any) -> Variables:
@@ -73,18 +81,43 @@ def flatten(module: nnx.Module, variables: Any) -> Variables:
         path, name = as_path(parts), tuple(map(str, parts))  # A file has indices as text.
         if key := keys.get(path) or keys.get(name):
             flat[key] = value
-        elif not {path, name} & known:  # The others, such as random keys, are not kept.
+        # The others, such as random keys, are not kept.
+        elif not {path, name} & known and not seals.is_seal(path):
             flat[name if name[0] in _COLLECTIONS.values() else ("params", *name)] = value
     return flat
 
 
-def unflatten(variables: Variables) -> dict[str, Any]:
+def unflatten(module: nnx.Module, variables: Variables) -> dict[str, Any]:
     """The pure dict that `nnx.update` takes. A policy's values stay under their own key."""
     by_path = {
         tuple(map(_as_nnx_key, key if key[0] == LEARNED else key[1:])): value
         for key, value in variables.items()
     }
-    return traverse_util.unflatten_dict(by_path)
+    return traverse_util.unflatten_dict(by_path | seals.entries(module))
+
+
+def aliases(module: nnx.Module) -> dict[Path, tuple[Path, ...]]:
+    """The further paths of each variable that is shared, by itself or within a shared layer."""
+    groups = [[as_path(path) for path in group] for group in nnx.find_duplicates(module)]
+    found = {}
+    for key, _ in _variables(module):
+        paths = [key[1:]]
+        for first, *others in sorted(groups, key=lambda group: -len(group[0])):
+            inside = [path[len(first) :] for path in paths if path[: len(first)] == first]
+            # A layer's reference to its own parent gives no new name to anything.
+            paths += [(*o, *rest) for o in others if o[: len(first)] != first for rest in inside]
+        if paths[1:]:
+            found[key[1:]] = tuple(paths[1:])
+    return found
+
+
+def for_evaluation(module: nnx.Module, rules: Rules, variables: Any) -> nnx.Module:
+    """A copy of the module that holds these variables, in evaluation mode."""
+    copy = _in_mode(module, Mode(False, jax.random.key(0), rules))
+    given = flatten(module, variables)
+    own = {key: jnp.array(given[key]) for key, _ in _variables(module) if key in given}
+    nnx.update(copy, unflatten(module, own))
+    return copy
 
 
 def with_text_keys(tree: Mapping) -> dict[str, Any]:
@@ -94,9 +127,9 @@ def with_text_keys(tree: Mapping) -> dict[str, Any]:
 
 
 def with_index_keys(tree: Mapping[str, Any]) -> dict:
-    """The inverse of `with_text_keys`."""
+    """The inverse of `with_text_keys`. Its arrays are JAX's, which a layer can assign to."""
     by_path = {tuple(_as_nnx_key(str(part)) for part in key): x for key, x in _leaves(tree)}
-    return traverse_util.unflatten_dict(by_path)
+    return traverse_util.unflatten_dict({key: jnp.asarray(x) for key, x in by_path.items()})
 
 
 def as_path(parts: tuple) -> Path:
@@ -104,9 +137,21 @@ def as_path(parts: tuple) -> Path:
     return tuple(repr(part) if str(part).isdecimal() else str(part) for part in parts)
 
 
-def _as_nnx_key(part: str) -> str | int:
+def _as_nnx_key(part: str) -> str | int | tuple:
+    if part.startswith("('"):  # `nnx.SpectralNorm` keeps its variables under tuples.
+        return ast.literal_eval(part)
     bare = part.strip("'")
     return int(part) if part.isdecimal() else bare if bare.isdecimal() else part
+
+
+def _in_mode(module: nnx.Module, mode: Mode) -> nnx.Module:
+    """A copy after `train()` or `eval()`, which know only two of the mode's names."""
+    copy = nnx.clone(module, graph=True)
+    (type(copy).train if mode.train else type(copy).eval)(copy)
+    for _, layer in nnx.iter_modules(copy, graph=True):
+        others = mode.attributes(layer).items()
+        vars(layer).update({k: v for k, v in others if k not in _SET_BY_NNX})
+    return copy
 
 
 def _variables(module: nnx.Module) -> Iterator[tuple[Path, Any]]:

@@ -1,5 +1,5 @@
 """Runs a model on made-up values, to refuse what its trace does not show: padding that would reach
-the real examples, and state that would be lost."""
+the real examples, state that would be lost, and predictions that depend on chance."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,38 +14,45 @@ from normfed.federated.adapters.calls import Call, Interceptor
 from normfed.federated.adapters.samples import QUICK_COMPILATION, sample_inputs, sample_variables
 from normfed.federated.layers import Layers
 from normfed.federated.variables import Variables, layer_name
+from normfed.rules import Rules
 
 _REAL, _PADDED = 3, 7  # The examples in the test batch, without and with its padding.
 
 
-def check(forward: Callable, layers: Layers, variables: Variables, example: Any) -> None:
+def check(
+    forward: Callable, layers: Layers, variables: Variables, example: Any, rules: Rules
+) -> None:
     """Calls `AdaptedModel.forward` on two batches that differ only in their padding."""
     variables = sample_variables(variables)
     x, other = (sample_inputs(example, _PADDED, name) for name in ("x", "other"))
     batches = x, jax.tree.map(_with_other_padding, x, other)
 
-    def run(variables: Variables, x: Any, around: Any = None) -> Any:
+    def run(variables: Variables, x: Any, seed: Any = 0, around: Any = None) -> Any:
         mask, results = jnp.arange(_PADDED) < _REAL, []
         for train, choose in (True, lambda path, batch, running: (batch, batch)), (False, None):
-            output, after = forward(variables, x, mask, train=train, choose=choose, around=around)
+            key = jax.random.key(0 if train else seed)
+            output, after = forward(variables, x, mask, train, key, choose, around=around)
             kept = {k: jnp.array_equal(v, variables[k], equal_nan=True) for k, v in after.items()}
             results.append((output.logits[:_REAL], output.batch_stats, kept))
         return results
 
     compiled = jax.jit(run, compiler_options=QUICK_COMPILATION)
-    first, second = jax.device_get([compiled(variables, batch) for batch in batches])
+    first, second = jax.device_get([compiled(variables, batch, 0) for batch in batches])
     _check_state(layers, kept=first[0][2])
     if not _same(first, second):
-        call = _find_culprit(run, variables, batches)
-        name = "The model" if call is None else type(call.layer).__name__
-        if call is not None and call.path:
-            name = f"The layer {layer_name(call.path)} ({name})"
+        name, call = _find_culprit(run, variables, [(batch, 0) for batch in batches])
         cure = "Move that into a layer with `mixes_examples = True` and a `mask` argument."
         if call is not None and kinds.mixes_examples(call.layer):
             cure = "It must leave out the examples whose `mask` is false."
         raise InputError(
             f"{name} mixes the examples of a batch outside a BatchNorm, so padding would change "
             f"its results. {cure}"
+        )
+    if rules.adapter_follows_model and not _same(first, jax.device_get(compiled(variables, x, 1))):
+        name, _ = _find_culprit(run, variables, [(x, 0), (x, 1)])
+        raise InputError(
+            f"{name} draws random numbers in evaluation, so a prediction would depend on its place "
+            "in the batch. Give it an argument `train`, and draw only if that is true."
         )
 
 
@@ -60,7 +67,7 @@ def _check_state(layers: Layers, kept: Variables) -> None:
     for key, is_kept in kept.items():
         name = layer_name(key[1:-1])
         if key[0] != "batch_stats" or key[1:-1] not in layers.momentum:
-            if not is_kept:
+            if not is_kept and key not in layers.iterated:
                 raise InputError(
                     f"The model changes {key[-1]!r} of its layer {name} while it runs. Only a "
                     "BatchNorm of Flax or normfed may have state."
@@ -72,10 +79,13 @@ def _check_state(layers: Layers, kept: Variables) -> None:
             )
 
 
-def _find_culprit(run: Callable, variables: Variables, batches: tuple) -> Call | None:
-    """Returns the innermost call that turns equal real examples into unequal ones."""
+def _find_culprit(run: Callable, variables: Variables, cases: list) -> tuple[str, Call | None]:
+    """Names the innermost call that turns equal real examples into unequal ones.
 
-    def calls(x: Any) -> list[tuple[Call, Any, Any]]:
+    Each of the two cases is a batch and a seed.
+    """
+
+    def calls(x: Any, seed: int) -> list[tuple[Call, Any, Any]]:
         found = []
 
         def note(adapter: Interceptor, call: Call) -> Any:
@@ -84,15 +94,16 @@ def _find_culprit(run: Callable, variables: Variables, batches: tuple) -> Call |
                 found.append((call, _real_rows((call.args, call.kwargs)), _real_rows(y)))
             return y
 
-        run(variables, jax.tree.map(jnp.asarray, x), note)
+        run(variables, jax.tree.map(jnp.asarray, x), seed, note)
         return found
 
     for (call, inputs, outputs), (_, other_inputs, other_outputs) in zip(
-        *map(calls, batches), strict=True
+        *(calls(*case) for case in cases), strict=True
     ):
         if _same(inputs, other_inputs) and not _same(outputs, other_outputs):
-            return call
-    return None
+            name = type(call.layer).__name__
+            return f"The layer {layer_name(call.path)} ({name})" if call.path else name, call
+    return "The model", None
 
 
 def _real_rows(tree: Any) -> list[jax.Array]:

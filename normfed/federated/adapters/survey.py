@@ -9,12 +9,13 @@ import jax
 
 from normfed.errors import InputError
 from normfed.federated.adapters import folds, kinds
-from normfed.federated.adapters.calls import Call, Framework
+from normfed.federated.adapters.calls import Call, Forward
 from normfed.federated.adapters.dataflow import Marks
 from normfed.federated.adapters.masks import Rows
 from normfed.federated.adapters.samples import batch_like
 from normfed.federated.layers import Layers
 from normfed.federated.variables import Path, Variables, layer_name, select
+from normfed.rules import Rules
 
 # No other axis is likely to be a multiple of this prime, so an axis that is one holds the batch.
 _BATCH = 131
@@ -33,19 +34,29 @@ class Activations(NamedTuple):
 
 
 def survey(
-    framework: Framework, module: Any, variables: Variables, example: Any
+    forward: Forward,
+    variables: Variables,
+    example: Any,
+    aliases: Mapping[Path, tuple[Path, ...]],
+    rules: Rules,
 ) -> tuple[Layers, tuple[int, ...], Activations]:
     """Returns the layers, the shape of one example's output, and how the activations are laid out.
 
     It only traces the model, unless that folds the batch with another axis.
     """
     seen, again = _Watcher(), _Watcher()
-    jaxpr, output = _trace(framework, module, variables, example, seen)
-    _trace(framework, module, variables, example, again)
+    jaxpr, output = _trace(forward, variables, example, seen)
+    _trace(forward, variables, example, again)
     for path in seen.frozen.keys() - again.frozen.keys():
         raise _refuse(path, "is a batch norm under nn.jit inside a transform. Remove nn.jit")
+    spectral = [path for path, layer in seen.calls.items() if kinds.is_spectral_norm(layer)]
+    iterated = tuple(
+        key
+        for key in select(variables, "batch_stats")
+        if key[1:-1] in spectral or (key[-2] == "batch_stats" and key[1:-2] in spectral)
+    )
     for key in select(variables, "batch_stats"):
-        if key[1:-1] in seen.calls and key[1:-1] not in seen.frozen:
+        if key[1:-1] in seen.calls and key[1:-1] not in seen.frozen and key not in iterated:
             raise _refuse(
                 key[1:-1],
                 f"keeps {key[-1]!r} in batch_stats, but is no BatchNorm of Flax or normfed",
@@ -56,7 +67,18 @@ def survey(
     weights = tuple(path for path in seen.calls | owners if path in owners and path not in norms)
     updating = {path: seen.calls[path] for path, frozen in seen.frozen.items() if not frozen}
     followed, runs = seen.marks.normalized_by(jaxpr), seen.marks.runs(jaxpr)
-    linear = [path for path in weights if path not in seen.nonlinear]
+    for path in updating:
+        if any(("batch_stats", *path, name) not in variables for name in ("mean", "var")):
+            raise _refuse(path, "shares its running statistics with another. Share the whole layer")
+    # Scaling a kernel that two layers share also changes the other one.
+    sharing = _layers_that_share(seen, aliases)
+    linear = [path for path in weights if path not in seen.nonlinear | sharing]
+    batch_only = {path for path in norms if kinds.mixes_examples(seen.calls[path])}
+    head = tuple(path for path in weights if path in seen.calls)[-1:]
+    if rules.adapter_follows_model:
+        head = _head(seen, {*weights, *sharing} - seen.norms)
+        if updating:
+            batch_only |= _using_the_batch(forward, variables, example) & updating.keys()
     times = {path: runs["input", path].times for path in updating}
     stacked = {p: variables["batch_stats", *p, "mean"].size // seen.sizes[p] for p in updating}
     layers = Layers(
@@ -65,11 +87,13 @@ def survey(
         momentum={path: layer.momentum for path, layer in updating.items()},
         renormalized=tuple(path for path, layer in updating.items() if kinds.is_renorm(layer)),
         normalized_by={path: followed[path] for path in linear if path in followed},
-        batch_only=tuple(path for path in norms if kinds.mixes_examples(seen.calls[path])),
+        batch_only=tuple(path for path in norms if path in batch_only),
         one_value_per_example=tuple(dict.fromkeys(seen.one_value_per_example)),
-        head=tuple(path for path in weights if path in seen.calls)[-1:],
+        head=head,
         stacked={path: count for path, count in stacked.items() if count > 1},
         reused={p: times[p] // stacked[p] for p in updating if times[p] > stacked[p]},
+        iterated=iterated,
+        aliases=aliases,
     )
 
     recorded = {
@@ -80,7 +104,7 @@ def survey(
     rows = {path: Rows(inner=shape[0] // _BATCH) for path, shape in recorded.items()} | seen.rows
     if folded := {path: each for path, each in rows.items() if each.inner > 1}:
         rows = {path: each for path, each in rows.items() if path not in folded}
-        rows |= folds.unfold(framework, module, variables, example, folded)
+        rows |= folds.unfold(forward, variables, example, folded)
     for path in seen.rows.keys() - rows.keys():
         raise _refuse(path, "gets the batch folded into rows that do not each follow one example")
     channels = {
@@ -95,6 +119,8 @@ class _Watcher:
 
     Attributes:
       calls: each module that was called, in order.
+      order: the same, with each of a module's calls, and those of an embedding as the output layer.
+      wrappers: for each layer inside a weight norm or a spectral norm, that wrapper.
       norms: those that are norms.
       nonlinear: those that ran any method besides that of a known linear layer.
       frozen: for each batch norm, whether the model keeps it in inference mode while training.
@@ -106,6 +132,8 @@ class _Watcher:
     """
 
     calls: dict[Path, Any] = dataclasses.field(default_factory=dict)
+    order: list[Path] = dataclasses.field(default_factory=list)
+    wrappers: dict[Path, Path] = dataclasses.field(default_factory=dict)
     norms: set[Path] = dataclasses.field(default_factory=set)
     nonlinear: set[Path] = dataclasses.field(default_factory=set)
     frozen: dict[Path, bool] = dataclasses.field(default_factory=dict)
@@ -121,6 +149,8 @@ class _Watcher:
             self.calls[path] = layer
             if kinds.is_norm(layer):
                 self.norms.add(path)
+        if call.is_main or call.method.__name__ == "attend":
+            self.order.append(path)
         if not kinds.is_linear(call):
             self.nonlinear.add(path)
         if not call.is_main:
@@ -136,8 +166,12 @@ class _Watcher:
             self._note_rows(call)
         if kinds.is_scale_invariant(call) and args and not self.frozen.get(path):
             args = self.marks.norm_input(path, args[0]), *args[1:]
+        before = len(self.order)
         with call.fields(**fields):
             y = call.proceed(*args, **call.kwargs)
+        if kinds.normalizes_weights(layer):
+            self.wrappers |= dict.fromkeys(self.order[before:], path)
+            self.nonlinear.update(self.order[before:])
         if isinstance(y, jax.Array) and y.ndim > 1 and y.size:
             self.outputs[path] = y.shape
             self.marks.count(("output", path), y)
@@ -176,16 +210,44 @@ class _Watcher:
             self.one_value_per_example.append(path)
 
 
+def _layers_that_share(seen: _Watcher, aliases: Mapping[Path, tuple[Path, ...]]) -> set[Path]:
+    """The layers that hold a variable of another. A layer with two names is called by its first."""
+    holders = ({p[:-1] for p in (path, *others)} for path, others in aliases.items())
+    called = (paths & set(seen.order) for paths in holders)
+    return {path for paths in called if len(paths) > 1 for path in paths}
+
+
+def _head(seen: _Watcher, weights: set[Path]) -> tuple[Path, ...]:
+    last = [path for path in seen.order if path in weights][-1:]
+    return (*last, *(seen.wrappers[path] for path in last if seen.wrappers.get(path) in weights))
+
+
+def _using_the_batch(forward: Forward, variables: Variables, example: Any) -> set[Path]:
+    """The batch norms that the model asks for the batch's moments even in evaluation."""
+    found = set()
+
+    def watch(call: Call) -> Any:
+        if kinds.is_batch_norm(call) and not kinds.is_in_inference(call):
+            found.add(call.path)
+        return call.x if kinds.is_batch_norm(call) else call.unchanged()
+
+    def run(variables: Variables, x: Any) -> Any:
+        return forward(variables, x, False, jax.random.key(0), watch)[0]
+
+    jax.eval_shape(run, variables, batch_like(example, _BATCH))
+    return found
+
+
 def _trace(
-    framework: Framework, module: Any, variables: Variables, example: Any, watcher: _Watcher
+    forward: Forward, variables: Variables, example: Any, watcher: _Watcher
 ) -> tuple[Any, jax.ShapeDtypeStruct]:
     """Returns the jaxpr of one call in training mode, and the shape of its output."""
 
-    def forward(variables: Variables, x: Any) -> Any:
-        return framework.forward(module, variables, x, True, jax.random.key(0), watcher)[0]
+    def run(variables: Variables, x: Any) -> Any:
+        return forward(variables, x, True, jax.random.key(0), watcher)[0]
 
     x = batch_like(example, _BATCH)
-    traced, output = jax.make_jaxpr(forward, return_shape=True)(variables, x)
+    traced, output = jax.make_jaxpr(run, return_shape=True)(variables, x)
     if getattr(output, "shape", ())[:1] != (_BATCH,):
         raise InputError("The model must return one array with a row for each example.")
     return traced.jaxpr, output

@@ -9,7 +9,7 @@ def fedbn() -> Policy:
     """FedBN (Li et al. 2021): each client keeps its norm layers whole, whatever their kind."""
 
     def private(variables: Variables, layers: Layers) -> Variables:
-        kept = {key: value for key, value in variables.items() if key[1:-1] in layers.norms}
+        kept = {key: value for key, value in variables.items() if layers.is_of_norm(key[1:])}
         if not kept:
             raise InputError(
                 "The policy fedbn keeps the normalization layers' variables with each client, but "

@@ -11,7 +11,7 @@ from normfed.federated.variables import Variables
 
 def compressible(update: Variables, layers: Layers) -> Variables:
     """All the parameters but those of the norms, which are few, and on which much depends."""
-    chosen = {k: v for k, v in update.items() if k[0] == "params" and k[1:-1] not in layers.norms}
+    chosen = {k: v for k, v in update.items() if k[0] == "params" and not layers.is_of_norm(k[1:])}
     if not chosen:
         raise InputError(
             "Compression spares the norms' parameters, and the clients upload no others, so it "

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
@@ -11,6 +11,9 @@ import jax.numpy as jnp
 
 from normfed import methods
 from normfed.errors import InputError, look_up
+
+_DEFAULTS = {"momentum": 0.9, "epsilon": 1e-5}
+_UNSET: Any = None
 
 
 class Site(NamedTuple):
@@ -45,7 +48,7 @@ class NormMethod(NamedTuple):
       conv: makes the convolutions that come before a site, with the arguments of `nn.Conv`.
       dense: likewise for dense layers.
       settings: which of a site's `epsilon`, `momentum` and `num_groups` the norm uses. A user who
-        sets one of the others is warned.
+        sets one of the others is refused.
       sequences: how `layer` treats a sequence. Under "folded" it never sees one, because each time
         step is given to it as an example. Otherwise it gets the sequence, and in evaluation keeps
         the steps "apart" or has them "mixed". A causal model refuses the last.
@@ -69,21 +72,29 @@ class Norm:
     gives the same kernels whatever the norm.
 
     Attributes:
-      kind: a key of `NORMS`.
-      momentum: the share of the running statistics that a batch-norm step keeps.
-      epsilon: added to the variance.
+      kind: a value of `model.norm`.
+      momentum: the share of the running statistics that a batch-norm step keeps. Unset, it is
+        0.9, or in a swap the old layer's.
+      epsilon: added to the variance. Unset, it is 1e-5, or in a swap the old layer's.
       num_groups: group norm's groups in every layer; None for the model's own choice.
       options: (name, value) pairs for the arguments of the norm's factory.
     """
 
     kind: str = "none"
-    momentum: float = 0.9
-    epsilon: float = 1e-5
+    momentum: float = _UNSET
+    epsilon: float = _UNSET
     num_groups: int | None = None
     options: tuple[tuple[str, Any], ...] = ()
 
     def __post_init__(self) -> None:
-        look_up("model.norm", self.kind, NORMS)
+        look_up("model.norm", self.kind, methods.REGISTRY["model.norm"])
+        unset = {name: value for name, value in _DEFAULTS.items() if getattr(self, name) is _UNSET}
+        vars(self).update(unset, _unset=tuple(unset))
+
+    @property
+    def unset(self) -> tuple[str, ...]:
+        """Those of `momentum` and `epsilon` that were not given, and have their defaults."""
+        return vars(self)["_unset"]
 
     @property
     def method(self) -> NormMethod:
@@ -199,23 +210,3 @@ def _mode_arguments(layer: Any, train: bool) -> dict[str, bool]:
     takes = inspect.signature(layer.__call__).parameters
     # Flax refuses an argument that is also set as an attribute.
     return {k: v for k, v in modes.items() if k in takes and getattr(layer, k, None) is None}
-
-
-class _Descriptions(Mapping[str, str]):
-    """A view of the registry that cannot be changed, so that no name is without its layers."""
-
-    def __getitem__(self, name: str) -> str:
-        return methods.summary("model.norm", name)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(methods.REGISTRY["model.norm"])
-
-    def __len__(self) -> int:
-        return len(methods.REGISTRY["model.norm"])
-
-    def __repr__(self) -> str:
-        return repr(dict(self))
-
-
-# Each value of `model.norm` with a line about it. `experiment.register` adds one.
-NORMS: Mapping[str, str] = _Descriptions()
