@@ -128,6 +128,8 @@ def execute(setup: Setup, folder: epath.Path, callback: Callback | None = None) 
 
 def _write_first_files(folder: epath.Path, setup: Setup, new_record: Mapping[str, Any]) -> None:
     record.write_status(folder, "unfinished")
+    if (record.read_record(folder) or {}).get("leaks"):
+        models.remove(folder)  # An interrupted launch would otherwise leave them there unmarked.
     record.write_record(folder, new_record)
     fitted = preprocessing.to_json(setup.programs.preprocessing)
     files.write_json(folder / record.PREPROCESSING, fitted, indent=None)

@@ -32,6 +32,11 @@ _NORM_SETTINGS = {
 }
 _REPLACED = {"model": "model.name", "dataset": "data.name"}
 _OWN_MODEL = "your own model brings its own layers"
+_NO_PRIVACY = "privacy needs a bound on each update"
+_CURES = {
+    _OWN_MODEL: "Set model.replace_norms=true to swap them.",
+    _NO_PRIVACY: "To have it, set privacy.clip_norm, such as 1.",
+}
 
 
 def check_settings(runs: Sequence[tuple[Choices, Settings]], given: Collection[str]) -> None:
@@ -55,14 +60,9 @@ def check_settings(runs: Sequence[tuple[Choices, Settings]], given: Collection[s
                 continue
             if source is Source.FILE and any(c.source is not source for c in chosen.values()):
                 continue
+            cure = _CURES.get(reason, "Leave it out.")
             how = "swept" if source is Source.VARIED else "set"
-            raise InputError(
-                f"{name} is {how}, but would have no effect: {reason}. {_cure(reason)}"
-            )
-
-
-def _cure(reason: str) -> str:
-    return "Set model.replace_norms=true to swap them." if reason == _OWN_MODEL else "Leave it out."
+            raise InputError(f"{name} is {how}, but would have no effect: {reason}. {cure}")
 
 
 def unused_fields(settings: Settings, given: Collection[str] = ()) -> dict[str, str]:
@@ -80,11 +80,13 @@ def unused_fields(settings: Settings, given: Collection[str] = ()) -> dict[str, 
         unused["diagnostics.probe_size"] = "diagnostics.every is 0"
     if not settings.privacy.clip_norm:
         of_privacy = [name for name in FIELDS if name.startswith("privacy.")]
-        unused |= dict.fromkeys(of_privacy[1:], "privacy needs privacy.clip_norm, which is 0")
+        unused |= dict.fromkeys(of_privacy[1:], _NO_PRIVACY)
     if settings.attack.kind == "none":
         unused["attack.fraction"] = "attack.kind is none"
     if "attack.target" not in methods.arguments("attack.kind", settings.attack.kind):
         unused["attack.target"] = f"attack.kind={settings['attack.kind']} does not use it"
+    if not settings.evaluation.clients:
+        unused["evaluation.examples_per_client"] = "evaluation.clients is 0"
     if not settings.client.weight_decay:
         unused["client.decay_norms"] = "client.weight_decay is 0"
     if make_task(settings).labels != "tokens":

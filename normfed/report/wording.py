@@ -150,8 +150,9 @@ def notes(table: Table) -> list[str]:
         deltas = dict.fromkeys(f"{group.runs[0].config['privacy.delta']:g}" for group in private)
         lines.append(
             f"Epsilon is for one client's data in one run, at delta {listed(deltas)}. "
-            "It covers the global model with its statistics, and not these scores, the diagnostics "
-            "or tuning. The noise comes from a known seed: this is a simulation."
+            "It covers the released files: the global model with its statistics, its average and "
+            "its preprocessing. These scores, the diagnostics and tuning are the simulator's view, "
+            "which it does not cover. The noise comes from a known seed: this is a simulation."
         )
     if any(group.trials for group in table.groups):
         lines.append(

@@ -43,6 +43,12 @@ def write(folder: epath.Path, contents: Mapping[str, Mapping[str, Any]]) -> dict
     return checksums
 
 
+def remove(folder: epath.Path) -> None:
+    """Removes the files of the global model, which the checkpoint can give again."""
+    for name in MODEL, AVERAGED:
+        (folder / name).unlink(missing_ok=True)
+
+
 def read(folder: epath.Path, status: Mapping[str, Any]) -> dict[str, bytes]:
     """The content of a finished run's files, by name, once it is known to be whole."""
     checksums = status.get("checksums", {})

@@ -1,0 +1,85 @@
+"""Workdirs of format 4 go on as they began. `stored/cases.py` says how they were written."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from normfed import experiment
+from normfed.errors import InputError
+from tests.experiment import tiny
+from tests.experiment.stored import cases
+
+STORED = Path(cases.__file__).parent
+EXPECTED = json.loads((STORED / "expected.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
+
+
+@pytest.mark.parametrize("case", cases.CASES)
+def test_it_predicts_the_same(case):
+    found = cases.predict(case, Path(case) / EXPECTED[case]["run"])
+    np.testing.assert_allclose(found, EXPECTED[case]["predictions"], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [case for case in cases.CASES if case != "private-table"])
+def test_the_same_program_resumes_it_and_adds_a_seed_to_its_row(case):
+    runs = cases.launch(case, case, 3, [0, 1], report=True)
+    later = EXPECTED[case]["later"]
+    assert [run.name for run in runs] == list(later)
+    for run in runs:
+        found, expected = cases.scores(run), later[run.name]
+        if case == "private" and run.name == "seed=1":
+            # That commit gave a later seed a schedule of its own, and so a row of its own.
+            found, expected = found[:6], expected[:6]
+        np.testing.assert_allclose(found, expected, rtol=1e-3)
+    assert pd.read_csv(f"{case}/table.csv").finished.tolist() == [2] * (len(runs) // 2)
+
+
+def test_a_new_variant_of_a_stored_sweep_stays_comparable_and_gets_its_own_rate():
+    config = experiment.default_config()
+    config.update_from_flattened_dict(cases.COMMON | cases.CASES["tuned"] | {"rounds": 0})
+    (folder,) = experiment.compare(
+        config, "tuned", {"adam": {"server.optimizer": "adam"}}, report=False
+    )
+    new = experiment.load(folder).config
+    assert (new.client.last_batch, new.server.learning_rate) == ("short", 0.01)
+
+
+def test_another_experiment_beside_a_stored_sweep_takes_nothing_from_it():
+    config = tiny.config({"rounds": 0})
+    (folder,) = experiment.sweep(config, "table", {"seed": [7]}, report=False)
+    assert experiment.load(folder).config.client.last_batch == "even"
+    assert json.loads((folder / "config.json").read_text())["rules_off"] == []
+
+
+def test_launching_a_run_that_leaked_its_private_layers_stops_the_leak(caplog):
+    folder = Path("private-fedbn/seed=0")
+    old = experiment.load(folder)
+    assert "exact mean" in caplog.text
+    assert np.any(old.variables["params"]["BatchNorm_0"]["scale"] != 1)
+
+    cases.launch("private-fedbn", folder.parent, 2, [0])
+    assert "written again" in caplog.text
+    caplog.clear()
+    new = experiment.load(folder)
+    assert "exact mean" not in caplog.text
+    np.testing.assert_array_equal(new.variables["params"]["BatchNorm_0"]["scale"], 1)
+    np.testing.assert_array_equal(new.variables["batch_stats"]["BatchNorm_0"]["mean"], 0)
+    kernels = (each.variables["params"]["Dense_0"]["kernel"] for each in (old, new))
+    np.testing.assert_array_equal(*kernels)
+    assert new.metrics == old.metrics
+
+
+def test_a_private_run_whose_columns_came_from_the_clients_trains_no_further():
+    before = tiny.files(Path("private-table"))
+    with pytest.raises(InputError, match=r"privacy\.public_data"):
+        cases.launch("private-table", "private-table", 3, [0])
+    assert tiny.files(Path("private-table")) == before
