@@ -63,6 +63,10 @@ class _Entry(FieldReference):
         super().set(value, type_safe)
         self.source = Source.PROGRAM
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy of a plain reference keeps only the value."""
+        vars(self).update(state)
+
 
 def default_config() -> ConfigDict:
     """A config in which nothing is set: a small CNN on the embedded digits.

@@ -63,13 +63,13 @@ def resolve(
         draft.derive(derived.from_targets(materials.dataset(draft.settings, judged)))
         dataset = materials.dataset(draft.settings)
         draft.derive(derived.from_examples(draft.settings, dataset, given_model))
+        if derived.needs_clients(draft.settings):
+            clients = divide(draft.settings, materials.dataset(draft.settings)).clients
+            draft.derive(derived.from_clients(draft.settings, len(clients)))
     draft.derive(derived.from_methods(draft.settings, given_model))
     # The methods that were called for, such as a model's usual norm, have their own defaults.
     draft.derive(derived.from_methods(draft.settings, given_model))
     draft.derive(derived.from_optimizers(draft.settings))
-    if materials and derived.needs_clients(draft.settings):
-        clients = divide(draft.settings, materials.dataset(draft.settings)).clients
-        draft.derive(derived.from_clients(draft.settings, len(clients)))
     settings = draft.finished()
     if materials:
         _check_methods(settings)

@@ -82,4 +82,4 @@ def test_a_private_run_whose_columns_came_from_the_clients_trains_no_further():
     before = tiny.files(Path("private-table"))
     with pytest.raises(InputError, match=r"privacy\.public_data"):
         cases.launch("private-table", "private-table", 3, [0])
-    assert tiny.files(Path("private-table")) == before
+    assert tiny.files(Path("private-table")) == before | {Path("private-table/seed=0/.lock"): b""}

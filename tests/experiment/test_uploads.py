@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from normfed import experiment, federated, methods, report
+from normfed import experiment, federated, report
 from normfed.errors import InputError
 from normfed.federated import accounting
 from tests.experiment import tiny
@@ -150,13 +150,12 @@ def test_methods_train_together(changes, tmp_path):
     assert rows[-1]["clients/accuracy_mean"] > 0.25  # Chance is 0.1.
 
 
-def test_an_older_plug_in_keeps_a_name_or_a_field_that_normfed_has_since_taken(registry, caplog):
+def test_a_plug_in_may_share_a_field_of_a_built_in_method_but_not_its_name(registry):
     def mine(faulty=2):
         return federated.aggregators.mean()
 
-    experiment.register("compression.kind", "top_k", lambda: federated.transforms.identity())
+    with pytest.raises(InputError, match="top_k is taken"):
+        experiment.register("compression.kind", "top_k", lambda: federated.transforms.identity())
     experiment.register("server.aggregator", "mine", mine)
-    experiment.register("statistics.policy", "hbn", lambda: federated.policies.pooled())
-    assert not methods.is_built_in("statistics.policy", "hbn")
-    assert not methods.is_built_in("compression.kind", "top_k") and "replaces" in caplog.text
-    assert experiment.default_config().server.faulty == 2
+    found = [tiny.settings(tiny.config({"server.aggregator": name})) for name in ("mine", "median")]
+    assert [each["server.faulty"] for each in found] == [2, 1]
