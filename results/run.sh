@@ -15,7 +15,7 @@ case "${1-}" in
     flags=(--config=paper_cnn --config.rounds=1000
       --sweep=model.norm=layer,batch,none,group,instance,batch_fixed) ;;
   policies)
-    flags=("${validated[@]}" --config.model.norm=batch
+    flags=("${validated[@]}" --config.model.norm=batch --config.statistics.hybrid_rate=0.002
       --sweep=statistics.policy=average,recompute,freeze,hybrid,shared,sync,fedbn,local,pooled) ;;
   hybrid_rate)
     flags=("${validated[@]}" --config.model.norm=batch --config.statistics.policy=hybrid

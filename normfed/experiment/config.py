@@ -65,7 +65,7 @@ class _Entry(FieldReference):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy of a plain reference keeps only the value."""
-        vars(self).update(state)
+        self.__dict__.update(state)
 
 
 def default_config() -> ConfigDict:
@@ -102,8 +102,11 @@ def with_changes(
     source: Source = Source.PROGRAM,
 ) -> ConfigDict:
     """A checked copy with every field, in which `changes` by dotted name are set too."""
-    chosen = choices_of(config) | as_choices(changes or {}, source)
-    return _as_config({}, chosen)
+    fields, before, changed = all_fields(), choices_of(config), as_choices(changes or {}, source)
+    for name in before.keys() & changed.keys():
+        if changed[name].value == fields[name].default:  # It only takes the config's value back.
+            changed[name] = changed[name]._replace(source=before[name].source)
+    return _as_config({}, before | changed)
 
 
 def from_file(chosen: Choices, idle: Collection[str]) -> ConfigDict:

@@ -60,6 +60,8 @@ def launch(monkeypatch, tmp_path):
         ("--tune=client.learning_rate=0.1,1", "--config.data.validation_fraction=0.1"),
         ("--baseline=layer", "give it to --report"),
         ("--evaluate=nowhere", "nowhere"),
+        ("--config.partition.alpha=0.5", "partition.kind=classes does not use it"),
+        ("--mnist=mnist", "is for --study"),
         ("--target=0.9", "is for --report"),
         ("configs/default.py", "is not a flag"),
         ("--plugin=missing.py", "--plugin=missing.py cannot be imported"),
@@ -135,6 +137,20 @@ def test_a_preset_has_its_protocol_by_name_and_by_path(path):
         is_published = path.stem.startswith(("paper", "best", "mcmahan", "niid"))
         assert ("client.last_batch" in chosen) == is_published
         assert config.client.last_batch == ("short" if is_published else "even")
+
+
+def test_flags_may_leave_a_files_value_idle_but_the_file_itself_may_not(launch, tmp_path):
+    text = (ROOT / "configs/default.py").read_text()
+    body = "c = experiment.default_config(); c.rounds = 0; c.client.momentum = 0.5; {}return c"
+    for name, more in ("sound", ""), ("idle", "c.server.beta2 = 0.5; "):
+        content = text.replace("return experiment.default_config()", body.format(more))
+        (tmp_path / f"{name}.py").write_text(content)
+    adam = "--config.client.optimizer=adam", "--sweep=seed=0", "--sweep_index=0"
+    assert launch("--config=sound.py", *adam) is None
+    assert launch("--config=sound.py", *adam, "--config.client.momentum=0", "--workdir=b") is None
+    assert "momentum is set" in launch("--config=sound.py", *adam, "--config.client.momentum=0.9")
+    assert "server.beta2 is set" in launch("--config=idle.py", *adam)
+    assert "no effect with --report" in launch("--report=b", "--config.rounds=3")
 
 
 def test_a_variant_keeps_the_commas_within_a_value():
