@@ -115,12 +115,12 @@ def hold_out(
     """
     if not 0 <= fraction < 1:
         raise InputError(f"The fraction to hold out must be from 0 to below 1, not {fraction}.")
+    check_size(split.x.nbytes, "Holding out examples copies the data, which")
     copies = groups.copies(split.x, split.y) if rules.keep_copies_together else None
     strata, kind = (
         (_classes(split.y), "class") if split.client is None else (split.client, "client")
     )
     held = groups.held_out(strata, groups.join(split.group, copies), fraction, seed, kind)
-    check_size(split.x.nbytes, "Holding out examples copies the data, which")
     return select(split, ~held), select(split, held)
 
 

@@ -117,3 +117,8 @@ def test_only_a_table_has_columns(tmp_path, field):
     for name in "digits", tmp_path / "a.npz", "mnist":
         with pytest.raises(InputError, match=f"data.{field} is for tables only"):
             data.load(name, **{field: "age"})
+
+
+def test_decoded_images_have_no_channel_axis_to_choose():
+    with pytest.raises(InputError, match="channel_axis is for arrays only"):
+        data.load("digits", channel_axis=1)

@@ -159,6 +159,7 @@ def _read(
     if name == "digits":
         _refuse(name, _WITH_CLIENT_FEATURE, client_feature=options.client_feature)
         need_classes(name, options.labels)
+        _refuse_channel_axis(name, options)
         return digits.load()
     if tables:
         from normfed.data.tables import examples  # pandas is slow to import.
@@ -180,6 +181,12 @@ def _refuse(name: object, sources: str, **settings: object) -> None:
             raise InputError(
                 f"data.{field} is for {sources} only. Leave it empty for data.name={str(name)!r}."
             )
+
+
+def _refuse_channel_axis(name: object, options: Options) -> None:
+    # Data to test on is read with the options of the run's own, which may have been arrays.
+    if options.rules.judge_arrays and options.hold_out:
+        _refuse(name, "arrays", channel_axis=options.channel_axis)
 
 
 def _refuse_length(name: object, sequence_length: int) -> None:
@@ -256,6 +263,7 @@ def _load_folder(folder: Path, options: Options) -> Dataset:
         raise InputError(f"To read {abridge(tables)} in {folder}, set data.target.")
     _refuse(folder, _WITH_CLIENT_FEATURE, client_feature=options.client_feature)
     need_classes(folder, options.labels)
+    _refuse_channel_axis(folder, options)
     dataset = _from_arrays(images.read(folder, options.resize), options._replace(channel_axis=-1))
     return dataclasses.replace(dataset, classes_listed=True)
 
