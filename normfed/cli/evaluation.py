@@ -1,4 +1,4 @@
-"""`--evaluate`: scores finished runs on other data."""
+"""`--evaluate`: scores finished runs on other data, or on the test split of their own."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,8 +8,7 @@ from absl import logging
 from tabulate import tabulate
 
 from normfed.errors import InputError
-from normfed.experiment import results
-from normfed.experiment.data import SOURCE_FIELDS
+from normfed.experiment import results, unseen_data
 from normfed.report import formats
 from normfed.report.grouping import group_seeds
 from normfed.report.names import printable
@@ -19,7 +18,7 @@ from normfed.workdir.runs import find_runs
 
 def evaluate(workdirs: Sequence[str], changes: Mapping[str, Any], out: str | None) -> str:
     """Returns a table with a row for each run, and also writes it in the folder `out`, if given."""
-    if other := sorted(changes.keys() - set(SOURCE_FIELDS)):
+    if other := sorted(changes.keys() - set(unseen_data.FIELDS)):
         raise InputError(
             f"--evaluate takes {other[0]} from each run. Set only what names the data to test on, "
             "such as --config.data.name=PATH."

@@ -14,18 +14,19 @@ def refill_gaps(dataset: Dataset, validation: Split) -> tuple[Dataset, Split]:
     """Fills a table's gaps again, with the medians of the rows that are left in `dataset.train`.
 
     Call it once `validation` has been held out of the training split, so that those rows have no
-    part in the features. Other data sets are returned as they are.
+    part in the features. Other data sets, and tables that public rows were fitted to, stay as
+    they are.
     """
-    if not dataset.encoding or "columns" not in dataset.encoding:
+    encoding = dataset.encoding or {}
+    if "columns" not in encoding or encoding.get("public"):
         return dataset, validation
     from normfed.data.tables import features
 
     splits = dataset.train, dataset.test, validation
-    xs, columns = features.refill([split.x for split in splits], dataset.encoding["columns"])
+    xs, columns = features.refill([split.x for split in splits], encoding["columns"])
     train, test, validation = (split._replace(x=x) for split, x in zip(splits, xs, strict=True))
-    return dataclasses.replace(
-        dataset, train=train, test=test, encoding={"columns": columns}
-    ), validation
+    encoding = encoding | {"columns": columns}
+    return dataclasses.replace(dataset, train=train, test=test, encoding=encoding), validation
 
 
 def encode(raw: Any, encoding: Encoding) -> np.ndarray:
@@ -34,20 +35,24 @@ def encode(raw: Any, encoding: Encoding) -> np.ndarray:
     Args:
       raw: for a table, a file's path or whatever `pandas.DataFrame` takes, such as a list of
         dicts; columns that were not features are ignored. For text, a string or several, each of
-        which becomes one padded row.
+        which becomes one padded row. Otherwise an array.
       encoding: a data set's `encoding`.
     """
     if "columns" in encoding:
-        from normfed.data.tables import examples  # pandas is slow to import.
+        from normfed.data.tables import new_rows  # pandas is slow to import.
 
-        return examples.encode(raw, encoding["columns"])
+        return new_rows.encode(raw, encoding)
+    if "offset" in encoding:
+        return (np.asarray(raw, np.float64) - encoding["offset"]).astype(np.float32)
     texts = [tokens.clean(text) for text in ([raw] if isinstance(raw, str) else raw)]
+    if not texts or not all(texts):
+        raise InputError("x is empty, or one of its texts is. Give at least one character.")
     x = np.zeros((len(texts), encoding["sequence_length"]), np.int32)
-    for row, text in zip(x, texts, strict=True):
-        if len(text) > len(row):
+    for row, ids in zip(x, tokens.text_ids(texts, encoding), strict=True):
+        if len(ids) > len(row):
             raise InputError(
-                f"A text has {len(text)} characters, but data.sequence_length is {len(row)}. "
+                f"A text has {len(ids)} characters, but data.sequence_length is {len(row)}. "
                 "Pass its last characters, or cut it into rows."
             )
-        row[: len(text)] = tokens.text_ids(text, encoding["vocabulary"])
+        row[: len(ids)] = ids
     return x

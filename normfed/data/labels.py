@@ -77,15 +77,6 @@ def is_quantity(values: np.ndarray) -> bool:
     return not (are_numbered and repeat)
 
 
-def warn_of_quantity(source: str, num_classes: int) -> None:
-    logging.warning(
-        "%s looks continuous: its %d different numbers become as many classes. To predict it as a "
-        "quantity, set task.kind=regression.",
-        source,
-        num_classes,
-    )
-
-
 def abridge(names: Iterable[object], limit: int = 8) -> str:
     """Lists the first few names, for a message."""
     listed = [str(name) for name in names]

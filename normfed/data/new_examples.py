@@ -1,6 +1,7 @@
 """Brings new examples and labels into the form of the data set that a model was trained on."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +33,7 @@ class Form(NamedTuple):
 
 def as_inputs(x: Any, form: Form, channel_axis: int | None = None, resized: bool = False) -> Any:
     """Returns unscaled examples. If they will be `resized`, images may have any size."""
-    if _is_table(form) or (form.encoding and _is_text(x)):
+    if _is_table(form) or (_has_vocabulary(form) and _is_text(x)):
         return encode(x, form.encoding or {})
     (array,) = arrays.given(x=x).values()
     if form.inputs == "tokens":
@@ -48,11 +49,17 @@ def as_inputs(x: Any, form: Form, channel_axis: int | None = None, resized: bool
             f"x has shape {array.shape}, but the model was trained on examples of shape "
             f"{tuple(form.shape)}. The first axis must count the examples, even if there is one."
         )
+    if form.encoding and "offset" in form.encoding:
+        return targets.finite_float32("x", encode(examples, form.encoding))
     return _on_the_same_scale(examples, form)
 
 
 def as_labels(y: Any, form: Form, kind: str) -> np.ndarray:
     """Returns labels of this kind as they are stored. Classes are given by their names."""
+    if form.encoding and _is_table(form) and not (kind == "classes" and _is_coded(y, form)):
+        from normfed.data.tables import new_rows  # pandas is slow to import.
+
+        return new_rows.as_targets(y, form.encoding, kind, form.class_names)
     (array,) = arrays.given(y=y).values()
     if kind == "tokens":
         return _padded(_known_ids("y", array, form), form)
@@ -69,50 +76,81 @@ def as_labels(y: Any, form: Form, kind: str) -> np.ndarray:
     return _positions(names, form)[codes["y"]]
 
 
-def with_labels(x: Any, form: Form, kind: str, target: str) -> Split:
+def in_own_units(predictions: np.ndarray, form: Form) -> np.ndarray:
+    """Gives a table's targets back the offset that kept them apart in float32."""
+    columns = (form.encoding or {}).get("target", {}).get("columns", [])
+    offsets = np.array([column.get("offset", 0) for column in columns])
+    return predictions + offsets if offsets.any() else predictions
+
+
+def with_labels(x: Any, form: Form, kind: str, target: str, client_feature: str = "") -> Split:
     """Returns the examples of a table that holds its targets, or of text, which is its own."""
-    from normfed.data.tables import examples  # pandas is slow to import.
+    from normfed.data.tables import new_rows  # pandas is slow to import.
 
     if form.encoding and _is_table(form):
-        features, y, names = examples.labelled(x, form.encoding["columns"], target, kind)
-        return Split(features, _renumbered(y, names, form, kind))
+        return new_rows.with_targets(x, form.encoding, target, kind, form.class_names)
     if kind != "tokens":
         raise InputError("Give the labels of these examples as y.")
-    if form.encoding and _is_text(x):
+    if form.encoding and _has_vocabulary(form) and _holds_rows(x):
+        return tokens.as_rows(new_rows.texts(x, target, client_feature), form.encoding)
+    if form.encoding and _has_vocabulary(form) and _is_text(x):
         return tokens.as_rows([x] if isinstance(x, str) else x, form.encoding)
     xs, ys = tokens.shift(arrays.given(x=x))
     return Split(as_inputs(xs["x"], form), as_labels(ys["y"], form, kind))
 
 
-def read(name: str, form: Form, *, resize: int, **source: Any) -> Split:
-    """Reads the test split of other data, or all of it if it has none. See `data.load`."""
-    from normfed.data.tables import examples
+def read(name: str, form: Form, text_clients: str = "", **source: Any) -> Split:
+    """Reads the test split of other data, or all of it if it has none.
 
+    `source` has the arguments of `data.load`, and `text_clients` the columns that may divide a
+    table's text among its clients.
+    """
     kind, target = source["labels"], source["target"]
     if tables := sources.find_tables(name, target):
-        if not form.encoding:
+        if not (_is_table(form) or _has_vocabulary(form)):
             raise InputError(f"{name} is a table, but the model was not trained on one.")
-        raw = examples.texts(tables[-1], target) if kind == "tokens" else tables[-1]
-        return with_labels(raw, form, kind, target)
+        return with_labels(tables[-1], form, kind, target, text_clients)
     if _is_table(form):
         raise InputError(f"The model was trained on a table, but {name} is none.")
-    other = sources.load(name, resize=resize, hold_out=False, **source)
+    source |= {"target": "", "public": "", "encoding": form.encoding or {}}
+    other = sources.load(name, hold_out=False, **source)
+    if _has_vocabulary(form._replace(encoding=other.encoding)) and not _has_vocabulary(form):
+        raise InputError(f"{name} is text, but the model was trained on token ids of your own.")
     x, y = other.test.x, other.test.y
-    if kind == "tokens" and other.encoding:  # The other text has a vocabulary of its own.
-        x, y = _positions(other.class_names, form)[np.stack([x, y])]
-    y = as_labels(y, form, kind) if kind == "tokens" else y
     if kind == "classes":
         held = np.unique(y)
         y = _positions([other.class_names[i] for i in held], form)[np.searchsorted(held, y)]
-    return Split(as_inputs(x, form, -1, resized=resize > 0), y)
+    elif kind != "arrays":
+        y = as_labels(y, form, kind)
+    # `load` has applied the encoding.
+    return Split(as_inputs(x, form._replace(encoding=None), -1, source["resize"] > 0), y)
 
 
 def _is_table(form: Form) -> bool:
     return "columns" in (form.encoding or {})
 
 
+def _has_vocabulary(form: Form) -> bool:
+    return "vocabulary" in (form.encoding or {})
+
+
 def _is_text(x: Any) -> bool:
-    return isinstance(x, str) or isinstance(next(iter(x), None), str)
+    return isinstance(x, str) or isinstance(next(iter(x), ""), str)
+
+
+def _holds_rows(x: Any) -> bool:
+    """Whether `x` is a table of text, and not the text itself."""
+    if isinstance(x, str):
+        return os.path.isfile(os.path.expanduser(x)) and bool(sources.find_tables(x, ""))
+    is_table = isinstance(x, os.PathLike | Mapping) or hasattr(x, "columns")
+    return is_table or isinstance(next(iter(x), None), Mapping)
+
+
+def _is_coded(y: Any, form: Form) -> bool:
+    """Whether classes come as one-hot rows, or as booleans for 0 and 1."""
+    array = np.asarray(y, object)
+    is_boolean = array.size > 0 and isinstance(array.flat[0], bool | np.bool_)
+    return (array.ndim == 2 and array.shape[1] > 1) or (is_boolean and "1" in form.class_names)
 
 
 def _known_ids(key: str, array: np.ndarray, form: Form) -> np.ndarray:
@@ -148,17 +186,6 @@ def _on_the_same_scale(x: np.ndarray, form: Form) -> np.ndarray:
     return targets.finite_float32("x", x)
 
 
-def _renumbered(y: np.ndarray, names: Sequence[str], form: Form, kind: str) -> np.ndarray:
-    """Takes a table's targets from the order of their own names to that of the model's outputs."""
-    if kind == "classes":
-        return _positions(names, form)[y]
-    if kind != "flags":
-        return as_labels(y, form, kind)
-    flags = np.zeros((len(y), len(form.class_names)), np.int32)
-    flags[:, _positions(names, form)] = y
-    return flags
-
-
 def _positions(names: Sequence[str], form: Form) -> np.ndarray:
     """The model's output for each name. Letter case counts only if it tells classes apart."""
     from normfed.data.tables.cells import name_key
@@ -173,7 +200,7 @@ def _positions(names: Sequence[str], form: Form) -> np.ndarray:
     are_positions = set(names) <= set(map(str, range(len(keys))))
     if are_positions and not _is_table(form) and not any(key.isdecimal() for key in keys):
         pairs = (f"{i} as {name}" for i, name in enumerate(form.class_names))
-        logging.warning("Reading the labels as positions: %s.", labels.abridge(pairs, 4))
+        logging.info("Reading the labels as positions: %s.", labels.abridge(pairs, 4))
         return np.array(names, np.int32)
     if unknown := [name for name, i in zip(names, found, strict=True) if i < 0]:
         raise InputError(

@@ -4,16 +4,20 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from absl import logging
 
 from normfed.data import limits
 from normfed.data.dataset import Dataset, Encoding, Split, fifth, ranks, select
+from normfed.data.labels import abridge
 from normfed.errors import InputError
+from normfed.rules import CURRENT, Rules
 
 PADDING_NAME = "<pad>"
+UNKNOWN_NAME = "<unknown>"
 
 _Arrays = dict[str, np.ndarray]
-# A stretch of consecutive token ids, and the code of the client that it belongs to.
-_Passage = tuple[np.ndarray, int]
+# A stretch of text, and the code of the client that it belongs to.
+_Passage = tuple[str, int]
 
 
 def as_ids(key: str, ids: np.ndarray) -> np.ndarray:
@@ -78,31 +82,45 @@ def from_texts(
     test: Sequence[tuple[str, int]],
     client_names: tuple[str, ...],
     length: int,
+    *,
+    rules: Rules = CURRENT,
+    encoding: Encoding | None = None,
+    public: Sequence[str] | None = None,
 ) -> Dataset:
     """Makes rows of characters from passages, each with the code of its client.
 
-    Without `test`, the last fifth of each client's characters is held out.
+    Without `test`, the last fifth of each client's characters is held out. The vocabulary is that
+    of a stored `encoding`, or else of the `public` passages, or else of the training text. One
+    more id stands for every other character.
     """
-    train, test = ([(clean(text), client) for text, client in split] for split in (train, test))
-    limits.check_size(8 * sum(len(text) for text, _ in (*train, *test)), "The text")
-    vocabulary = sorted(set().union(*(text for text, _ in (*train, *test))))
-    splits = [[(text_ids(text, vocabulary), client) for text, client in s] for s in (train, test)]
-    first, second = splits if test else _split_passages(splits[0])
+    given = [[(clean(text), client) for text, client in split] for split in (train, test)]
+    limits.check_size(8 * sum(len(text) for split in given for text, _ in split), "The text")
+    train, test = given if test else _split_passages(given[0])
+    if encoding and "vocabulary" in encoding:
+        encoding = encoding | {"sequence_length": length}
+    else:
+        deciding = train if rules.vocabulary_from_training else [*given[0], *given[1]]
+        texts = [text for text, _ in deciding] if public is None else map(clean, public)
+        encoding = {"vocabulary": sorted(set().union(*texts)), "sequence_length": length}
+        if rules.vocabulary_from_training or public is not None:
+            encoding["unknown"] = True
+        if public is not None:
+            encoding["public"] = True
     return Dataset(
-        _cut(first, length, bool(client_names)),
-        _cut(second, length, bool(client_names)),
-        (PADDING_NAME, *vocabulary),
+        _cut(train, encoding, bool(client_names)),
+        _cut(test, encoding, bool(client_names)),
+        (PADDING_NAME, *encoding["vocabulary"], *[UNKNOWN_NAME] * encoding.get("unknown", 0)),
         client_names,
         "tokens",
-        {"vocabulary": vocabulary, "sequence_length": length},
+        encoding,
         "tokens",
+        None if public is None else as_rows(public, encoding),
     )
 
 
 def as_rows(texts: Iterable[str], encoding: Encoding) -> Split:
     """Cuts new texts into rows, with the vocabulary and the row length of a data set."""
-    passages = [(text_ids(clean(text), encoding["vocabulary"]), 0) for text in texts]
-    return _cut(passages, encoding["sequence_length"], has_clients=False)
+    return _cut([(clean(text), 0) for text in texts], encoding, has_clients=False)
 
 
 def clean(text: str) -> str:
@@ -110,13 +128,23 @@ def clean(text: str) -> str:
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
-def text_ids(text: str, vocabulary: Sequence[str]) -> np.ndarray:
+def text_ids(texts: Sequence[str], encoding: Encoding) -> list[np.ndarray]:
     """Returns the id of each character: one more than its place in the sorted vocabulary."""
-    known, points = _code_points("".join(vocabulary)), _code_points(text)
-    places = np.minimum(np.searchsorted(known, points), len(known) - 1)
+    text = "".join(texts)
+    known, points = _code_points("".join(encoding["vocabulary"])), _code_points(text)
+    places = np.minimum(np.searchsorted(known, points), len(known) - 1).astype(np.int32)
     if (unknown := known[places] != points).any():
-        raise InputError(f"The character {text[unknown.argmax()]!r} is not in the vocabulary.")
-    return places.astype(np.int32) + 1
+        if not encoding.get("unknown"):
+            raise InputError(f"The character {text[unknown.argmax()]!r} is not in the vocabulary.")
+        logging.warning(
+            "%d of %d characters are not in the vocabulary, and are read as %s: %s.",
+            unknown.sum(),
+            len(points),
+            UNKNOWN_NAME,
+            abridge(repr(chr(point)) for point in np.unique(points[unknown])[:9]),
+        )
+        places[unknown] = len(known)
+    return np.split(places + 1, np.cumsum([len(text) for text in texts])[:-1])
 
 
 def _code_points(text: str) -> np.ndarray:
@@ -146,33 +174,35 @@ def _after_each_position(key: str, x: np.ndarray, after_row: np.ndarray) -> np.n
 
 def _split_passages(passages: Sequence[_Passage]) -> tuple[list[_Passage], list[_Passage]]:
     """Divides the passages so that the second part has the last fifth of each client's targets."""
-    passages = [(ids, client) for ids, client in passages if len(ids) > 1]
+    passages = [(text, client) for text, client in passages if len(text) > 1]
     owners = np.array([client for _, client in passages], int)
-    totals = np.bincount(owners, [len(ids) - 1 for ids, _ in passages]).astype(int)
+    totals = np.bincount(owners, [len(text) - 1 for text, _ in passages]).astype(int)
     left_to_train = totals - fifth(totals)
     train, test = [], []
-    for ids, client in passages:
-        count = min(left_to_train[client], len(ids) - 1)
+    for text, client in passages:
+        count = min(left_to_train[client], len(text) - 1)
         left_to_train[client] -= count
         # The last target of the training part is the first input of the test part.
-        train.append((ids[: count + 1], client))
-        test.append((ids[count:], client))
+        train.append((text[: count + 1], client))
+        test.append((text[count:], client))
     return train, test
 
 
-def _cut(passages: Iterable[_Passage], length: int, has_clients: bool) -> Split:
+def _cut(passages: Iterable[_Passage], encoding: Encoding, has_clients: bool) -> Split:
     """Cuts each passage into rows that do not overlap, and pads the last."""
+    length = encoding["sequence_length"]
     if not 2 <= length <= limits.MAX_SEQUENCE_LENGTH:
         raise InputError(
             f"data.sequence_length={length} must be from 2 to {limits.MAX_SEQUENCE_LENGTH:,}."
         )
-    passages = [(ids, client) for ids, client in passages if len(ids) > 1]
-    if not passages:
+    passages = [(text, client) for text, client in passages if len(text) > 1]
+    if not passages or not encoding["vocabulary"]:
         raise InputError("The text is too short to give both training and test data.")
-    counts = [-(-(len(ids) - 1) // length) for ids, _ in passages]
+    counts = [-(-(len(text) - 1) // length) for text, _ in passages]
     limits.check_size(8 * sum(counts) * length, f"The text at data.sequence_length={length}")
     x, y = np.zeros((2, sum(counts) * length), np.int32)
-    for (ids, _), start in zip(passages, (np.cumsum(counts) - counts) * length, strict=True):
+    starts = (np.cumsum(counts) - counts) * length
+    for ids, start in zip(text_ids([text for text, _ in passages], encoding), starts, strict=True):
         x[start : start + len(ids) - 1], y[start : start + len(ids) - 1] = ids[:-1], ids[1:]
     owners = np.repeat(np.array([client for _, client in passages], np.int32), counts)
     return Split(x.reshape(-1, length), y.reshape(-1, length), owners if has_clients else None)

@@ -10,7 +10,7 @@ import numpy as np
 from normfed import data, federated
 from normfed.data import new_examples
 from normfed.errors import InputError
-from normfed.experiment import inputs, preprocessing, pretrained, scoring
+from normfed.experiment import inputs, preprocessing, pretrained, scoring, unseen_data
 from normfed.experiment import model as model_building
 from normfed.experiment.config import complete
 from normfed.experiment.data import divide, given, source
@@ -46,7 +46,7 @@ class Predictor:
             task, fitted = run_data.task, preprocessing.fit(settings, run_data, network)
         elif task.fit and fitted.label_summary is not None:
             task = task.fit(fitted.label_summary)
-        self.task, self.form = task, fitted.form
+        self.task, self.form, self._fingerprint = task, fitted.form, fingerprints["data"]
 
         own = fingerprints.get("model")
         if own and module is None and model_building.is_built_in(settings):
@@ -57,6 +57,7 @@ class Predictor:
         built = model_building.build(settings | fitted.settings, module, example, classes)
         if own and built.description != own:
             raise InputError(f"This run trained {own}, not {built.description}.")
+        self.trained = built.trained
         self.model, self._forward = built.model, jax.jit(self._outputs)
         algorithm = federated.Algorithm(
             0.0, loss=task.loss, transform=self._transform, valid=task.valid
@@ -82,22 +83,20 @@ class Predictor:
             real = indices < len(examples)
             batch = examples[np.where(real, indices, start)]
             outputs.append(np.asarray(self._forward(variables, batch, real))[real])
-        return self.task.predict(np.concatenate(outputs))
+        return new_examples.in_own_units(self.task.predict(np.concatenate(outputs)), self.form)
 
     def labelled(self, x: Any, y: Any) -> data.Split:
         """Raw examples and labels as they are stored. Without `y`, `x` holds the labels."""
+        kind, fields = self.task.labels, self._settings.data
         if y is None:
             return new_examples.with_labels(
-                x, self.form, self.task.labels, self._settings.data.target
+                x, self.form, kind, fields.target, fields.client_feature
             )
-        return data.Split(self._inputs(x), new_examples.as_labels(y, self.form, self.task.labels))
+        return data.Split(self._inputs(x), new_examples.as_labels(y, self.form, kind))
 
     def read(self, changes: Mapping[str, Any]) -> data.Split:
         """The examples to test on, from the run's data with these fields changed."""
-        settings = self._settings
-        if "data.name" in changes:  # These describe the run's own files, and may not fit others.
-            settings |= dict.fromkeys(_OF_THE_FILES, "")
-        return new_examples.read(form=self.form, **source(settings | changes))
+        return unseen_data.read(self._settings, changes, self.form, self._fingerprint)
 
     def evaluate(self, variables: Variables, split: data.Split) -> dict[str, float]:
         examples = self._evaluator.place(split.x, split.y, stream=True)
@@ -114,9 +113,6 @@ class Predictor:
             mask = mask[:, None] & (x != 0)
         context = federated.Context(False, jnp.uint32(0), jnp.int32(-1), jax.random.key(0))
         return self.model.apply(variables, self._transform(x, context), mask).logits
-
-
-_OF_THE_FILES = "data.train_split", "data.test_split", "data.client_feature"
 
 
 def _training_data(

@@ -3,20 +3,27 @@
 import dataclasses
 import functools
 import os
+import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
+import flax.linen as nn
 import numpy as np
 from etils import epath
+from flax import nnx
 from ml_collections import ConfigDict
 
 from normfed import data
+from normfed.data.labels import abridge
 from normfed.errors import InputError
 from normfed.experiment.config import config_of
 from normfed.experiment.prediction import Predictor
 from normfed.federated.adapters.nnx import with_index_keys
 from normfed.federated.variables import Variables
-from normfed.workdir import files, metrics, models, record
+from normfed.workdir import files, metrics, models, partition, record
+
+ClientId = int | str
 
 
 class DivergedError(FloatingPointError):
@@ -48,10 +55,12 @@ class Result:
 
     Attributes:
       variables: the final model, in the tree that Linen's `init` gives or `nnx.update` takes.
-        Variables that the clients keep private appear as their weighted mean, for reporting only.
+        Variables that the clients keep private appear as their weighted mean, for reporting only;
+        under privacy, as their initial values.
       metrics: the rows of `metrics.jsonl`, one for each round.
       config: the resolved config. What was derived is not set in it, so a copy derives it anew.
-      client_variables: by client id, the part of the variables that the client kept.
+      client_variables: by client id, the part of the variables that the client kept. Natural
+        clients have the ids of the data, as integers where they are whole numbers.
       workdir: the run's folder. `report.load_diagnostics` reads its diagnostics.
       averaged_variables: the final moving average, if `server.average_decay` is set.
     """
@@ -59,7 +68,7 @@ class Result:
     variables: dict[str, Any] = dataclasses.field(repr=False)
     metrics: list[dict[str, Any]] = dataclasses.field(repr=False)
     config: ConfigDict = dataclasses.field(repr=False)
-    client_variables: dict[int, dict[str, Any]] = dataclasses.field(repr=False)
+    client_variables: dict[ClientId, dict[str, Any]] = dataclasses.field(repr=False)
     workdir: epath.Path
     averaged_variables: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
     # What the `Predictor` is made from. Only a prediction needs it.
@@ -69,12 +78,23 @@ class Result:
     def _predictor(self) -> Predictor:
         return Predictor(*self._parts)
 
+    @functools.cached_property
+    def module(self) -> nn.Module | nnx.Module:
+        """The trained model with its swapped norms, which takes examples that are already scaled.
+
+        It is an NNX module with its weights, or the Linen module to `apply` to `variables`.
+        """
+        self._variables(False, None)  # It raises if the model is no longer the one that trained.
+        return self._predictor.trained(self.variables)
+
     @property
     def class_names(self) -> np.ndarray:
         """The name of each of the model's outputs: its classes, labels, targets or tokens."""
         return np.array(self._predictor.form.class_names)
 
-    def predict(self, x: Any, *, averaged: bool = False, client: int | None = None) -> np.ndarray:
+    def predict(
+        self, x: Any, *, averaged: bool = False, client: ClientId | None = None
+    ) -> np.ndarray:
         """Returns the logits of each example, or for regression its targets in their own units.
 
             names = result.class_names[result.predict(images).argmax(-1)]
@@ -83,12 +103,12 @@ class Result:
           x: unscaled examples like the training data: an array of images or features; a table's
             path, a DataFrame or a list of dicts; or one or more texts.
           averaged: whether to use the moving average of `server.average_decay`.
-          client: a key of `client_variables`, to use what that client kept to itself.
+          client: a client's id as the data spells it, to use what that client kept to itself.
         """
         return self._predictor.predict(self._variables(averaged, client), x)
 
     def evaluate(
-        self, x: Any, y: Any = None, *, averaged: bool = False, client: int | None = None
+        self, x: Any, y: Any = None, *, averaged: bool = False, client: ClientId | None = None
     ) -> dict[str, float]:
         """Returns `loss` and the task's metrics, such as `accuracy`, on these examples.
 
@@ -98,18 +118,24 @@ class Result:
         split = self._predictor.labelled(x, y)
         return self._predictor.evaluate(self._variables(averaged, client), split)
 
-    def _variables(self, averaged: bool, client: int | None) -> Variables:
+    def _variables(self, averaged: bool, client: ClientId | None) -> Variables:
         shared = self.averaged_variables if averaged else self.variables
         if shared is None:
             raise InputError("This run kept no average. Train it with server.average_decay=0.9.")
-        if client is not None and client not in self.client_variables:
-            raise InputError(f"Client {client!r} kept nothing to itself: see client_variables.")
-        own = [] if client is None else [self.client_variables[client]]
-        return self._predictor.variables(shared, *own)
+        if client is None:
+            return self._predictor.variables(shared)
+        if (own := self.client_variables.get(_as_id(client))) is None:
+            others = f" These did: {abridge(self.client_variables)}." * bool(self.client_variables)
+            raise InputError(f"Client {client!r} kept nothing to itself.{others}")
+        return self._predictor.variables(shared, own)
 
     def __getstate__(self) -> dict[str, Any]:
         """Compiled functions cannot be pickled, and a user's module may not be."""
-        state = {name: value for name, value in vars(self).items() if name != "_predictor"}
+        state = {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("_predictor", "module")
+        }
         return state | {"_parts": (*self._parts[:3], None, None)}
 
 
@@ -146,6 +172,8 @@ def read_finished(folder: epath.Path) -> dict[str, Any]:
     rows = metrics.read_metrics(folder)
     metrics.check_complete(folder, rows, status["round"])
     content = {"record": found, "metrics": rows, "preprocessing": record.read_preprocessing(folder)}
+    clients = files.read_json(folder / partition.FILE_NAME) or {}
+    content["client_names"] = clients.get("client_names")
     return content | models.read(folder, status)
 
 
@@ -155,13 +183,23 @@ def as_result(
     clients = models.from_bytes(content[models.CLIENTS]) if models.CLIENTS in content else {}
     found, settings = content["record"], record.settings_of(content["record"])
     from_file = with_index_keys if record.Traits(**found["traits"]).is_nnx else dict
-    averaged = content.get(models.AVERAGED)
+    averaged, names = content.get(models.AVERAGED), content["client_names"]
     return Result(
         variables=from_file(models.from_bytes(content[models.MODEL])),
         metrics=content["metrics"],
         config=config_of(settings),
-        client_variables={int(client): from_file(own) for client, own in clients.items()},
+        client_variables={
+            _as_id(names[int(place)] if names else place): from_file(own)
+            for place, own in clients.items()
+        },
         workdir=folder,
         averaged_variables=averaged and from_file(models.from_bytes(averaged)),
         _parts=(settings, found["fingerprints"], content["preprocessing"], model, dataset),
     )
+
+
+def _as_id(client: object) -> ClientId:
+    """The id 7 may come as 7, 7.0 or "7", but 007 is another."""
+    is_whole = isinstance(client, float | np.floating) and client.is_integer()
+    name = f"{client:.0f}" if is_whole else unicodedata.normalize("NFC", str(client).strip())
+    return int(name) if re.fullmatch("0|-?[1-9][0-9]*", name) else name

@@ -65,11 +65,11 @@ def test_rows_of_features_without_a_split(tmp_path):
 
 def test_shakespeares_windows_become_each_roles_text_once(tmp_path):
     write(tmp_path / "train/a.json", LEAR=windows("blow winds"), FOOL=windows("   hey", "   ho"))
-    write(tmp_path / "test/a.json", LEAR=windows("rage"))
+    write(tmp_path / "test/a.json", LEAR=windows("bird"))
     dataset = data.load(tmp_path, labels="tokens", sequence_length=5)
     names = np.array(["_", *dataset.class_names[1:]])
     assert ["".join(row) for row in names[dataset.train.y]] == ["hey__", "ho___", "low w", "inds_"]
-    assert ["".join(row) for row in names[dataset.test.x]] == ["rag__"]
+    assert ["".join(row) for row in names[dataset.test.x]] == ["bi<unknown>__"]
     assert (dataset.client_names, dataset.train.client.tolist()) == (("FOOL", "LEAR"), [0, 0, 1, 1])
 
 

@@ -12,6 +12,7 @@ import pytest
 
 from normfed import data
 from normfed.data import limits
+from normfed.data.tables import formats
 from normfed.errors import InputError
 
 CLEAN = """\
@@ -52,6 +53,14 @@ def workbook(**sheets):
             sheet.append(row)
     book.save(file := io.BytesIO())
     return file.getvalue()
+
+
+def with_row_moved(content, old, new):
+    archive = zipfile.ZipFile(io.BytesIO(content))
+    members = {name: archive.read(name) for name in archive.namelist()}
+    return zipped(
+        **{n: c.replace(b'<row r="%d"' % old, b'<row r="%d"' % new) for n, c in members.items()}
+    )
 
 
 ROWS = [list(FRAME), *FRAME.astype(object).where(FRAME.notna(), None).to_numpy().tolist()]
@@ -99,6 +108,18 @@ SAME = {
     .to_parquet(),
     "plain.xlsx": workbook(data=ROWS),
     "report.xlsx": workbook(about=[["Notes"]], data=[["Title"], [], *([None, *r] for r in ROWS)]),
+    "differences.parquet": FRAME.to_parquet(
+        use_dictionary=False, column_encoding=dict.fromkeys(["pain", "ill"], "DELTA_BYTE_ARRAY")
+    ),
+    "quickly packed.csv.bz2": bz2.compress(CLEAN.encode(), 1),
+    "codebook.xlsx": workbook(about=[["name", "is"], *([n, "a column"] for n in FRAME)], data=ROWS),
+    "wide codebook.xlsx": workbook(about=[ROWS[0], ["a column"] * 5], data=ROWS),
+    "wide digits.xlsx": workbook(data=[["\uff161" if c == 61 else c for c in r] for r in ROWS]),
+    "arabic digits.csv": CLEAN.replace("61", "\u0666\u0661"),
+    "wide digits.csv": CLEAN.replace("1.5", "\uff11\uff0e\uff15"),
+    "far cells.xlsx": workbook(
+        data=[{1: r[0], 9: r[1], 99: r[2], 999: r[3], 16384: r[4]} for r in ROWS]
+    ),
     "text cells.xlsx": workbook(data=[line.split(";") for line in GERMAN.splitlines()]),
 }
 
@@ -157,6 +178,10 @@ REFUSED = {
     "Save it as a plain .xlsx": b"\xd0\xcf\x11\xe0" + bytes(100),
     "archive of a, b, not one table": zipped(a=CLEAN, b=CLEAN),
     "The sheets a, b": workbook(a=ROWS, b=ROWS),
+    "a cell in row 99,999,999,999": with_row_moved(workbook(a=ROWS), 11, 99_999_999_999),
+    "Row 2 has '10²' in the column 'age'": workbook(
+        a=[["10²" if c == 61 else c for c in r] for r in ROWS]
+    ),
     "lists or records: scan": FRAME.assign(scan=[[1]] * 10).to_parquet(),
 }
 
@@ -171,6 +196,10 @@ LONG = CLEAN + ("Oslo,1,1," + "a" * 1000 + ",no\n") * 200
 TOO_LARGE = {
     "text": lambda: LONG,
     "gzip": lambda: gzip.compress(LONG.encode()),
+    "bzip2": lambda: bz2.compress(LONG.encode()),
+    "differences in Parquet": lambda: pd.read_csv(io.StringIO(LONG)).to_parquet(
+        use_dictionary=False, column_encoding={"pain": "DELTA_BYTE_ARRAY"}
+    ),
     "zip": lambda: zipped(table=LONG),
     "repeated strings in Parquet": lambda: pd.read_csv(io.StringIO(LONG)).to_parquet(),
     "repeated strings in Excel": lambda: workbook(a=[r.split(",") for r in LONG.splitlines()]),
@@ -185,3 +214,18 @@ def test_the_size_limit_holds_for_what_a_file_unpacks_to(tmp_path, monkeypatch, 
     load(tmp_path, CLEAN)
     with pytest.raises(InputError, match="the limit"):
         load(tmp_path, TOO_LARGE[name]())
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, bz2.compress])
+def test_a_file_far_past_the_limit_is_refused_from_its_start(tmp_path, monkeypatch, pack):
+    monkeypatch.setattr(limits, "MAX_BYTES", 2**30)
+    monkeypatch.setattr(formats, "_PART", 2**20)
+    # Unpacking as far as the limit would meet the damage.
+    part = pack(b"1,2\n" * 2**18)
+    with pytest.raises(InputError, match="the limit"):
+        load(tmp_path, part * 20 + part[:12] + bytes(len(part) * 1000))
+
+
+def test_a_codebook_is_passed_over_when_only_the_target_is_named(tmp_path, clean):
+    dataset = load(tmp_path, SAME["codebook.xlsx"], "a.xlsx", client_feature="")
+    assert len(dataset.train.y) + len(dataset.test.y) == 10

@@ -163,14 +163,35 @@ def test_a_few_doses_with_a_unit_are_categories(load):
     assert encoding["columns"][0]["categories"] == ["10 mg", "5 mg"]
 
 
-def test_a_whole_number_target_is_a_quantity_or_gets_a_warning(load, caplog):
+def test_a_whole_number_target_is_a_quantity_unless_the_task_says_otherwise(load):
     y = np.arange(300) % 30 + 100
-    dataset = load({"y": y}, labels="numbers")
-    assert (dataset.class_names, dataset.train.y.dtype) == (("y",), np.float32)
+    dataset = load({"y": y})
+    assert (dataset.labels, dataset.class_names) == ("numbers", ("y",))
     assert sorted(both(dataset, "y").tolist()) == sorted(y[:, None].tolist())
-    assert "continuous" not in caplog.text
-    load({"y": y})
-    assert "looks continuous" in caplog.text and "task.kind=regression" in caplog.text
+    assert load({"y": y}, labels="classes").num_classes == 30
+
+
+@pytest.mark.parametrize(
+    ("columns", "kind"),
+    [
+        ({"y": 47.3 + np.arange(60) * 1.1}, "numbers"),
+        ({"y": [f"{i},5" for i in range(59)] + ["unknown"]}, "numbers"),
+        ({"y": np.arange(60) % 5}, "classes"),
+        ({"y": ["0", "1", "2", "3+"] * 15}, "classes"),
+        ({"y": ["yes", "no"] * 30, "z": [1, 1, 0] * 20}, "flags"),
+        ({"y": np.arange(60) % 5, "z": [1, 1, 0] * 20}, "numbers"),
+    ],
+)
+def test_the_targets_show_their_kind(load, columns, kind):
+    assert load(columns, target=",".join(columns)).labels == kind
+
+
+def test_case_counts_in_genotypes_and_not_in_short_answers(load):
+    dataset = load(
+        {"a": ["Aa", "AA", "aa"] * 8, "b": ["F", "m", "f", "M"] * 6, "y": ["no", "No", "YES"] * 8}
+    )
+    assert [len(column["categories"]) for column in dataset.encoding["columns"][:2]] == [3, 2]
+    assert dataset.class_names == ("YES", "no")
 
 
 def test_flags_come_from_columns_or_from_lists(load):
@@ -186,19 +207,6 @@ def test_rows_without_a_target_are_left_out_with_a_warning(load, caplog):
     dataset = load({"y": ["+", "-", "?", "", "-"] * 4})
     assert (dataset.class_names, len(both(dataset, "y"))) == (("+", "-"), 12)
     assert "8 rows without a value for y: 4, 5, 9" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("name", "values", "width"),
-    [
-        ("patient", np.arange(500, 540), 2),
-        ("PatientID", np.arange(40) % 9, 2),
-        ("code", [f"P{i}" for i in range(40)], 1),
-    ],
-)
-def test_a_column_that_looks_like_an_id_gets_a_warning(load, caplog, name, values, width):
-    assert load({name: values}).train.x.shape[1] == width
-    assert "looks like an id" in caplog.text and "data.client_feature" in caplog.text
 
 
 def test_ordinary_columns_get_no_warning(load, caplog):
@@ -244,7 +252,7 @@ def test_numbers_and_dates_as_people_write_them(load, cells, values):
         ({"a": [1] * 4}, {"client_feature": "b"}, "data.client_feature='b'.*are: x, y, a"),
         ({"cost": [1] * 4}, {"target": "cots"}, "Did you mean 'cost'.*are: x, y, cost"),
         ({"a": [1] * 4}, {"target": ""}, "Set data.target.*x, y, a"),
-        ({"a": [1] * 4}, {"target": "a,y"}, "several columns"),
+        ({"a": [1] * 4}, {"target": "a,y", "labels": "classes"}, "several columns"),
         ({"a b": [1] * 4, "A_b": [2] * 4}, {"target": "ab"}, "could be a b or A_b"),
         ({"y": ["p"] * 4}, {}, "at least two classes"),
         ({"y": [""] * 4}, {}, "No row has a value"),

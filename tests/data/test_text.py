@@ -7,10 +7,11 @@ import pytest
 
 from normfed import data
 from normfed.errors import InputError
+from normfed.rules import Rules
 
 
 def spelled(dataset, ids):
-    names = ["_", *dataset.class_names[1:]]
+    names = ["_", *dataset.class_names[1:-1], "*"]
     return ["".join(names[i] for i in row) for row in ids]
 
 
@@ -25,16 +26,16 @@ def test_each_clients_text_is_cut_into_rows_and_its_last_fifth_is_held_out(tmp_p
     train, test, _ = dataset
     assert spelled(dataset, train.x) == ["NA__", "abcd", "e fg"]
     assert spelled(dataset, train.y) == ["A __", "bcde", " fgh"]
-    assert (spelled(dataset, test.x), spelled(dataset, test.y)) == (
-        [" ___", "hi__"],
-        ["?___", "ij__"],
-    )
+    # Only the test text has the characters ?, i and j.
+    assert spelled(dataset, test.x) == [" ___", "h*__"]
+    assert spelled(dataset, test.y) == ["*___", "**__"]
     assert (train.client.tolist(), test.client.tolist()) == ([0, 1, 1], [0, 1])
-    assert (dataset.inputs, dataset.num_classes, train.x.dtype) == ("tokens", 15, np.int32)
+    assert (dataset.inputs, dataset.num_classes, train.x.dtype) == ("tokens", 13, np.int32)
 
     encoding = json.loads(json.dumps(dataset.encoding))
     np.testing.assert_array_equal(data.encode(["NA", "abcd"], encoding), train.x[:2], strict=True)
-    for text, cause in [("az", "'z' is not in the vocabulary"), ("abcde", "5 characters")]:
+    assert spelled(dataset, data.encode("az", encoding)) == ["a*__"]
+    for text, cause in [([], "x is empty"), ("abcde", "5 characters")]:
         with pytest.raises(InputError, match=cause):
             data.encode(text, encoding)
 
@@ -48,10 +49,28 @@ def test_each_clients_text_is_cut_into_rows_and_its_last_fifth_is_held_out(tmp_p
     ],
 )
 def test_quotes_and_line_ends_in_text(tmp_path, content, text):
-    dataset = load_text(tmp_path / "t.txt", content, sequence_length=40)
-    assert (
-        "".join(spelled(dataset, [*dataset.train.y, *dataset.test.y])).replace("_", "") == text[1:]
+    (tmp_path / "test.csv").write_text("n,text\n1,no\n")
+    (tmp_path / "train.csv").write_bytes(content.encode())
+    dataset = data.load(tmp_path, target="text", labels="tokens", sequence_length=40)
+    assert "".join(spelled(dataset, dataset.train.y)).replace("_", "") == text[1:]
+
+
+def test_only_training_or_public_text_decides_the_vocabulary(tmp_path):
+    folder, options = tmp_path / "own", {"target": "text", "labels": "tokens"}
+    folder.mkdir()
+    for path, text in ("own/train", "abcd"), ("own/test", "a!b"), ("public", "cba"):
+        (tmp_path / f"{path}.csv").write_text(f"text\n{text}\n")
+    assert data.load(folder, **options).class_names == ("<pad>", *"abcd", "<unknown>")
+    private = data.load(folder, public=tmp_path / "public.csv", **options)
+    assert private.class_names == ("<pad>", *"abc", "<unknown>")
+    assert (private.train.y[0, :4].tolist(), private.public.y[0, :3].tolist()) == (
+        [2, 3, 4, 0],
+        [2, 1, 0],
     )
+    everything = data.load(folder, rules=Rules(vocabulary_from_training=False), **options)
+    assert everything.class_names == ("<pad>", *"!abcd")
+    with pytest.raises(InputError, match="'z' is not in the vocabulary"):
+        data.encode("az", everything.encoding)
 
 
 def test_an_archive_brings_its_own_ids_and_they_are_never_scaled(tmp_path):

@@ -5,9 +5,12 @@ import pickle
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
+from flax import nnx
+from flax.traverse_util import flatten_dict
 from PIL import Image
 from tensorboardX.proto import event_pb2
 
@@ -31,6 +34,9 @@ def test_predictions_are_flaxs_on_inputs_scaled_by_hand(result):
     for x in X, X[..., 0], X.transpose(0, 3, 1, 2), X.astype(float), X[:1].tolist():
         np.testing.assert_allclose(result.predict(x), expected[: len(x)], atol=1e-4)
     assert "".join(result.class_names) == "0123456789"
+    np.testing.assert_array_equal(
+        result.module.apply(result.variables, X / 127.5 - 1, False), expected
+    )
     assert pickle.loads(pickle.dumps(result)).metrics == result.metrics
 
 
@@ -64,7 +70,7 @@ def test_a_tables_classes_are_matched_by_name_and_never_by_position():
     table = images._replace(inputs="table", encoding={"columns": []})
     assert list(new_examples.as_labels(["Yes", "No", "YES"], table, "classes")) == [1, 0, 1]
     assert list(new_examples.as_labels([1, 0], images, "classes")) == [1, 0]
-    with pytest.raises(InputError, match="not trained on the labels 0, 1"):
+    with pytest.raises(InputError, match=r"Row 1 has '1'.*not trained on it"):
         new_examples.as_labels([1, 0], table, "classes")
 
 
@@ -186,3 +192,24 @@ def test_the_callback_gets_each_row_and_cannot_change_it(tmp_path):
     rows = []
     result = tiny.run(tmp_path, callback=lambda row: (rows.append(dict(row)), row.clear()))
     assert rows == result.metrics and len(rows) == 4
+
+
+class Stateful(nnx.Module):
+    def __init__(self, rngs):
+        self.norm, self.head = nnx.BatchNorm(64, rngs=rngs), nnx.Linear(64, 10, rngs=rngs)
+
+    def __call__(self, x):
+        return self.head(self.norm(x.reshape(len(x), -1)))
+
+
+@pytest.mark.slow
+def test_the_module_of_an_nnx_run_has_its_swapped_norms_and_its_weights(tmp_path):
+    changes = {"model.name": None, "model.norm": "layer", "model.replace_norms": True, "rounds": 2}
+    result = tiny.run(tmp_path, changes, model=Stateful(nnx.Rngs(0)))
+    x, params = X[:5].reshape(5, -1) / 127.5 - 1, jax.tree.map(np.asarray, result.variables)
+    own = {path[-1]: leaf for path, leaf in flatten_dict(params["norm"]).items()}
+    scale, bias = own["scale"], own["bias"]
+    normalized = (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True) * scale + bias
+    expected = normalized @ params["head"]["kernel"] + params["head"]["bias"]
+    np.testing.assert_allclose(result.module(X[:5] / 127.5 - 1), expected, atol=1e-3)
+    assert pickle.loads(pickle.dumps(result)).metrics == result.metrics

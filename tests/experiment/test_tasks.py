@@ -75,12 +75,10 @@ def test_a_text_column_is_cut_into_rows_of_the_sequence_length(tmp_path):
     assert "".join(setup.data.class_names[i] for i in setup.data.train.x[0]) == "to be or not"
 
 
-def test_a_whole_number_target_is_one_output_or_else_is_warned_of(diabetes, caplog):
-    setup = set_up(diabetes | {"task.kind": "regression"})
-    assert setup.programs.federation.model.output_shape == (1,)
-    assert "task.kind=regression" not in caplog.text
-    set_up(diabetes)
-    assert "214 different numbers" in caplog.text and "task.kind=regression" in caplog.text
+def test_a_whole_number_target_is_one_output_unless_the_task_says_otherwise(diabetes):
+    assert set_up(diabetes).programs.federation.model.output_shape == (1,)
+    setup = set_up(diabetes | {"task.kind": "classification"})
+    assert setup.programs.federation.model.output_shape == (214,)
 
 
 def test_validation_rows_have_no_part_in_filling_gaps_or_in_any_scale(tmp_path):

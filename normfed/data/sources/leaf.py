@@ -224,7 +224,14 @@ def _load_text(paths: _Paths, options: Options) -> Dataset:
         split: [(text, int(code)) for (text, _), code in zip(own, codes[split], strict=True)]
         for split, own in passages.items()
     }
-    return tokens.from_texts(coded["train"], coded.get("test", []), names, options.sequence_length)
+    return tokens.from_texts(
+        coded["train"],
+        coded.get("test", []),
+        names,
+        options.sequence_length,
+        rules=options.rules,
+        encoding=options.encoding,
+    )
 
 
 def _overlap(texts: list[str]) -> bool:

@@ -1,181 +1,323 @@
 """Makes a data set of a table's rows: its clients, its targets, its test rows and its features."""
 
-import collections
-import os
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from absl import logging
 
-from normfed.data import labels, tokens
-from normfed.data.dataset import Dataset, Split, fifth, ranks, select
+from normfed.data import groups, labels, tokens
+from normfed.data.dataset import Dataset, Encoding, Split, select
 from normfed.data.options import Options
-from normfed.data.tables import cells, features, formats, header, target_columns
+from normfed.data.tables import (
+    cells,
+    features,
+    formats,
+    header,
+    ids,
+    new_rows,
+    splitting,
+    target_columns,
+)
+from normfed.data.tables.formats import Table
 from normfed.errors import InputError
+
+
+class _Roles(NamedTuple):
+    """The columns that the options name, as the table spells them."""
+
+    targets: list[str]
+    owners: list[str]
+    drop: list[str]
+    keep: list[str]
+    group: list[str]
+
+    def others(self, rows: pd.DataFrame) -> list[str]:
+        return [name for name in rows.columns if name not in (*self.targets, *self.owners)]
+
+    def candidates(self, rows: pd.DataFrame) -> list[str]:
+        """The columns that become features, unless they are ids or tell nothing."""
+        unused = {*self.drop, *self.group} - {*self.keep}
+        return [name for name in self.others(rows) if name not in unused]
+
+
+class _Rows(NamedTuple):
+    """The rows that have a target, of all tables, with what is known of each."""
+
+    table: Table
+    is_test: np.ndarray
+    clients: np.ndarray
+    client_names: tuple[str, ...]
 
 
 def load(paths: Sequence[Path], options: Options) -> Dataset:
     """Loads one table, or a training and a test table."""
-    target, client_feature = options.target, options.client_feature
-    kind, sequence_length = options.labels or "classes", options.sequence_length
-    tables = [formats.read(path, [target, client_feature]) for path in paths]
-    first = tables[0].rows
-    targets = header.find_all(first, target, "data.target")
-    owners = header.find_all(first, client_feature, "data.client_feature")
-    if not targets:
-        raise InputError(
-            f"Set data.target to the column of {paths[0]} to predict, or for "
-            f"task.kind=next_token to the one with the text: {header.listing(first)}."
-        )
-    if len(targets) > 1 and kind in ("classes", "tokens"):
-        raise InputError(
-            f"data.target={target!r} names several columns, which only task.kind=multilabel and "
-            "task.kind=regression predict."
-        )
+    tables = [formats.read(path, [options.target, options.client_feature]) for path in paths]
+    roles = _find_roles(tables[0].rows, paths[0], options)
+    public = _read_public(tables[0].rows, roles, options)
+    kind, listed = _kind_of_labels(public or tables[0], roles, options)
     parts = [
-        _with_targets(_columns(table.rows, first.columns, f"In {path}, "), targets, kind)
+        target_columns.present(
+            header.pick(table.rows, tables[0].rows.columns, f"In {path}, "),
+            roles.targets,
+            kind,
+            listed,
+        )
         for table, path in zip(tables, paths, strict=True)
     ]
-    rows = pd.concat(parts, keys=[path.name for path in paths]) if parts[1:] else parts[0]
-    is_test = np.arange(len(rows)) >= len(parts[0])
-    clients, client_names = _clients(rows, owners)
+    if public:
+        with_targets = target_columns.present(public.rows, roles.targets, kind, listed)
+        public = public._replace(rows=with_targets)
+    if public and kind != "tokens":
+        encoding = _fit_to_public(public, parts[0], roles, kind, listed, options)
+        parts = [
+            target_columns.of_public_labels(p, roles.targets, encoding["target"]) for p in parts
+        ]
+    joined = pd.concat(parts, keys=[path.name for path in paths]) if parts[1:] else parts[0]
+    is_test = np.arange(len(joined)) >= len(parts[0])
+    rows = _Rows(tables[0]._replace(rows=joined), is_test, *splitting.clients(joined, roles.owners))
     if kind == "tokens":
-        texts = [_texts(rows[targets[0]][part], clients[part]) for part in (~is_test, is_test)]
-        logging.info("Column %r: the text. No other column is a feature.", targets[0])
-        return tokens.from_texts(texts[0], texts[1], client_names, sequence_length)
+        return _load_text(rows, public, roles, options)
 
-    usual_mark = features.usual_mark(tables[0]._replace(rows=rows))
-    y, class_names = target_columns.encode(rows[targets], kind, usual_mark)
-    if not is_test.any():
-        is_test = _test_rows(clients, y if kind == "classes" else np.zeros(len(y), int))
+    if public:
+        is_test, together = _split_each_client(rows, roles, encoding, options)
+    else:
+        encoding, is_test, together = _split_and_fit(rows, roles, kind, listed, options)
+    x, y, _, _ = new_rows.labelled(rows.table, encoding, roles.targets, adapt=bool(public))
+    class_names = tuple(encoding["target"]["names"])
     if kind == "classes":
         labels.check_classes({"y_train": y[~is_test], "y_test": y[is_test]}, class_names)
-    others = [name for name in rows.columns if name not in (*targets, *owners)]
-    columns = [fit for name in others if (fit := features.fit(rows[name], ~is_test, usual_mark))]
-    # In this order, the features do not depend on the order of the file's columns.
-    columns.sort(key=lambda column: header.key(column["name"]))
-    if not columns:
-        raise InputError(
-            f"{paths[0]} has no column to predict {target!r} from. To predict the characters of "
-            "a text, set task.kind=next_token."
-        )
-    everything = Split(features.encode(rows, columns), y, clients if owners else None)
+    everything = Split(x, y, rows.clients if roles.owners else None, together)
     train, test = select(everything, ~is_test), select(everything, is_test)
     logging.info("The table has %d training rows and %d test rows.", len(train.y), len(test.y))
-    return Dataset(train, test, class_names, client_names, "table", {"columns": columns}, kind)
+    examples = new_rows.labelled(public, encoding, roles.targets) if public else None
+    return Dataset(train, test, class_names, rows.client_names, "table", encoding, kind, examples)
 
 
-def encode(raw: Any, columns: Sequence[features.Column]) -> np.ndarray:
-    """Returns the features of new rows: a file, or whatever `pandas.DataFrame` takes."""
-    return _features(_read(raw, [column["name"] for column in columns]), columns)
-
-
-def labelled(
-    raw: Any, columns: Sequence[features.Column], target: str, kind: str
-) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
-    """Like `encode`, for rows that hold their targets. Also returns those, and their names."""
-    table = _read(raw, [target, *(column["name"] for column in columns)])
-    targets = header.find_all(table.rows, target, "data.target")
-    table = table._replace(rows=_with_targets(table.rows, targets, kind))
-    y, names = target_columns.encode(table.rows[targets], kind, features.usual_mark(table))
-    return _features(table, columns), y, names
-
-
-def texts(path: Path, target: str) -> list[str]:
-    """Returns a table's column of text as one passage."""
-    rows = formats.read(path, [target]).rows
-    column = _with_targets(_columns(rows, [target], "data.target="), [target], "tokens")[target]
-    return [" ".join(column.tolist())]
-
-
-def _read(raw: Any, names: list[str]) -> formats.Table:
-    if isinstance(raw, str | os.PathLike):
-        return formats.read(Path(raw).expanduser(), names)
-    is_one_row = isinstance(raw, dict) and not any(map(np.ndim, raw.values()))
-    is_one_row = is_one_row or (isinstance(raw, pd.Series) and names[-1] in raw.index)
-    return formats.from_frame(pd.DataFrame([raw] if is_one_row else raw))
-
-
-def _features(table: formats.Table, columns: Sequence[features.Column]) -> np.ndarray:
-    names = [column["name"] for column in columns]
-    table = table._replace(rows=_columns(table.rows, names, "The feature "))
-    usual_mark = features.usual_mark(table)
-    adapted = [features.adapt(how, table.rows[how["name"]], usual_mark) for how in columns]
-    return np.ascontiguousarray(features.encode(table.rows, adapted))
-
-
-def _columns(rows: pd.DataFrame, names: Sequence[str], role: str) -> pd.DataFrame:
-    """Returns these columns under these names, however `rows` spells and orders them."""
-    return rows[[header.find(rows, name, role) for name in names]].set_axis(names, axis=1)
-
-
-def _with_targets(rows: pd.DataFrame, targets: list[str], kind: str) -> pd.DataFrame:
-    """Leaves out the rows without a target, among which are notes below the table."""
-    missing = target_columns.gaps(rows[targets], kind)
-    if missing.all():
-        raise InputError(f"No row has a value for data.target={','.join(targets)!r}.")
-    if not missing.any():
-        return rows
-    logging.warning(
-        "Leaving out %d rows without a value for %s: %s.",
-        missing.sum(),
-        " or ".join(targets),
-        labels.abridge(rows.index[missing][:9]),
-    )
-    return rows[~missing]
-
-
-def _clients(rows: pd.DataFrame, owners: list[str]) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Returns the code of each row's client, and the clients' names. Without any, all are 0."""
-    if not owners:
-        return np.zeros(len(rows), np.int32), ()
-    codes, names = np.zeros(len(rows), int), [""]
-    for owner in owners:
-        column = rows[owner]
-        if (empty := column.isin(["", "?"]).to_numpy(bool)).any():
-            cells.refuse(column, empty, "but every row needs a client. Fill it in, or delete it.")
-        own_codes, own = cells.ids(column)
-        if doubtful := [n for n in own if cells.is_gap(n)]:
-            logging.warning("In the column %r, %s names a client.", owner, " and ".join(doubtful))
-        codes, pairs = pd.factorize(codes * len(own) + own_codes)
-        # A slash inside a name is doubled, so that two clients never get the same name.
-        own = [name.replace("/", "//") for name in own] if len(owners) > 1 else own
-        names = [f"{names[pair // len(own)]}/{own[pair % len(own)]}" for pair in pairs]
-    order, client_names = labels.encode({"client": np.array([name[1:] for name in names])})
-    spellings = collections.Counter(map(cells.name_key, client_names))
-    if alike := [name for name in client_names if spellings[cells.name_key(name)] > 1]:
-        logging.warning(
-            "These clients differ only in letter case or spelling, and are kept apart: %s. Spell "
-            "them alike to merge them.",
-            labels.abridge(sorted(alike, key=cells.name_key)),
-        )
-    logging.info("Column %r: %d clients.", ",".join(owners), len(client_names))
-    return order["client"][codes], client_names
-
-
-def _texts(column: pd.Series, clients: np.ndarray) -> list[tuple[str, int]]:
-    """Joins each client's texts, in the order of the file, with a space between them."""
-    texts: dict[int, list[str]] = {}
-    for text, client in zip(column.tolist(), clients.tolist(), strict=True):
-        texts.setdefault(client, []).append(text)
-    return [(" ".join(texts[client]), client) for client in sorted(texts)]
-
-
-def _test_rows(clients: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """Marks a fixed fifth of each client's rows, spread evenly over its classes."""
-    shuffled = np.random.default_rng([0, *b"test_rows"]).permutation(len(clients))
-    rank, size = ranks(clients, shuffled[np.argsort(classes[shuffled], kind="stable")])
-    # A row is marked where the running count of test rows steps up. Each client's count starts at
-    # a random point, so that small clients do not all give up the same class.
-    start = np.random.default_rng([1, *b"test_rows"]).integers(2**31, size=clients.max() + 1)
-    count = fifth(size)
-    is_test = (rank * count + start[clients]) % size < count
-    if not is_test.any():
+def _find_roles(rows: pd.DataFrame, path: Path, options: Options) -> _Roles:
+    """Raises for a name that is no column, and for a setting that could have no effect."""
+    fields = "target", "client_feature", "drop", "keep", "group"
+    named = {name: header.find_all(rows, getattr(options, name), f"data.{name}") for name in fields}
+    if not named["target"]:
         raise InputError(
-            "No row can be held out for testing, because each client has only one. Name a column "
-            "in data.client_feature whose values repeat."
+            f"Set data.target to the column of {path} to predict, or for "
+            f"task.kind=next_token to the one with the text: {header.listing(rows)}."
         )
-    return is_test
+    for field, others in [
+        ("drop", ("target", "client_feature", "keep")),
+        ("keep", ("target", "client_feature")),
+        ("group", ("target",)),
+    ]:
+        for other in others:
+            if both := [name for name in named[field] if name in named[other]]:
+                raise InputError(
+                    f"The column {both[0]!r} is in data.{other}, so data.{field} cannot apply to "
+                    "it. Take it out of one of them."
+                )
+        if named[field] and options.labels == "tokens":
+            raise InputError(f"data.{field} has no effect on a table of text. Leave it out.")
+    if len(named["group"]) > 1:
+        raise InputError(f"data.group={options.group!r} names several columns. Name one.")
+    return _Roles(*named.values())
+
+
+def _read_public(rows: pd.DataFrame, roles: _Roles, options: Options) -> Table | None:
+    """Returns the public table, with the columns that it shares with `rows` under their names."""
+    if not options.public:
+        return None
+    table = formats.read(options.public, [options.target])
+    keys = {header.key(name) for name in table.rows.columns}
+    names = [name for name in rows.columns if name in roles.targets or header.key(name) in keys]
+    picked = header.pick(table.rows, names, f"In privacy.public_data={options.public}, ")
+    # A message about one of these cells then names its file.
+    return table._replace(rows=pd.concat([picked], keys=[options.public.name]))
+
+
+def _kind_of_labels(table: Table, roles: _Roles, options: Options) -> tuple[str, bool]:
+    """Returns the kind of the labels, and whether one column lists them."""
+    columns = table.rows[roles.targets]
+    kind = options.labels or target_columns.judge(columns, features.usual_mark(table))
+    if len(roles.targets) > 1 and kind in ("classes", "tokens"):
+        raise InputError(
+            f"data.target={options.target!r} names several columns, which only "
+            "task.kind=multilabel and task.kind=regression predict."
+        )
+    return kind, target_columns.is_listed(columns, kind, options.rules)
+
+
+def _load_text(rows: _Rows, public: Table | None, roles: _Roles, options: Options) -> Dataset:
+    (target,) = roles.targets
+    logging.info("Column %r: the text. No other column is a feature.", target)
+    train, test = (
+        new_rows.passages(rows.table.rows[target][part], rows.clients[part])
+        for part in (~rows.is_test, rows.is_test)
+    )
+    return tokens.from_texts(
+        train,
+        test,
+        rows.client_names,
+        options.sequence_length,
+        rules=options.rules,
+        encoding=options.encoding,
+        public=[" ".join(public.rows[target].tolist())] if public else None,
+    )
+
+
+def _split_and_fit(
+    rows: _Rows, roles: _Roles, kind: str, listed: bool, options: Options
+) -> tuple[Encoding, np.ndarray, np.ndarray | None]:
+    """Returns the reading that the training rows decide, the test rows, and the groups."""
+    frame, rules = rows.table.rows, options.rules
+    target = target_columns.fit_names(frame[roles.targets], kind, listed, rules)
+    found = _find_ids(frame[~rows.is_test], roles) if rules.screen_columns else {}
+    names = [name for name in roles.candidates(frame) if name not in found]
+    is_test, together = _split(rows, roles, list(found), names, target, options)
+    _check_split(rows, roles, is_test, together)
+    columns = _fit_columns(rows.table, ~is_test, names, roles, options)
+    return _encoding(rows.table, ~is_test, columns, target, options), is_test, together
+
+
+def _fit_to_public(
+    public: Table, rows: pd.DataFrame, roles: _Roles, kind: str, listed: bool, options: Options
+) -> Encoding:
+    everything = np.ones(len(public.rows), bool)
+    target = target_columns.fit_names(public.rows[roles.targets], kind, listed, options.rules)
+    found = _find_ids(public.rows, roles)
+    names = [name for name in roles.candidates(public.rows) if name not in found]
+    if lacking := [n for n in roles.candidates(rows) if n not in public.rows.columns]:
+        logging.warning(
+            "These columns are no features, as privacy.public_data lacks them: %s.",
+            labels.abridge(lacking),
+        )
+    columns = _fit_columns(public, everything, names, roles, options)
+    return _encoding(public, everything, columns, target, options) | {"public": True}
+
+
+def _find_ids(rows: pd.DataFrame, roles: _Roles) -> dict[str, str]:
+    """Returns the ids but those in `data.keep`, and says which are therefore no features."""
+    found = ids.find(rows[roles.others(rows)])
+    for name in roles.keep:
+        if name not in (*found, *roles.group):
+            raise InputError(
+                f"data.keep={name!r} has no effect: that column is not left out as an id. Take it "
+                "out of data.keep."
+            )
+        found.pop(name, None)
+    for name in roles.candidates(rows):
+        if name in found:
+            ids.tell(name, found[name])
+    return found
+
+
+def _fit_columns(
+    table: Table, is_train: np.ndarray, names: Sequence[str], roles: _Roles, options: Options
+) -> list[features.Column]:
+    if stored := (options.encoding or {}).get("columns"):
+        rows = header.pick(table.rows, [how["name"] for how in stored], "The stored run's column ")
+        return features.with_fills(stored, rows[is_train])
+    usual, rules = features.usual_mark(_deciding(table, is_train, options)), options.rules
+    fits = (features.fit(table.rows[n], is_train, usual, rules, n in roles.keep) for n in names)
+    # In this order, the features do not depend on the order of the file's columns.
+    columns = sorted(filter(None, fits), key=lambda column: header.key(column["name"]))
+    if not columns:
+        raise InputError(
+            f"The table has no column to predict {options.target!r} from. To use one that looks "
+            "like an id, name it in data.keep; to predict a text, set task.kind=next_token."
+        )
+    return columns
+
+
+def _encoding(
+    table: Table,
+    is_train: np.ndarray,
+    columns: list[features.Column],
+    target: target_columns.Reading,
+    options: Options,
+) -> Encoding:
+    if target["kind"] not in ("classes", "flags"):
+        table = _deciding(table, is_train, options)
+        usual = features.usual_mark(table)
+        numbers = target_columns.fit_numbers(table.rows[target["names"]], usual, options.rules)
+        target = target | {"columns": numbers}
+    return {"columns": columns, "target": target, "separator": table.separator}
+
+
+def _deciding(table: Table, is_train: np.ndarray, options: Options) -> Table:
+    """The rows that show how numbers are written."""
+    return table._replace(rows=table.rows[is_train]) if options.rules.screen_columns else table
+
+
+def _split(
+    rows: _Rows,
+    roles: _Roles,
+    id_columns: list[str],
+    feature_columns: list[str],
+    target: target_columns.Reading,
+    options: Options,
+    seed: int = 0,
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Returns the test rows, and the groups that `data.group` and the ids make."""
+    frame, keeps_together = rows.table.rows, options.rules.keep_copies_together
+    together = splitting.group_codes(frame[roles.group[0]]) if roles.group else None
+    if keeps_together:
+        # Two tables may each number their rows from the start.
+        repeating = [n for n in id_columns if frame[n][~rows.is_test].duplicated().any()]
+        together = splitting.by_ids(frame[repeating], together, rows.clients)
+    if rows.is_test.any():
+        return rows.is_test, together
+    targets = frame[roles.targets]
+    copies = splitting.copies(frame[feature_columns], targets) if keeps_together else None
+    is_classes = target["kind"] == "classes"
+    classes = target_columns.encode(targets, target) if is_classes else np.zeros(len(frame), int)
+    return splitting.test_rows(rows.clients, classes, groups.join(together, copies), seed), together
+
+
+def _split_each_client(
+    rows: _Rows, roles: _Roles, encoding: Encoding, options: Options
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Like `_split`, but each client's rows alone decide which of them are for testing."""
+    frame, names = rows.table.rows, [column["name"] for column in encoding["columns"]]
+    unused = [name for name in roles.others(frame) if name not in names]
+    is_test, together = rows.is_test.copy(), np.arange(len(frame))
+    for client, own in pd.Series(rows.clients).groupby(rows.clients).indices.items():
+        part = _Rows(Table(frame.iloc[own]), rows.is_test[own], np.zeros(len(own), int), ())
+        found = list(ids.find(part.table.rows[unused]))
+        seed = zlib.crc32(rows.client_names[client].encode()) if rows.client_names else 0
+        held, codes = _split(part, roles, found, names, encoding["target"], options, seed)
+        if not rows.is_test.any():
+            is_test[own] = held
+        if codes is not None:
+            together[own] = own[np.unique(codes, return_index=True)[1]][codes]
+    found_groups = together if len(np.unique(together)) < len(together) else None
+    _check_split(rows, roles, is_test, found_groups)
+    return is_test, found_groups
+
+
+def _check_split(
+    rows: _Rows, roles: _Roles, is_test: np.ndarray, together: np.ndarray | None
+) -> None:
+    splitting.check_test_rows(is_test, together is not None)
+    for name in roles.group:
+        column = rows.table.rows[name]
+        if (codes := splitting.group_codes(column)) is None:
+            raise InputError(
+                f"data.group={name!r} has no effect: no value of that column repeats. Leave it out."
+            )
+        if (shared := rows.is_test & np.isin(codes, codes[~rows.is_test])).any():
+            cells.refuse(
+                column,
+                shared,
+                "as has the training table, but data.group keeps those rows on one side. Move "
+                "them, or give one table.",
+            )
+    if together is None:
+        return
+    logging.info("The rows form %d groups, which no split divides.", len(np.unique(together)))
+    if np.isin(together[rows.is_test], together[~rows.is_test]).any():
+        logging.warning(
+            "The test table has ids of the training table, so the scores are not those of new "
+            "subjects. Give one table to have it split by id."
+        )

@@ -1,11 +1,11 @@
 """Decides how each column becomes features, from the training rows, and applies that to any rows.
 
 The decision for a column is a dict that JSON can hold. It has the column's `name` and `kind`, and
-whether a feature `flags_gaps`. Numbers and dates have a `fill`, and categories their `categories`.
+whether a feature `flags_gaps`. Categories have their `categories`. Numbers have a `decimal_mark`
+and dates an `order`; both have a `fill`, and lose an `offset` first if they are far from zero.
 """
 
 import functools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,12 +15,13 @@ from absl import logging
 
 from normfed.data import limits
 from normfed.data.labels import abridge
-from normfed.data.tables import cells
+from normfed.data.tables import cells, ids, strays
 from normfed.data.tables.formats import Table
+from normfed.rules import Rules
 
 MAX_CATEGORIES = 100
-# In fewer rows than this, values may all differ by chance.
-_FEW_ROWS = 20
+# This many standard deviations from zero, float32 keeps only twelve bits of what varies.
+_FAR = 2**11
 
 Column = dict[str, Any]
 UsualMark = Callable[[str], str | None]
@@ -51,36 +52,61 @@ def usual_mark(table: Table) -> UsualMark:
     return decide
 
 
-def fit(column: pd.Series, is_train: np.ndarray, usual: UsualMark) -> Column | None:
-    """Returns how to encode the column, or None if it can tell a model nothing. Logs which."""
-    present = column[~cells.gaps(column, among_numbers=True)]
-    if present.empty:
+def fit(
+    column: pd.Series, is_train: np.ndarray, usual: UsualMark, rules: Rules, keep: bool = False
+) -> Column | None:
+    """Returns how to encode the column, or None if it can tell a model nothing. Logs which.
+
+    With `keep`, text becomes categories even if most of its values differ.
+    """
+    train = column[is_train]
+    deciding = cells.narrow(train) if rules.screen_columns else column
+    present = deciding[~cells.gaps(deciding, among_numbers=True)]
+    if present.empty and (not rules.screen_columns or train[~cells.gaps(train)].nunique() < 2):
         logging.info("Column %r: left out, as it is empty.", column.name)
         return None
+    if present.empty or (rules.screen_columns and ids.is_code(column.name)):
+        return _fit_categories(train, rules, keep)
     if mark := cells.decimal_mark(present, usual):
-        return _fit_quantity(column[is_train], {"kind": "number", "decimal_mark": mark})
+        return _fit_quantity(train, {"kind": "number", "decimal_mark": mark}, rules)
     if order := cells.date_order(present):
-        return _fit_quantity(column[is_train], {"kind": "date", "order": order})
-    return _fit_categories(column[is_train])
+        return _fit_quantity(train, {"kind": "date", "order": order}, rules)
+    if rules.screen_columns and not keep:
+        strays.check(present)
+    return _fit_categories(train, rules, keep)
 
 
-def adapt(how: Column, column: pd.Series, usual: UsualMark) -> Column:
-    """Returns the decision for new rows, which may spell their numbers and dates in another way."""
-    if how["kind"] == "category":
-        known = {cells.name_key(name) for name in how["categories"]}
-        present = column[~cells.gaps(column)].unique()
-        if new := [name for name in present if cells.name_key(name) not in known]:
-            logging.warning(
-                "In the column %r, these are none of the categories that were trained on, and set "
-                "no feature: %s.",
-                column.name,
-                abridge(new),
-            )
-        return how
-    present = column[~cells.gaps(column, among_numbers=True)]
-    if how["kind"] == "number":
-        return how | {"decimal_mark": cells.decimal_mark(present, usual) or "."}
-    return how | {"order": cells.date_order(present, how["order"]) or how["order"]}
+def offset(values: np.ndarray, rules: Rules) -> Column:
+    """Returns the entry that keeps these numbers apart in float32, if they need one."""
+    center = float(np.median(values))
+    # Of numbers that float32 holds exactly, such as years, only the mean is rounded.
+    far = _FAR * (8 if (values.astype(np.float32) == values).all() else 1)
+    is_far = rules.center_before_rounding and abs(center) > far * values.std() > 0
+    return {"offset": center} if is_far else {}
+
+
+def quantities(column: pd.Series, how: Column) -> np.ndarray:
+    """Returns numbers or dates as float64 without their offset, and with NaN for gaps."""
+    if how["kind"] == "date":
+        return cells.days(column, how["order"]) - how.get("offset", 0)
+    return cells.numbers(column, how["decimal_mark"]) - how.get("offset", 0)
+
+
+def respelled(columns: Sequence[Column], table: Table, separator: str | None) -> list[Column]:
+    """Returns the decisions for a file that was saved in another locale than the training rows.
+
+    Such a file has another `separator`, and its numbers have the mark that goes with its own.
+    """
+    mark = "," if table.separator == ";" else "."
+    others = [how for how in columns if how.get("decimal_mark", mark) != mark]
+    if table.separator in ("", separator) or not others:
+        return list(columns)
+    found = pd.concat([cells.narrow(table.rows[how["name"]]) for how in others])
+    found = found[~cells.gaps(found, among_numbers=True)]
+    fits = cells.marks_that_fit(found)
+    is_shown = found.str.contains(",").any() if mark == "," else not fits[","].all()
+    change = {"decimal_mark": mark} if is_shown and fits[mark].all() else {}
+    return [how | change if how in others else how for how in columns]
 
 
 def encode(rows: pd.DataFrame, columns: Sequence[Column]) -> np.ndarray:
@@ -89,20 +115,36 @@ def encode(rows: pd.DataFrame, columns: Sequence[Column]) -> np.ndarray:
     limits.check_size(4 * len(rows) * sum(widths), f"The table, with {sum(widths):,} features,")
     # Each feature is contiguous while it is written, which is several times faster.
     x = np.zeros((sum(widths), len(rows)), np.float32)
-    for column, part in zip(columns, np.split(x, np.cumsum(widths)[:-1]), strict=True):
-        if column["kind"] == "category":
-            codes, distinct = rows[column["name"]].factorize()
-            place = {cells.name_key(name): i for i, name in enumerate(column["categories"])}
-            places = np.array([place.get(cells.name_key(n), -1) for n in distinct], int)[codes]
+    for how, part in zip(columns, np.split(x, np.cumsum(widths)[:-1]), strict=True):
+        column = rows[how["name"]]
+        if how["kind"] == "category":
+            places = cells.positions(column, how["categories"], how.get("any_case", False))
             part[places[places >= 0], np.flatnonzero(places >= 0)] = 1
-            missing = cells.gaps(pd.Series(distinct))[codes]
+            missing = cells.gaps(column)
+            if len(how["categories"]) < MAX_CATEGORIES and (new := (places < 0) & ~missing).any():
+                logging.warning(
+                    "In the column %r, these are none of the categories that are trained on, and "
+                    "set no feature: %s.",
+                    column.name,
+                    abridge(column[new].unique()[:9]),
+                )
         else:
-            values = _quantities(rows[column["name"]], column)
+            values = quantities(column, how)
             missing = np.isnan(values)
-            part[0] = np.where(missing, column["fill"], values)
-        if column["flags_gaps"]:
+            part[0] = np.where(missing, how["fill"], values)
+        if how["flags_gaps"]:
             part[-1] = missing
     return x.T
+
+
+def with_fills(columns: Sequence[Column], rows: pd.DataFrame) -> list[Column]:
+    """Returns the decisions with the fills that `fit` gives for these rows, undoing `refill`."""
+    return [
+        how | {"fill": float(np.nanmedian(quantities(rows[how["name"]], how)))}
+        if "fill" in how and how["flags_gaps"]
+        else how
+        for how in columns
+    ]
 
 
 def refill(
@@ -125,66 +167,40 @@ def _widths(columns: Sequence[Column]) -> list[int]:
     return [len(column.get("categories", [0])) + column["flags_gaps"] for column in columns]
 
 
-def _quantities(column: pd.Series, how: Column) -> np.ndarray:
-    if how["kind"] == "date":
-        return cells.days(column, how["order"])
-    return cells.numbers(column, how["decimal_mark"])
-
-
-def _fit_quantity(column: pd.Series, how: Column) -> Column | None:
-    values = _quantities(column, how)
+def _fit_quantity(column: pd.Series, how: Column, rules: Rules) -> Column | None:
+    values = quantities(column, how)
     known = values[~np.isnan(values)]
     num_gaps = len(values) - len(known)
     if not len(known) or (not num_gaps and known.min() == known.max()):
         return _constant(column)
-    fill = float(np.median(known))
+    median = np.median(known)
     logging.info(
-        "Column %r: %s from %g to %g%s.",
+        "Column %r: %s from %.10g to %.10g%s.",
         column.name,
         "numbers" if how["kind"] == "number" else "dates, as days since 1970,",
         known.min(),
         known.max(),
-        f"; {num_gaps} gaps are flagged and filled with the median, {fill:g}" if num_gaps else "",
+        f"; {num_gaps} gaps are flagged and filled with the median, {median:g}" if num_gaps else "",
     )
-    if how["kind"] == "number" and _looks_like_id(column.name, known):
-        logging.warning(
-            "The column %r looks like an id, from which a model can learn the order of the rows. "
-            "Delete it from the file, or name it in data.client_feature if it tells the client.",
-            column.name,
-        )
+    if how["kind"] == "number":
+        ids.tell_if_rising(column.name, known)
+    how = how | offset(known, rules)
+    fill = float(np.median(known - how.get("offset", 0)))
     return {"name": column.name, **how, "fill": fill, "flags_gaps": bool(num_gaps)}
 
 
-def _looks_like_id(name: str, values: np.ndarray) -> bool:
-    if (values != np.round(values)).any():
-        return False
-    if re.search(r"(^|[\W_])(?i:id|index)$|[a-z](Id|ID)$", name):
-        return True
-    return (
-        len(values) > _FEW_ROWS
-        and len(pd.unique(values)) == len(values)
-        and (np.ptp(values) < 2 * len(values) or bool((np.diff(values) > 0).all()))
-    )
-
-
-def _fit_categories(column: pd.Series) -> Column | None:
+def _fit_categories(column: pd.Series, rules: Rules, keep: bool) -> Column | None:
     missing = cells.gaps(column)
     present = column[~missing]
-    if present.nunique() > max(_FEW_ROWS, len(present) / 2):
-        logging.warning(
-            "Leaving out the column %r, which looks like an id or free text: most of its values "
-            "differ. Delete it from the file, or name it in data.client_feature if it tells the "
-            "client.",
-            column.name,
-        )
+    if ids.mostly_differ(present) and not keep:
+        ids.tell(column.name, "most of its values differ")
         return None
-    codes, names = cells.names(present)
+    codes, names = cells.names(present, rules.screen_columns)
     if len(names) + missing.any() < 2:
         return _constant(column)
     if len(names) > MAX_CATEGORIES:
         logging.warning(
-            "The column %r has %d categories, and only the %d most common become features. If it "
-            "is an id, delete it from the file or name it in data.client_feature.",
+            "The column %r has %d categories, and only the %d most common become features.",
             column.name,
             len(names),
             MAX_CATEGORIES,
@@ -198,8 +214,8 @@ def _fit_categories(column: pd.Series) -> Column | None:
         abridge(names),
         f"; {missing.sum()} gaps are flagged" if missing.any() else "",
     )
-    flags_gaps = bool(missing.any())
-    return {"name": column.name, "kind": "category", "categories": names, "flags_gaps": flags_gaps}
+    how = {"kind": "category", "categories": names, "any_case": rules.screen_columns}
+    return {"name": column.name, **how, "flags_gaps": bool(missing.any())}
 
 
 def _constant(column: pd.Series) -> Column | None:

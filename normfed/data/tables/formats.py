@@ -1,15 +1,16 @@
 """Reads the table in a CSV, TSV, Parquet or Excel file. Every cell becomes a string."""
 
 import bz2
-import contextlib
 import gzip
+import io
 import lzma
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import charset_normalizer
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -18,11 +19,12 @@ from absl import logging
 
 from normfed.data import limits
 from normfed.data.labels import abridge
-from normfed.data.tables import delimited, header
+from normfed.data.tables import cells, delimited, header
 from normfed.errors import InputError
 
 # The content decides the format, since browsers may unpack a download and keep .gz in its name.
-_UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
+_UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+_PART = 2**25
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
@@ -51,9 +53,23 @@ def read(path: Path, wanted: Sequence[str]) -> Table:
 
 def from_frame(frame: pd.DataFrame) -> Table:
     """Returns a data frame's rows as if they had been read from a file."""
-    cells = frame.astype(header.TEXT).fillna("").apply(lambda column: column.str.strip())
-    cells.index = pd.RangeIndex(1, len(cells) + 1)
-    return Table(header.named(cells, [str(name) for name in frame.columns], "the rows"))
+    texts = frame.astype(header.TEXT).fillna("").apply(lambda column: column.str.strip())
+    for position, (_, column) in enumerate(frame.items()):
+        if column.dtype.kind in "fO" and not isinstance(column.dtype, pd.StringDtype):
+            is_text = column.astype(object).map(lambda cell: isinstance(cell, str)).to_numpy(bool)
+            texts.isetitem(position, _as_decimals(texts.iloc[:, position], ~is_text))
+    return Table(_numbered(texts))
+
+
+def _as_decimals(column: pd.Series, is_number: np.ndarray | bool = True) -> pd.Series:
+    """Lengthens the number 1.074, so that it cannot be taken for a thousand and 74."""
+    is_doubtful = is_number & column.str.fullmatch(cells.LIKE_THOUSANDS).to_numpy(bool)
+    return column.mask(is_doubtful, column + "00")
+
+
+def _numbered(texts: pd.DataFrame) -> pd.DataFrame:
+    texts.index = pd.RangeIndex(1, len(texts) + 1)
+    return header.named(texts, [str(name) for name in texts.columns], "the rows")
 
 
 def _read(file: IO[bytes], wanted: Sequence[str], source: str) -> Table:
@@ -69,12 +85,16 @@ def _read(file: IO[bytes], wanted: Sequence[str], source: str) -> Table:
         archive = zipfile.ZipFile(file)
         limits.check_text(sum(member.file_size for member in archive.infolist()), source)
         if "[Content_Types].xml" in archive.namelist():
-            return Table(_workbook(file, wanted, source))
+            from normfed.data.tables import workbooks  # openpyxl is slow to import.
+
+            return Table(workbooks.read(file, wanted, source))
         file = archive.open(_only_member(archive, source))
-    for magic, unpack in _UNPACKERS.items():
-        if start.startswith(magic):
-            file = unpack(file)
-    grid, separator = delimited.read(_text(file, source), wanted, source)
+    unpack = next((how for magic, how in _UNPACKERS.items() if start.startswith(magic)), None)
+    if not unpack:
+        limits.check_text(file.seek(0, io.SEEK_END), source)
+        file.seek(0)
+    content = _unpacked(file, unpack, source) if unpack else file.read()
+    grid, separator = delimited.read(_text(content, source), wanted, source)
     return Table(header.table_in(grid, wanted, source), separator)
 
 
@@ -88,13 +108,32 @@ def _only_member(archive: zipfile.ZipFile, source: str) -> str:
     return names[0]
 
 
-def _text(file: IO[bytes], source: str) -> str:
-    # Seeking unpacks a compressed file without keeping it, and stops at its end.
-    file.seek(limits.text_limit())
-    if file.read(1):
-        limits.check_text(limits.text_limit() + 1, source)
-    file.seek(0)
-    matches = charset_normalizer.from_bytes(file.read(), cp_isolation=_ENCODINGS, threshold=10)
+def _unpacked(file: IO[bytes], unpack: Callable[..., IO[bytes]], source: str) -> bytes:
+    """Unpacks a file, but gives up once its start shows that the whole is past the limit."""
+    packed = _Trickle(file.read(limits.text_limit()))
+    limits.check_text(packed.size + len(file.read(1)), source)
+    parts: list[bytes] = []
+    with unpack(packed) as stream:
+        while part := stream.read(_PART):
+            parts.append(part)
+            total = sum(map(len, parts))
+            limits.check_text(total * packed.size // packed.tell(), source)
+    return b"".join(parts)
+
+
+class _Trickle(io.BytesIO):
+    """Hands out little at a time, so that its position tells how much has been unpacked."""
+
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        self.size = len(content)
+
+    def read(self, size: int | None = -1) -> bytes:
+        return super().read(min(size or 0, 16 + self.size // 4096))
+
+
+def _text(content: bytes, source: str) -> str:
+    matches = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=10)
     # The library ranks by how the text looks, but valid UTF-8 is UTF-8 however odd it looks.
     match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
     if match is None or "\0" in str(match):
@@ -113,7 +152,7 @@ def _text(file: IO[bytes], source: str) -> str:
 def _parquet(file: IO[bytes], source: str) -> pd.DataFrame:
     about = pyarrow.parquet.read_metadata(file)
     limits.check_table(about.num_rows, about.num_columns, source)
-    groups = map(about.row_group, range(about.num_row_groups))
+    groups = [about.row_group(i) for i in range(about.num_row_groups)]
     limits.check_text(sum(group.total_byte_size for group in groups), source)
     schema = about.schema.to_arrow_schema()
     if nested := [field.name for field in schema if pa.types.is_nested(field.type)]:
@@ -121,14 +160,29 @@ def _parquet(file: IO[bytes], source: str) -> pd.DataFrame:
             f"These columns of {source} hold lists or records: {abridge(nested)}. Give each value "
             "a column of its own, or use an .npz."
         )
-    # A repeated string is stored once, so its full size is measured before it is written out.
-    options = {"read_dictionary": schema.names, "page_checksum_verification": True}
-    table = pyarrow.parquet.ParquetFile(file, **options).read()
-    limits.check_text(sum(_full_size(part) for c in table.columns for part in c.chunks), source)
-    texts = pa.table([c.cast(pa.large_string()) for c in table.columns], table.column_names)
-    if not len(texts):
+    if not about.num_rows:
         raise InputError(f"{source} has no rows.")
-    return from_frame(texts.to_pandas(types_mapper=lambda _: header.TEXT)).rows
+    # A repeated string is stored once, so its full size is measured before it is written out.
+    # pyarrow cannot do that for strings that are stored as differences.
+    parts = [group.column(i) for group in groups for i in range(group.num_columns)]
+    plain = {part.path_in_schema for part in parts if "DELTA" in "".join(part.encodings)}
+    repeated = [name for name in schema.names if name not in plain]
+    reader = pyarrow.parquet.ParquetFile(
+        file, read_dictionary=repeated, page_checksum_verification=True
+    )
+    batches, size = [], 0
+    for batch in reader.iter_batches(256 if plain else 2**20):
+        size += sum(map(_full_size, batch.columns))
+        limits.check_text(size, source)
+        batches.append(batch.cast(pa.schema([(name, pa.large_string()) for name in schema.names])))
+    texts = pa.Table.from_batches(batches).to_pandas(
+        types_mapper=lambda _: header.TEXT, ignore_metadata=True
+    )
+    texts = texts.fillna("").apply(lambda column: column.str.strip())
+    for position, field in enumerate(schema):
+        if pa.types.is_floating(field.type) or pa.types.is_decimal(field.type):
+            texts.isetitem(position, _as_decimals(texts.iloc[:, position]))
+    return _numbered(texts)
 
 
 def _full_size(part: pa.Array) -> int:
@@ -136,46 +190,3 @@ def _full_size(part: pa.Array) -> int:
         return part.nbytes
     lengths = pc.binary_length(part.dictionary.cast(pa.large_string()))
     return pc.sum(lengths.take(part.indices)).as_py() or 0
-
-
-def _workbook(file: IO[bytes], wanted: Sequence[str], source: str) -> pd.DataFrame:
-    """Returns the table on the one sheet whose header has the most wanted names."""
-    import openpyxl
-
-    with contextlib.closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
-        scores = {}
-        for sheet in book.worksheets:
-            sheet.reset_dimensions()  # Some programs record a wrong size.
-            if top := [*_sheet_rows(sheet, source, header.TOP_ROWS).values()]:
-                found = header.locate(top, wanted)[1]
-                scores[sheet.title] = found, sheet.sheet_state == "visible", len(top)
-        if not scores:
-            raise InputError(f"{source} is empty.")
-        best = max(scores, key=lambda title: scores[title])
-        rivals = [title for title in scores if scores[title][:2] == scores[best][:2]]
-        if len(rivals) > 1 and scores[best][0]:
-            raise InputError(
-                f"The sheets {abridge(rivals)} of {source} all have the named columns. Put the "
-                "rows on one sheet, and hide or delete the others."
-            )
-        logging.info("Reading the sheet %r of %s.", best, source)
-        rows = _sheet_rows(book[best], source)
-    return header.table_in(header.grid_of(rows), wanted, source)
-
-
-def _sheet_rows(sheet: Any, source: str, most: int | None = None) -> dict[int, list[str]]:
-    """Returns the first `most` rows that are not empty, by their number."""
-    rows: dict[int, list[str]] = {}
-    width = characters = 0
-    for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
-        row = ["" if value is None else str(value) for value in values]
-        if any(row):
-            rows[number] = row
-            width, characters = max(width, len(row)), characters + sum(map(len, row))
-            if len(rows) == most:
-                break
-            if len(rows) % 1000 == 0:
-                limits.check_table(len(rows), width, source)
-    limits.check_table(len(rows), width, source)
-    limits.check_text(characters, source)
-    return rows

@@ -84,7 +84,7 @@ def named(rows: pd.DataFrame, names: Sequence[str], source: str) -> pd.DataFrame
         elif (filled := column[column != ""]).empty:
             continue
         elif name or not columns:
-            logging.warning("Leaving out a column of %s without a name, as row numbers.", source)
+            logging.info("Leaving out a column of %s without a name, as row numbers.", source)
         else:
             raise InputError(
                 f"Row {filled.index[0]} of {source} has {filled.iloc[0][:40]!r} in a column "
@@ -117,6 +117,11 @@ def find_all(table: pd.DataFrame, names: str, field: str) -> list[str]:
     parts = [names] if is_one else names.split(",")
     found = (find(table, part.strip(), f"{field}=") for part in parts if part.strip())
     return list(dict.fromkeys(found))
+
+
+def pick(table: pd.DataFrame, names: Sequence[str], role: str) -> pd.DataFrame:
+    """Returns these columns under these names, however the table spells and orders them."""
+    return table[[find(table, name, role) for name in names]].set_axis(names, axis=1)
 
 
 def listing(table: pd.DataFrame) -> str:

@@ -1,71 +1,165 @@
-"""Reads the columns that `data.target` names as classes, numbers or flags."""
+"""Decides how the columns that `data.target` names become targets, and applies that to any rows.
+
+The decision is a dict that JSON can hold. It has the `kind` of the labels, the `names` of a model's
+outputs, whether one column has the flags `listed`, and for numbers the `columns` as `features` has.
+"""
 
 import re
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from absl import logging
 
 from normfed.data import labels, limits
-from normfed.data.tables import cells
+from normfed.data.tables import cells, features, strays
 from normfed.data.tables.features import UsualMark
 from normfed.errors import InputError
+from normfed.rules import Rules
 
 _YES, _NO = ("1", "yes", "y", "true", "t"), ("0", "no", "n", "false", "f")
 
-_Targets = tuple[np.ndarray, tuple[str, ...]]
+Reading = dict[str, Any]
 
 
-def gaps(columns: pd.DataFrame, kind: str) -> np.ndarray:
-    """Returns which rows lack a target."""
+def judge(columns: pd.DataFrame, usual: UsualMark) -> str:
+    """Returns the kind of labels that these cells hold."""
+    present = [cells.narrow(c[~cells.gaps(c, among_numbers=True)]) for _, c in columns.items()]
+    if len(present) > 1:
+        return "flags" if (_answers(pd.concat(present)) >= 0).mean() > 0.9 else "numbers"
+    # Stray text does not make classes of a quantity. It is refused once the cells are read.
+    is_number = cells.are_numbers(present[0])
+    numbers = present[0][is_number]
+    if numbers.nunique() <= present[0][~is_number].nunique():
+        return "classes"
+    if not is_number.all() and numbers.nunique() <= labels.MANY_CLASSES:
+        return "classes"
+    values = cells.numbers(numbers, cells.decimal_mark(numbers, usual) or ".")
+    return "numbers" if labels.is_quantity(values) else "classes"
+
+
+def is_listed(columns: pd.DataFrame, kind: str, rules: Rules) -> bool:
+    """Whether the target is one column whose cells list labels, such as `cough; fever`."""
+    if kind != "flags" or columns.shape[1] > 1:
+        return False
+    first = columns.iloc[:, 0]
+    others = _answers(first[~cells.gaps(first)]) < 0
+    return bool(2 * others.sum() > len(others) if rules.screen_columns else others.any())
+
+
+def present(rows: pd.DataFrame, targets: Sequence[str], kind: str, listed: bool) -> pd.DataFrame:
+    """Leaves out the rows without a target, among which are notes below the table."""
+    empty = (rows[targets[0]] == "").to_numpy(bool)
     if kind == "tokens":
-        return (columns == "").any(axis=1).to_numpy(bool)
-    if kind == "flags" and _is_list(columns):  # An empty list means that no label applies.
-        return cells.gaps(columns.iloc[:, 0]) & (columns.iloc[:, 0] != "").to_numpy(bool)
-    return np.any([cells.gaps(column, kind != "classes") for _, column in columns.items()], axis=0)
-
-
-def encode(columns: pd.DataFrame, kind: str, usual_mark: UsualMark) -> _Targets:
-    """Returns the targets of rows without gaps, and a name for each of a model's outputs."""
-    if kind == "classes":
-        y, names = _classes(columns.iloc[:, 0])
-    elif kind == "flags" and _is_list(columns):
-        y, names = _listed_flags(columns.iloc[:, 0])
+        missing = empty
+    elif listed:  # An empty list means that no label applies.
+        missing = cells.gaps(rows[targets[0]]) & ~empty
     else:
-        parts = [
-            _flags(column) if kind == "flags" else _numbers(column, usual_mark)
-            for _, column in columns.items()
-        ]
-        y, names = np.stack(parts, axis=1), tuple(columns.columns)
+        missing = np.any([cells.gaps(rows[name], kind != "classes") for name in targets], axis=0)
+    if missing.all():
+        raise InputError(f"No row has a value for data.target={','.join(targets)!r}.")
+    if not missing.any():
+        return rows
+    logging.warning(
+        "Leaving out %d rows without a value for %s: %s.",
+        missing.sum(),
+        " or ".join(targets),
+        labels.abridge(rows.index[missing][:9]),
+    )
+    return rows[~missing]
+
+
+def fit_names(columns: pd.DataFrame, kind: str, listed: bool, rules: Rules) -> Reading:
+    """Returns the decision for targets without gaps, but for how their numbers are written."""
+    first = columns.iloc[:, 0]
+    if kind == "classes":
+        names = _class_names(first, rules)
+    elif listed:
+        names = cells.names(_listed(first)[1], rules.screen_columns)[1]
+    else:
+        names = list(columns.columns)
     logging.info(
         "Column %r: the target, as %s (%s).", ",".join(columns.columns), kind, labels.abridge(names)
     )
-    return y, names
+    return {"kind": kind, "names": names, "listed": listed}
 
 
-def _classes(column: pd.Series) -> _Targets:
-    fits = cells.marks_that_fit(column.drop_duplicates())
-    if len(fits["."]) > labels.MANY_CLASSES and (fits["."] | fits[","]).mean() > 0.9:
-        labels.warn_of_quantity(f"The target {column.name!r}", len(fits["."]))
-    elif len(fits["."]) > max(labels.MANY_CLASSES, len(column) / 2):
+def of_public_labels(rows: pd.DataFrame, targets: Sequence[str], reading: Reading) -> pd.DataFrame:
+    """Leaves out the rows with a label that the public rows, which gave the `reading`, lack."""
+    if reading["kind"] != "classes" and not reading["listed"]:
+        return rows
+    column = rows[targets[0]]
+    positions, found = _listed(column) if reading["listed"] else (list(range(len(rows))), column)
+    is_new = cells.positions(found, reading["names"]) < 0
+    if not is_new.any():
+        return rows
+    unknown = labels.abridge(found[is_new].unique()[:9])
+    is_known = ~np.isin(np.arange(len(rows)), np.array(positions)[is_new])
+    if is_known.mean() < 0.5:
+        raise InputError(
+            f"privacy.public_data decides the classes, and lacks those of most rows: {unknown}. "
+            "Give it a row of each."
+        )
+    logging.warning(
+        "Leaving out %d rows of classes not in privacy.public_data: %s.", (~is_known).sum(), unknown
+    )
+    return rows[is_known]
+
+
+def fit_numbers(columns: pd.DataFrame, usual: UsualMark, rules: Rules) -> list[features.Column]:
+    """Returns how each column of a target of numbers is read."""
+    found = []
+    for name, column in columns.items():
+        column = cells.narrow(column)
+        if not (mark := cells.decimal_mark(column, usual)):
+            strays.check_for_units(column)
+            cells.refuse(
+                column,
+                ~cells.are_numbers(column),
+                "but this task predicts numbers. Correct it, or to predict names, set "
+                "task.kind=classification and name one column.",
+            )
+        how = {"name": name, "kind": "number", "decimal_mark": mark}
+        found.append(how | features.offset(features.quantities(column, how), rules))
+    return found
+
+
+def encode(columns: pd.DataFrame, reading: Reading) -> np.ndarray:
+    """Returns the targets of rows without gaps. The columns are in the order of the outputs."""
+    names = reading["names"]
+    if reading["kind"] == "classes":
+        return _known(columns.iloc[:, 0], names)
+    if reading["listed"]:
+        limits.check_size(4 * len(columns) * len(names), f"The target, with {len(names):,} labels,")
+        y = np.zeros((len(columns), len(names)), np.int32)
+        rows, listed = _listed(columns.iloc[:, 0])
+        y[rows, _known(listed, names)] = 1
+        return y
+    if reading["kind"] == "flags":
+        return np.stack([_flags(column) for _, column in columns.items()], axis=1)
+    pairs = zip(columns.items(), reading["columns"], strict=True)
+    return np.stack([features.quantities(c, how) for (_, c), how in pairs], 1).astype(np.float32)
+
+
+def _class_names(column: pd.Series, rules: Rules) -> list[str]:
+    distinct = column.drop_duplicates()
+    is_text = cells.are_numbers(distinct).mean() <= 0.9
+    if is_text and len(distinct) > max(labels.MANY_CLASSES, len(column) / 2):
         raise InputError(
             f"Most values of the target {column.name!r} differ, so they are no classes. To "
             "predict the characters of a text, set task.kind=next_token."
         )
-    codes, spellings = cells.names(column)
-    order, names = labels.encode({"y": np.array(spellings)})
-    return order["y"][codes], names
+    spellings = cells.names(column, rules.screen_columns)[1]
+    return list(labels.encode({"y": np.array(spellings)})[1])
 
 
-def _numbers(column: pd.Series, usual_mark: UsualMark) -> np.ndarray:
-    mark = cells.decimal_mark(column, usual_mark)
-    if mark is None:
-        cells.refuse(
-            column,
-            ~cells.marks_that_fit(column)["."],
-            "but this task predicts numbers. To predict names, set task.kind=classification.",
-        )
-    return cells.numbers(column, mark).astype(np.float32)
+def _known(column: pd.Series, names: Sequence[str]) -> np.ndarray:
+    places = cells.positions(column, names)
+    if (places < 0).any():
+        known = labels.abridge(names)
+        cells.refuse(column, places < 0, f"but the model was not trained on it. It knows: {known}.")
+    return places
 
 
 def _answers(column: pd.Series) -> np.ndarray:
@@ -83,21 +177,13 @@ def _flags(column: pd.Series) -> np.ndarray:
     return answers
 
 
-def _is_list(columns: pd.DataFrame) -> bool:
-    """Whether the target is one column whose cells list labels, such as `cough; fever`."""
-    first = columns.iloc[:, 0]
-    return columns.shape[1] == 1 and bool((_answers(first[~cells.gaps(first)]) < 0).any())
-
-
-def _listed_flags(column: pd.Series) -> _Targets:
+def _listed(column: pd.Series) -> tuple[list[int], pd.Series]:
+    """Returns each label that the cells list, after the position of its row."""
     listed = [
         (row, name)
         for row, cell in enumerate(column.tolist())
         for part in re.split("[,;|]", cell)
         if (name := part.strip(" []'\""))
     ]
-    codes, names = cells.names(pd.Series([name for _, name in listed], name=column.name))
-    limits.check_size(4 * len(column) * len(names), f"The target, with {len(names):,} labels,")
-    y = np.zeros((len(column), len(names)), np.int32)
-    y[[row for row, _ in listed], codes] = 1
-    return y, tuple(names)
+    rows = [row for row, _ in listed]
+    return rows, pd.Series([name for _, name in listed], column.index[rows], name=column.name)
