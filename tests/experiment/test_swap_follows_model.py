@@ -116,6 +116,15 @@ def padded(x, mode):
     return conv(jnp.pad(x, ((0, 0), (4, 0), (0, 0)), mode), padding="VALID", kernel_dilation=2)
 
 
+class Padded(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        return padded(x, "constant"), None
+
+
+STACK = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}, "length": 2}
+
+
 def batch_norm(x):
     return nn.BatchNorm(False, name="norm")(x)
 
@@ -146,8 +155,9 @@ def normalized(before, norm=batch_norm, kind="layer", rules=Rules(), x=STEPS):  
         (lambda x: conv(x, padding=2)[:, :-2], 2),
         (lambda x: padded(x, "constant"), 2),
         (lambda x: padded(x, "edge"), 2),
+        (lambda x: conv(conv(x, padding="CAUSAL")), (1, 2)),
+        (lambda x: nn.scan(Padded, **STACK)()(x, None)[0], 2),
     ],
-    ids=["same", "valid", "pointwise", "pooled", "dense", "causal", "left", "cut", "zeros", "edge"],
 )
 def test_layer_norm_takes_time_after_a_convolution_that_is_not_causal(before, axes):
     x, y = normalized(before)

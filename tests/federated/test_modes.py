@@ -188,6 +188,17 @@ def test_a_model_that_is_told_its_mode_and_still_asks_for_the_batch_is_marked():
     assert adapted(OnTheBatch())[0].layers.batch_only == (("norm",),)
 
 
+class ReadsScope(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        return nn.BatchNorm(not self.scope.is_mutable_collection("batch_stats"), name="norm")(x)
+
+
+def test_a_batch_norm_that_would_use_the_batch_only_under_normfed_is_refused():
+    with pytest.raises(InputError, match="norm learns its mode in a way that normfed cannot set"):
+        adapted(ReadsScope())
+
+
 class Noise(nn.Module):
     @nn.compact
     def __call__(self, x):

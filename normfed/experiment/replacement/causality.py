@@ -53,7 +53,7 @@ def find_flow(forward: Forward, variables: Variables, example: jax.ShapeDtypeStr
     run = _compile(lambda x: forward(values, x, False, key, watcher)[0])
     run(x)
     jax.effects_barrier()
-    return Flow(sites, any(watcher.is_causal[:1]), has_steps and _is_causal(run, x))
+    return Flow(sites, set(watcher.is_causal) == {True}, has_steps and _is_causal(run, x))
 
 
 def check_norm_keeps_causality(model: federated.Model, norm: str) -> None:
@@ -86,8 +86,8 @@ class _Watcher:
     Attributes:
       convolves: for each linear one in turn, whether it is a convolution.
       sites: for each norm, how many of those came before it.
-      is_causal: for each convolution whose windows overlap, whether it looks only backwards. This
-        is filled when the model runs.
+      is_causal: for each convolution whose windows overlap, whether it looks only backwards. It is
+        complete only once the model has run.
     """
 
     convolves: list[bool] = dataclasses.field(default_factory=list)
@@ -114,17 +114,18 @@ class _Watcher:
     def _note_padding(self, conv: Any, x: jax.Array) -> None:
         """A causal convolution has all of its padding in front, its own or the model's."""
         reach = (_first(conv.kernel_size) - 1) * _first(conv.kernel_dilation)
-        if isinstance(conv.padding, str):
-            own = reach if conv.padding.upper() == "CAUSAL" else 0
-        else:
-            own = _first(conv.padding)
-        number = len(self.is_causal)
-        self.is_causal.append(False)
+        padding: Any = (
+            conv.padding.upper() if isinstance(conv.padding, str) else _first(conv.padding)
+        )
+        own = {"CAUSAL": reach, "VALID": 0}.get(padding, padding)
+        if isinstance(own, str) or own >= reach:
+            self.is_causal.append(not isinstance(own, str))
+            return
 
         def note(x: jax.Array) -> None:
-            front = np.asarray(x)[:, : max(reach - own, 0) + 1]
+            front = np.asarray(x)[:, : reach - own + 1]
             is_constant = np.array_equal(front[0, :-1], front[-1, :-1])
-            self.is_causal[number] = is_constant or bool(np.all(front == front[:, :1]))
+            self.is_causal.append(is_constant or bool(np.all(front == front[:, :1])))
 
         jax.debug.callback(note, x)
 

@@ -166,6 +166,10 @@ def adapt(
     layers, output_shape, activations = survey(forward, flat, example, aliases, rules)
     settings = dtype, fast_convolutions, output_shape, precision, activations, rules
     model = AdaptedModel(module, layers, example, shapes, *settings)
+    on_the_batch = [path for path in layers.batch_only if path in layers.momentum]
+    if on_the_batch and isinstance(module, nn.Module):
+        x = batch_like(example, 2)
+        linen.check_uses_batch(module, on_the_batch[0], model.unflatten(shapes), x)
     if dtype is not None and not _types_agree(model):
         model = dataclasses.replace(model, keeps_types=True)
     if check_padding:

@@ -124,11 +124,19 @@ def for_evaluation(module: nn.Module | Wrapper, rules: Rules, variables: Any, x:
     if isinstance(module, Wrapper):
         return module
     plain, arguments = _in_mode(module, Mode(False, jax.random.key(0), rules))
-    try:
-        jax.eval_shape(functools.partial(plain.apply, **arguments), variables, x)
-    except (flax.errors.FlaxError, TypeError, ValueError):
-        return Wrapper(module, rules)
-    return plain
+    return plain if _flax_evaluates(plain, arguments, variables, x) else Wrapper(module, rules)
+
+
+def check_uses_batch(module: nn.Module, path: Path, variables: Any, x: Any) -> None:
+    """Raises unless the batch norm at `path` takes the batch's moments in Flax's inference too.
+
+    If it does, it writes to its statistics there, and Flax raises.
+    """
+    if _flax_evaluates(*_in_mode(module, Mode(False, jax.random.key(0), CURRENT)), variables, x):
+        raise InputError(
+            f"The model's layer {flat.layer_name(path)} learns its mode in a way that normfed "
+            "cannot set, and would use the batch in evaluation. Derive it from `train`."
+        )
 
 
 def intercepting(
@@ -152,6 +160,14 @@ def intercepting(
         return interceptor(Call(layer, path, method, proceed, args, kwargs, get, put))
 
     return nn.intercept_methods(intercept)
+
+
+def _flax_evaluates(module: nn.Module, arguments: dict[str, Any], variables: Any, x: Any) -> bool:
+    try:
+        jax.eval_shape(functools.partial(module.apply, **arguments), variables, x)
+    except (flax.errors.FlaxError, TypeError, ValueError, NameError):
+        return False
+    return True
 
 
 def _in_mode(module: nn.Module, mode: Mode) -> tuple[nn.Module, dict[str, Any]]:

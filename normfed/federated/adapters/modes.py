@@ -102,7 +102,8 @@ class Mode:
             attribute, default = _attribute(call.layer, name), parameters[name].default
             if given.get(name) is None and not isinstance(attribute, bool):
                 needs_it = default is inspect.Parameter.empty or default is attribute is None
-                if needs_it or self._is_in_sequential or not self.train:
+                is_wrong = default is not self.values[name]
+                if needs_it or (is_wrong and (self._is_in_sequential or not self.train)):
                     missing[name] = self.values[name]
         return missing
 
