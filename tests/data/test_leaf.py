@@ -73,6 +73,18 @@ def test_shakespeares_windows_become_each_roles_text_once(tmp_path):
     assert (dataset.client_names, dataset.train.client.tolist()) == (("FOOL", "LEAR"), [0, 0, 1, 1])
 
 
+def test_public_files_decide_the_vocabulary_and_the_classes(tmp_path):
+    write(text := tmp_path / "text.json", LEAR=windows("blow winds"), FOOL=windows("sow §§ low"))
+    write(public := tmp_path / "public.json", X=windows("blow winds z"))
+    dataset = data.load(text, public=public)
+    assert dataset.class_names == ("<pad>", *" bdilnoswz", "<unknown>")
+    write(digits := tmp_path / "digits.json", a=images(0, 1, 2, 3, 4))
+    write(public, b=images(5, 4))
+    dataset = data.load(digits, public=public)
+    assert dataset.class_names == ("3", "61") and len(dataset.public.y) == 2
+    assert sorted([*dataset.train.y, *dataset.test.y]) == [0, 0, 1, 1]
+
+
 def test_overlapping_windows_in_no_order_are_refused(tmp_path):
     own = windows("blow winds and crack your cheeks", length=8)
     write(tmp_path / "all.json", LEAR={k: v[::-1] for k, v in own.items()})

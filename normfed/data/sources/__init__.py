@@ -63,8 +63,8 @@ def load(
       sequence_length: the characters in a row, where text is cut into rows.
       resize: the side to which a folder's images are brought, if they differ in size or are larger.
         Other images stay as they are, because a run resizes each batch on the device.
-      hold_out: if false, an `.npz` or a folder of images or IDX files with only one split is all
-        test data, as is wanted for evaluating a trained model.
+      hold_out: if false, an `.npz`, LEAF's files or a folder of images or IDX files with only one
+        split is all test data, as is wanted for evaluating a trained model.
       drop: a table's comma-separated columns to leave out.
       keep: those to use although they look like ids.
       group: a table's column whose rows stay on one side of every split.
@@ -269,8 +269,7 @@ def _load_folder(folder: Path, options: Options) -> Dataset:
 
 
 def _from_arrays(arrays: dict[str, Any], options: Options) -> Dataset:
-    if not options.hold_out and "x_test" not in arrays:
-        arrays = arrays | {key.replace("train", "test"): value for key, value in arrays.items()}
+    arrays = arrays if options.hold_out else files.with_test(arrays)
     return from_arrays(
         **arrays,
         channel_axis=options.channel_axis,

@@ -42,6 +42,13 @@ def train_and_test(found: dict[str, T]) -> dict[str, T]:
     return {k.replace(test, "test"): v for k, v in found.items() if k.endswith(("train", test))}
 
 
+def with_test(arrays: dict[str, T]) -> dict[str, T]:
+    """Lets the keys `*_train` serve as `*_test` too, unless there is an `x_test`."""
+    if "x_test" in arrays:
+        return arrays
+    return arrays | {key.replace("train", "test"): value for key, value in arrays.items()}
+
+
 def entries(folder: str | Path) -> list[os.DirEntry[str]]:
     """Lists a folder by name, without hidden and system files."""
     with os.scandir(folder) as listing:

@@ -74,6 +74,7 @@ def load(paths: _Paths, options: Options) -> Dataset:
         if first and _is_text(first):
             return _load_text(paths, options)
         arrays = entry.store(_read_numbers(paths))
+    arrays = arrays if options.hold_out else files.with_test(arrays)
     x, y = arrays["x_train"], arrays["y_train"]
     # A sample of FEMNIST's writers may lack many of its 62 classes.
     has_classes = x.shape[1:] == _FEMNIST_SHAPE and y.dtype.kind == "i" and y.ndim == 1
@@ -226,7 +227,7 @@ def _load_text(paths: _Paths, options: Options) -> Dataset:
     }
     return tokens.from_texts(
         coded["train"],
-        coded.get("test", []),
+        coded.get("test", [] if options.hold_out else coded["train"]),
         names,
         options.sequence_length,
         rules=options.rules,
