@@ -257,6 +257,4 @@ def test_a_swapped_runs_variables_give_the_right_model_or_an_error(tmp_path):
     nnx.update(swapped, result.variables)
     swapped.eval()
     toy.assert_close(swapped(x), expected)
-    example = jax.ShapeDtypeStruct((8, 8, 1), jnp.float32)
-    built = model_building.build(tiny.settings(tiny.config(changes)), Spectral(), example, 10)
-    toy.assert_close(built.trained(result.variables)(x), expected)
+    toy.assert_close(result.module(x), expected)

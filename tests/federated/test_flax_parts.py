@@ -83,9 +83,7 @@ def test_nnxs_weight_norm_and_spectral_norm_train_their_raw_kernels():
     toy.assert_close(trained, nnx.to_pure_dict(expected))
     # The spectral norm's keys are tuples, which a file holds as text.
     nnx.update(module, adapter.with_index_keys(adapter.with_text_keys(trained)))
-    toy.assert_close(
-        nnx.state(module, nnx.Param, nnx.BatchStat, ...)[1], expected.filter(nnx.BatchStat)
-    )
+    toy.assert_close(nnx.state(module, nnx.BatchStat), nnx.filter_state(expected, nnx.BatchStat))
 
 
 class Tied(nnx.Module):
