@@ -223,6 +223,11 @@ def test_no_rows_are_refused(load, raw):
         data.encode(raw, load(table()).encoding)
 
 
+def test_a_missing_file_is_named(load):
+    with pytest.raises(InputError, match=r"absent\.csv: there is no such file"):
+        data.encode("absent.csv", load(table()).encoding)
+
+
 @pytest.mark.parametrize("as_dates", [False, True])
 def test_times_are_standardized_as_by_scikit_learn(load, as_dates):
     seconds = 1_750_000_000 + RNG.integers(0, 300, N)

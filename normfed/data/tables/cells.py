@@ -8,6 +8,7 @@ from typing import NoReturn
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from absl import logging
 
 from normfed.data.labels import abridge
@@ -96,13 +97,17 @@ def marks_that_fit(column: pd.Series) -> dict[str, np.ndarray]:
 
 
 def are_numbers(column: pd.Series) -> np.ndarray:
+    if len(column) and (plain := _plain_numbers(column)) is not None:
+        return np.isfinite(plain)
     fits = marks_that_fit(column)
     return fits["."] | fits[","]
 
 
 def narrow(column: pd.Series) -> pd.Series:
     """Writes full-width signs, and the digits of other scripts, as ASCII."""
-    return column.str.translate(_NARROW) if column.str.contains(_WIDE).any() else column
+    is_ascii = column.empty or pc.all(pc.string_is_ascii(pa.array(column))).as_py()
+    is_wide = not is_ascii and column.str.contains(_WIDE).any()
+    return column.str.translate(_NARROW) if is_wide else column
 
 
 def numbers(column: pd.Series, mark: str) -> np.ndarray:

@@ -42,6 +42,8 @@ class Table(NamedTuple):
 
 def read(path: Path, wanted: Sequence[str]) -> Table:
     """Returns the table whose header has the `wanted` column names, or else the likeliest."""
+    if not path.exists() or path.is_dir():
+        raise InputError(f"Cannot read the table {path}: there is no such file.")
     with path.open("rb") as file:
         try:
             return _read(file, wanted, str(path))
@@ -116,8 +118,9 @@ def _unpacked(file: IO[bytes], unpack: Callable[..., IO[bytes]], source: str) ->
     with unpack(packed) as stream:
         while part := stream.read(_PART):
             parts.append(part)
-            total = sum(map(len, parts))
-            limits.check_text(total * packed.size // packed.tell(), source)
+            # An unpacker reads a little ahead, which counts in a file of a few hundred bytes.
+            used = max(packed.tell() - 128, 1) if len(part) == _PART else packed.size
+            limits.check_text(sum(map(len, parts)) * packed.size // used, source)
     return b"".join(parts)
 
 

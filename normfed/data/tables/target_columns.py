@@ -35,7 +35,8 @@ def judge(columns: pd.DataFrame, usual: UsualMark) -> str:
         return "classes"
     if not is_number.all() and numbers.nunique() <= labels.MANY_CLASSES:
         return "classes"
-    values = cells.numbers(numbers, cells.decimal_mark(numbers, usual) or ".")
+    mark = cells.decimal_mark(numbers, usual) if numbers.str.contains("[.,]").any() else None
+    values = cells.numbers(numbers, mark or ".")
     return "numbers" if labels.is_quantity(values) else "classes"
 
 
