@@ -53,8 +53,6 @@ def partition(
     _check_at_least("min_examples", min_examples, 0)
     if kind != "natural":
         _check_enough_examples(len(split.y), num_clients, min_examples)
-    if examples_per_class and kind not in ("classes", "shards"):
-        logging.warning("partition.kind=%s ignores partition.examples_per_class.", kind)
 
     options = _Options(num_clients, classes_per_client, examples_per_class, alpha, min_examples)
     clients = divide(split, options, np.random.default_rng([seed, *b"partition"]))

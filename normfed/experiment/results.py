@@ -10,6 +10,7 @@ from typing import Any
 
 import flax.linen as nn
 import numpy as np
+from absl import logging
 from etils import epath
 from flax import nnx
 from ml_collections import ConfigDict
@@ -151,7 +152,19 @@ def load(
         `preprocessing.json`, and for a task of your own that has a `fit` and no `summary`.
     """
     folder = files.as_path(workdir)
-    return as_result(folder, read_finished(folder), model, dataset)
+    result = as_result(folder, read_finished(folder), model, dataset)
+    warn_of_leak(folder)
+    return result
+
+
+def warn_of_leak(folder: epath.Path) -> None:
+    """A finished run is never changed unasked, but whatever is written from now on is covered."""
+    if (record.read_record(folder) or {}).get("leaks"):
+        logging.warning(
+            "Do not release the model of %s: it holds the exact mean of what the clients keep to "
+            "themselves. Delete its model.msgpack and launch again, to get it without that.",
+            folder,
+        )
 
 
 def predictor_of(result: Result) -> Predictor:

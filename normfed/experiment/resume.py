@@ -84,13 +84,7 @@ def starting_point(folder: epath.Path, setup: Setup) -> dict[str, Any]:
         status = {"state": "unfinished"}
     if status["state"] == "diverged":
         return {"status": status | {"checkpoint": checkpoints.newest_round(folder)}}
-    if (record.read_record(folder) or {}).get("leaks"):
-        logging.warning(
-            "%s holds the exact mean of what its clients keep to themselves, which epsilon does "
-            "not cover. Its model's files are written again without that.",
-            folder,
-        )
-    elif status["state"] == "finished" and status["round"] == rounds:
+    if status["state"] == "finished" and status["round"] == rounds:
         try:
             _check_finished_files(folder, status, setup)
             return {"status": status}

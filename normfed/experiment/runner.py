@@ -101,6 +101,7 @@ def execute(setup: Setup, folder: epath.Path, callback: Callback | None = None) 
             raise DivergedError(status["round"], status["client"], status["checkpoint"])
         if status["state"] == "finished":
             logging.info("%s is finished already.", folder)
+            processes.from_leader(lambda: results.warn_of_leak(folder))
             return
         privacy.check_release(setup.settings, setup.data)
 
@@ -129,7 +130,12 @@ def execute(setup: Setup, folder: epath.Path, callback: Callback | None = None) 
 def _write_first_files(folder: epath.Path, setup: Setup, new_record: Mapping[str, Any]) -> None:
     record.write_status(folder, "unfinished")
     if (record.read_record(folder) or {}).get("leaks"):
-        models.remove(folder)  # An interrupted launch would otherwise leave them there unmarked.
+        models.remove(folder)
+        logging.warning(
+            "The model's files in %s held the exact mean of what its clients keep to themselves, "
+            "which epsilon does not cover. They are written again without it.",
+            folder,
+        )
     record.write_record(folder, new_record)
     fitted = preprocessing.to_json(setup.programs.preprocessing)
     files.write_json(folder / record.PREPROCESSING, fitted, indent=None)

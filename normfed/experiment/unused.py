@@ -16,6 +16,7 @@ from normfed.settings import Settings
 _NEEDS: dict[str, tuple[str, Collection[str]]] = {
     "partition.num_clients": ("partition.kind", set(data.PARTITIONS) - {"natural"}),
     "partition.classes_per_client": ("partition.kind", ("classes", "shards")),
+    "partition.examples_per_class": ("partition.kind", ("classes", "shards")),
     "partition.alpha": ("partition.kind", ("dirichlet", "quantity")),
     "partition.shift_strength": ("partition.feature_shift", set(data.FEATURE_SHIFTS) - {"none"}),
     "client.momentum": ("client.optimizer", ("sgd",)),

@@ -60,13 +60,16 @@ def test_another_experiment_beside_a_stored_sweep_takes_nothing_from_it():
     assert json.loads((folder / "config.json").read_text())["rules_off"] == []
 
 
-def test_launching_a_run_that_leaked_its_private_layers_stops_the_leak(caplog):
+@pytest.mark.parametrize("rounds", [2, 3])
+def test_a_run_that_leaked_its_private_layers_is_written_without_them(rounds, caplog):
     folder = Path("private-fedbn/seed=0")
     old = experiment.load(folder)
     assert "exact mean" in caplog.text
     assert np.any(old.variables["params"]["BatchNorm_0"]["scale"] != 1)
 
-    cases.launch("private-fedbn", folder.parent, 2, [0])
+    if rounds == 2:
+        (folder / "model.msgpack").unlink()
+    cases.launch("private-fedbn", folder.parent, rounds, [0])
     assert "written again" in caplog.text
     caplog.clear()
     new = experiment.load(folder)
@@ -74,8 +77,8 @@ def test_launching_a_run_that_leaked_its_private_layers_stops_the_leak(caplog):
     np.testing.assert_array_equal(new.variables["params"]["BatchNorm_0"]["scale"], 1)
     np.testing.assert_array_equal(new.variables["batch_stats"]["BatchNorm_0"]["mean"], 0)
     kernels = (each.variables["params"]["Dense_0"]["kernel"] for each in (old, new))
-    np.testing.assert_array_equal(*kernels)
-    assert new.metrics == old.metrics
+    assert np.array_equal(*kernels) == (rounds == 2)
+    assert new.metrics[:2] == old.metrics
 
 
 def test_a_private_run_whose_columns_came_from_the_clients_trains_no_further():
