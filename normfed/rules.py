@@ -27,7 +27,10 @@ class Rules:
       adapter_follows_model: a model is put in its mode however it learns that, a variable that
         layers share belongs to each of them, and an argument `norm` gets any `model.norm` that is
         set, unless that would let a causal model see the future.
-      steady_freeze: `freeze` keeps its steps in bounds once the statistics are constants.
+      steady_freeze: `freeze` and `shared` keep their steps in bounds where the statistics are
+        constants.
+      enough_uploads: Krum needs 2f + 3 clients, and a round is called off if fewer uploads arrive
+        than its aggregator needs.
       second_moment_from_epsilon: the server's second moment starts at its epsilon squared.
       tight_accounting: epsilon comes from privacy loss distributions, not Renyi divergences.
     """
@@ -41,6 +44,7 @@ class Rules:
     swap_follows_model: bool = True
     adapter_follows_model: bool = True
     steady_freeze: bool = True
+    enough_uploads: bool = True
     second_moment_from_epsilon: bool = True
     tight_accounting: bool = True
 

@@ -32,7 +32,7 @@ MAY_IMPORT = {
     "studies": "ops linen convolution models data diagnostics federated workdir plotting",
     "experiment": "fields settings metric methods ops linen nnx models data tasks federated "
     "workdir report",
-    "cli": "workdir experiment report studies",
+    "cli": "federated workdir experiment report studies",
 }
 
 

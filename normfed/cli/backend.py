@@ -10,6 +10,7 @@ from absl import flags, logging
 
 from normfed.cli import clusters, compilation_cache
 from normfed.errors import InputError
+from normfed.federated.parallel import timeouts
 
 _CPU_DEVICES = flags.DEFINE_integer(
     "cpu_devices", None, "CPU devices in this process. Default: one a core, up to 16.", 1
@@ -31,17 +32,10 @@ _HEARTBEAT = flags.DEFINE_integer(
     "heartbeat_timeout", 100, "Seconds of silence after which a process counts as dead.", 1
 )
 
-# By default XLA aborts when a CPU device waits 40 s for another, as it does for a larger client.
-_LONG_TIMEOUTS = " ".join(
-    f"--xla_cpu_collective_{name}_seconds=86400"
-    for name in ("call_warn_stuck_timeout", "call_terminate_timeout", "timeout")
-)
-
 
 def start() -> None:
-    # An unknown flag is fatal to XLA, and the TPU's runtime is built from another version of it.
-    if _may_train_on_cpu():
-        os.environ["XLA_FLAGS"] = f"{_LONG_TIMEOUTS} {os.environ.get('XLA_FLAGS', '')}"
+    if not _REQUIRE_ACCELERATOR.value:
+        timeouts.lift()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     jax.config.update("jax_num_cpu_devices", _CPU_DEVICES.value or min(cores or 1, 16))
     several = _join_processes() and jax.process_count() > 1
@@ -53,12 +47,6 @@ def start() -> None:
         )
     if several:
         _check_equal_devices()
-
-
-def _may_train_on_cpu() -> bool:
-    """XLA reads its flags before JAX can say which backend it has found."""
-    first_choice = (jax.config.values["jax_platforms"] or "cpu").split(",")[0]
-    return first_choice == "cpu" and not _REQUIRE_ACCELERATOR.value
 
 
 def _check_equal_devices() -> None:

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import optax
 
 from normfed import federated, methods, tasks
@@ -104,6 +105,8 @@ def make_algorithm(
         aggregator = privacy.make_aggregator(traced)
     else:
         aggregator = make("server.aggregator", federated.Aggregator)
+    if not settings.rules.enough_uploads and "server.aggregator" in settings.stored:
+        aggregator = aggregator._replace(least_cohort=1)
     return federated.Algorithm(
         learning_rate=_schedule(settings.client, traced.client.learning_rate, planned_rounds),
         client_optimizer=functools.partial(
@@ -115,6 +118,7 @@ def make_algorithm(
         server_optimizer=federated.server_optimizer(
             settings.server.optimizer,
             **section("server", "learning_rate", "momentum", "beta2", "epsilon"),
+            rules=settings.rules,
         ),
         policy=make("statistics.policy", federated.policies.Policy),
         correction=make("client.correction", federated.Correction),
@@ -130,6 +134,21 @@ def make_algorithm(
         attack=attack,
         faulty_fraction=settings.attack.fraction,
     )
+
+
+def checks_batches(settings: Settings) -> bool:
+    """A stored run goes on with the batches that it has."""
+    return "client.batch_size" not in settings.stored
+
+
+def check_clients(
+    settings: Settings, federation: federated.Federation, clients: Sequence[np.ndarray]
+) -> None:
+    """Raises what `Federation.populate` would, before any data is placed or any file written."""
+    sizes = np.array([len(client) for client in clients])
+    cohort = min(settings.server.clients_per_round or len(sizes), len(sizes))
+    batches = settings.client.batch_size, settings.client.epochs, settings.client.max_steps
+    federation.check_clients(sizes, cohort, *batches, checks_batches(settings))
 
 
 def is_plain_sgd(settings: Settings, algorithm: federated.Algorithm) -> bool:

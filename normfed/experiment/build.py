@@ -16,6 +16,7 @@ from normfed.experiment import (
 )
 from normfed.experiment import model as model_building
 from normfed.experiment.algorithm import (
+    check_clients,
     make_algorithm,
     naming_conflicts,
     round_numbers,
@@ -96,7 +97,7 @@ def set_up(settings: Settings, materials: Materials) -> Setup:
         "programs", compiled, lambda: build_programs(settings, run_data, materials)
     )
     federation = programs.federation.with_numbers(round_numbers(settings, clients))
-    federation.check_cohort(clients, min(settings.server.clients_per_round or clients, clients))
+    check_clients(settings, federation, run_data.clients)
     variables = materials.reuse(
         "variables",
         compiled,
@@ -173,7 +174,9 @@ def build_programs(settings: Settings, run_data: RunData, materials: Materials) 
     return Programs(
         initialize=initialize,
         federation=federation,
-        evaluator=federated.Evaluator(federation, settings.evaluation.batch_size, run_data.task),
+        evaluator=federated.Evaluator(
+            federation, settings.evaluation.batch_size, run_data.task, settings.client.last_batch
+        ),
         traits=traits,
         own_model=built.description,
         code=functools.cache(code),

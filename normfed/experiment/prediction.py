@@ -63,7 +63,9 @@ class Predictor:
             0.0, loss=task.loss, transform=self._transform, valid=task.valid
         )
         federation = federated.Federation(self.model, algorithm, devices=jax.local_devices())
-        self._evaluator = federated.Evaluator(federation, settings.evaluation.batch_size, task)
+        self._evaluator = federated.Evaluator(
+            federation, settings.evaluation.batch_size, task, settings.client.last_batch
+        )
 
     def variables(self, *trees: Mapping[str, Any]) -> Variables:
         """The model's flat variables, of which those in a later tree replace the earlier ones."""

@@ -28,7 +28,7 @@ ClientId = int | str
 
 
 class DivergedError(FloatingPointError):
-    """Training met a value that is not finite.
+    """Training met a value that is not finite, or its loss exploded.
 
     Attributes:
       round: the round in which it did.
@@ -45,8 +45,8 @@ class DivergedError(FloatingPointError):
         what = "the server's update" if self.client is None else f"client {self.client}'s training"
         kept = f" The checkpoint of round {self.checkpoint} is kept." if self.checkpoint else ""
         return (
-            f"Diverged in round {self.round}: {what} is not finite.{kept} Try a lower learning "
-            "rate or client.clip_norm, in another workdir."
+            f"Diverged in round {self.round}: {what} is not finite, or has exploded.{kept} Try a "
+            "lower learning rate or client.clip_norm, in another workdir."
         )
 
 

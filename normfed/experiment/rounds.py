@@ -9,12 +9,9 @@ import tqdm
 from absl import logging
 
 from normfed import federated, methods
-from normfed.experiment import privacy, processes, scoring
+from normfed.experiment import divergence, privacy, processes, scoring
+from normfed.experiment.algorithm import checks_batches
 from normfed.experiment.build import Setup
-from normfed.experiment.results import DivergedError
-
-# Guessing gives a loss of a few units in every built-in task, so one above this means divergence.
-_EXPLODED_LOSS = 1e3
 
 
 def populate(setup: Setup) -> federated.Population:
@@ -31,6 +28,7 @@ def populate(setup: Setup) -> federated.Population:
         stream=settings.compute.stream,
         max_steps=settings.client.max_steps,
         last_batch=settings.client.last_batch,
+        check_batches=checks_batches(settings),
     )
 
 
@@ -59,8 +57,7 @@ def train(
         for name, each in setup.data.held_out.items()
     }
     shown: dict[str, str] = {}
-    # Nothing is known about the scale of a plug-in's loss.
-    watch_loss = methods.is_built_in("task.kind", settings.task.kind)
+    check_divergence = divergence.watch(setup, population, held_out["test"])
     watch_faults = "server.faulty" in methods.arguments(
         "server.aggregator", settings.server.aggregator
     )
@@ -78,7 +75,7 @@ def train(
             start = time.perf_counter()
             state, report = federation.round(state, population, diagnose=diagnose)
             seconds = time.perf_counter() - start
-            _check_finite(setup, round, report)
+            check_divergence(state, report)
             if watch_clients and not report.finite.all():
                 watch_clients = False
                 _warn_of_dropped_client(setup, round, report)
@@ -91,12 +88,11 @@ def train(
             row |= privacy.spent(settings, len(population.clients), round)
             if (loss := row["train/loss"]) is not None:
                 shown["loss"] = f"{loss:.3g}"
-                if loss > _EXPLODED_LOSS and watch_loss:
-                    watch_loss = False
-                    _warn_of_exploded_loss(round, loss)
             elif not is_private:
                 logging.warning(
-                    "Round %d's clients %s: nothing changed.", round, _why_idle(population, report)
+                    "Round %d's clients %s: nothing changed.",
+                    round,
+                    _why_idle(setup, population, report),
                 )
             if is_scheduled(round, settings.eval_every, settings.rounds):
                 row |= scoring.evaluate(setup, population, state, held_out)
@@ -123,15 +119,11 @@ def _of_training(
     return row
 
 
-def _first_not_finite(setup: Setup, report: federated.Report) -> int | str:
-    return setup.data.client_id(int(report.clients[~report.finite][0]))
-
-
 def _warn_of_dropped_client(setup: Setup, round: int, report: federated.Report) -> None:
     logging.warning(
         "Client %s's training is not finite in round %d. Such uploads are left out, here and from "
         "now on without a warning. If that is not expected, lower client.learning_rate.",
-        *(_first_not_finite(setup, report), round),
+        *(setup.data.client_id(int(report.clients[~report.finite][0])), round),
     )
 
 
@@ -142,27 +134,12 @@ def _warn_of_too_many_faults(round: int, count: int, withstood: int) -> None:
     )
 
 
-def _check_finite(setup: Setup, round: int, report: federated.Report) -> None:
-    aggregator = setup.programs.federation.algorithm.aggregator
-    # Under privacy no client may stop the run, as that would reveal something about its data.
-    goes_on = aggregator.is_private or (
-        aggregator.outlives_faults and report.finite[report.sizes > 0].any()
-    )
-    if not report.finite.all() and not goes_on:
-        raise DivergedError(round, _first_not_finite(setup, report))
-    if not report.server_finite:
-        raise DivergedError(round, None)
-
-
-def _why_idle(population: federated.Population, report: federated.Report) -> str:
-    return "all failed" if population.sizes[report.clients].any() else "have no examples"
-
-
-def _warn_of_exploded_loss(round: int, loss: float) -> None:
-    logging.warning(
-        "The training loss is %.3g in round %d, which means that training has blown up. "
-        "Lower client.learning_rate, set client.clip_norm, or check data.scaling.",
-        *(loss, round),
+def _why_idle(setup: Setup, population: federated.Population, report: federated.Report) -> str:
+    if not population.sizes[report.clients].any():
+        return "have no examples"
+    least = setup.programs.federation.algorithm.aggregator.least_cohort
+    return (
+        "all failed" if least == 1 else f"sent fewer than the {least} uploads that the rule needs"
     )
 
 

@@ -65,7 +65,7 @@ def run(
 
     Raises:
       InputError: before any training, for a config, data set, model or workdir that does not fit.
-      DivergedError: if a loss or the model stops being finite.
+      DivergedError: if the loss explodes, or it or the model stops being finite.
     """
     folder, materials = files.as_path(workdir), Materials(model, dataset, variables)
     settings = resolution.resolve_run(choices_of(config), materials, folder)

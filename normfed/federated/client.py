@@ -11,7 +11,7 @@ from normfed.federated.batches import derive_key
 from normfed.federated.corrections import Drift, controls
 from normfed.federated.inputs import Client, Gradient, RoundInputs, received_variables
 from normfed.federated.parallel.steps import for_each_batch
-from normfed.federated.policies import Step
+from normfed.federated.policies import Descent, Step
 from normfed.federated.state import ClientState
 from normfed.federated.transforms import Sender
 from normfed.federated.upload import Upload
@@ -188,6 +188,8 @@ def _apply_gradient(
     inputs: RoundInputs, client: Client, progress: Progress, batch: Gradient
 ) -> Progress:
     params = pick(progress.variables, inputs.roles.trainable)
+    descent = Descent(inputs.plan.round, params, batch.loss, inputs.learning_rate)
+    batch = batch._replace(gradient=inputs.algorithm.policy.limit(batch.gradient, descent))
 
     def optimizer_step(learning_rate: jax.Array) -> tuple[Variables, optax.OptState]:
         gradient = batch.gradient | _correct(inputs, client, params, batch.gradient)

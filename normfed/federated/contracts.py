@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from absl import logging
 
 from normfed.errors import InputError
 from normfed.federated.aggregators import Aggregator, Received
@@ -68,13 +67,11 @@ def _check_moments(name: str, moments: Any, like: Moments, path: tuple[str, ...]
     if not isinstance(moments, Moments):
         raise InputError(f"{name} must give ops.Moments, not a {type(moments).__name__}.")
     for shape in {jnp.shape(moments.mean), jnp.shape(moments.var)} - {like.mean.shape}:
-        fault = (
+        raise InputError(
             f"{name} gives moments of shape {shape} for {layer_name(path)}, whose channels have "
-            f"shape {like.mean.shape}."
+            f"shape {like.mean.shape}. Is an axis= missing? If one value is to stand for all "
+            "channels, broadcast it."
         )
-        if shape:
-            raise InputError(fault)
-        logging.warning("%s One value will stand for all channels; is an axis= missing?", fault)
 
 
 def _same_state(name: str, new: Any, old: Any) -> Any:

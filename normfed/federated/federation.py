@@ -9,16 +9,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import optax
-from absl import logging
 
 from normfed.errors import InputError
-from normfed.federated import averaging, exchanges
+from normfed.federated import averaging, exchanges, refusals
 from normfed.federated import population as checks
 from normfed.federated import server as server_side
 from normfed.federated.adapters.base import Model
 from normfed.federated.algorithm import Algorithm, Tunable
 from normfed.federated.monitor import Measurements
-from normfed.federated.parallel import feed, schedule
+from normfed.federated.parallel import feed, schedule, timeouts
 from normfed.federated.parallel.devices import Devices, one_copy
 from normfed.federated.parallel.memory import check_stack, clients_that_fit
 from normfed.federated.parallel.plan import (
@@ -50,7 +49,8 @@ class Report(NamedTuple):
 
     Attributes:
       clients: the ids.
-      sizes: their numbers of examples, which are their weights; 0 for a client that failed.
+      sizes: their numbers of examples, which are their weights; 0 for a client that failed, and
+        for all if too few were left for the aggregator.
       losses: each one's mean training loss.
       finite: whether its loss and its trained model are finite.
       server_finite: whether the new global model is.
@@ -94,12 +94,8 @@ class Federation:
     ) -> None:
         tunable = algorithm if isinstance(algorithm, Tunable) else _without_numbers(algorithm)
         self.tunable, algorithm = tunable, tunable.make(tunable.numbers)
-        _check_policy(model, algorithm)
+        refusals.check_algorithm(model, algorithm)
         checks.check_whole_number("clients_in_flight", clients_in_flight or 0, 0)
-        if not 0 <= algorithm.failure_rate < 1:
-            raise InputError(f"failure_rate={algorithm.failure_rate} must be from 0 to below 1.")
-        if not 0 <= (algorithm.average_decay or 0) < 1:
-            raise InputError(f"average_decay={algorithm.average_decay} must be from 0 to below 1.")
         self.model, self.algorithm, self.devices = model, algorithm, Devices(devices)
         self.roles = assign_roles(model.shapes, model.layers, algorithm)
         exchanges.check(model, algorithm, self.roles)
@@ -145,6 +141,7 @@ class Federation:
         stream: bool | None = None,
         max_steps: int | None = None,
         last_batch: str = "even",
+        check_batches: bool = True,
     ) -> Population:
         """Makes the training examples available to the devices.
 
@@ -164,6 +161,7 @@ class Federation:
             is still its number of examples.
           last_batch: `even` shares a client's examples out over its batches, so that 18 at a batch
             size of 16 give 9 and 9. `short` gives 16 and 2, whose moments can wreck a batch norm.
+          check_batches: whether to refuse batches of one example, where a batch norm erases them.
 
         Raises:
           InputError: if an argument does not fit the others or the model.
@@ -172,7 +170,6 @@ class Federation:
         indices = checks.as_clients(clients, len(examples.y))
         cohort_size = cohort_size or len(indices)
         checks.check_whole_number("cohort_size", cohort_size, 1, len(indices))
-        self.check_cohort(len(indices), cohort_size)
         checks.check_whole_number("epochs", epochs, 1, checks.MOST_EPOCHS)
         checks.check_whole_number("batch_size", batch_size or 1, 1, 2**63)
         checks.check_whole_number("max_steps", max_steps or 0, 0)
@@ -185,8 +182,7 @@ class Federation:
         sizes = np.array([len(client) for client in indices])
         largest = max(int(sizes.max()), 1)
         batch_size = min(batch_size or largest, largest)
-        if batch_size == 1:
-            self._warn_of_single_examples()
+        self.check_clients(sizes, cohort_size, batch_size, epochs, max_steps, check_batches)
         if even := checks.is_even(last_batch):
             batch_size = narrowed(batch_size, sizes)
         probe = schedule.as_rows(schedule.sample_probe(seed, indices, probe_size), batch_size, even)
@@ -217,8 +213,28 @@ class Federation:
             placed, indices, sizes, probe, cohort_size, epochs, seed, layout, capacity, faulty
         )
 
+    def check_clients(
+        self,
+        sizes: np.ndarray,
+        cohort_size: int,
+        batch_size: int | None,
+        epochs: int,
+        max_steps: int | None,
+        check_batches: bool,
+    ) -> None:
+        """Raises if clients of these sizes cannot train with these arguments of `populate`."""
+        policy, largest = self.algorithm.policy, int(sizes.max())
+        self.check_cohort(len(sizes), cohort_size)
+        refusals.check_senders(self.algorithm, min(cohort_size, int(np.count_nonzero(sizes))))
+        batch_size = min(batch_size or largest, largest)
+        examples = min(epochs * largest, max_steps * batch_size) if max_steps else epochs * largest
+        only_jointly = policy.joint_first_step and examples == 1 < cohort_size
+        if check_batches and batch_size == 1 < sizes.sum() and not only_jointly:
+            refusals.check_batches_of_one(self.model, policy)
+        timeouts.check(self.model, self.devices, examples)
+
     def check_cohort(self, num_clients: int, cohort_size: int) -> None:
-        """Raises if the algorithm cannot work with such cohorts. `populate` calls it."""
+        """Raises if the algorithm cannot work with such cohorts."""
         algorithm, devices = self.algorithm, self.devices
         if cohort_size < algorithm.aggregator.least_cohort:
             raise InputError(
@@ -366,6 +382,7 @@ class Federation:
             failure_rate=self.algorithm.failure_rate,
             weighted=self.algorithm.aggregator.weighted,
             faulty=population.faulty,
+            least_senders=self.algorithm.aggregator.least_cohort,
         )
         capacity = population.capacity * layout.waves // population.layout.waves
         examples, table = feed.for_table(self.devices, population.examples, plan.table, capacity)
@@ -395,18 +412,6 @@ class Federation:
         plan = plan._replace(diagnose=flags)
         return assignment, (layout, state.server, stacked, examples, plan, numbers)
 
-    def _warn_of_single_examples(self) -> None:
-        layers = self.model.layers
-        replaced = layers.momentum if self.algorithm.policy.changes_training else ()
-        erased = [path for path in layers.one_value_per_example if path not in replaced]
-        if erased:
-            logging.warning(
-                "With a batch size of 1, the batch norm %s normalizes each value by itself, so its "
-                "output does not depend on the input and the model cannot learn. Raise "
-                "client.batch_size, or use a norm such as layer.",
-                layer_name(erased[0]),
-            )
-
 
 def _on_accelerator() -> bool:
     return jax.default_backend() != "cpu"
@@ -414,21 +419,6 @@ def _on_accelerator() -> bool:
 
 def _without_numbers(algorithm: Algorithm) -> Tunable:
     return Tunable(lambda numbers: algorithm, {})
-
-
-def _check_policy(model: Model, algorithm: Algorithm) -> None:
-    policy, layers = algorithm.policy, model.layers
-    if policy.needs_statistics and not layers.momentum:
-        raise InputError(
-            "This statistics policy handles batch norm's running statistics, but the model has "
-            "none. Use batch norm, or the policy average."
-        )
-    if policy.changes_training and layers.renormalized:
-        raise InputError(
-            "This statistics policy decides what training normalizes with, and so does batch "
-            "renormalization. Use batch norm, or a policy that trains on the batch's own moments, "
-            "such as average."
-        )
 
 
 def _unstack(stacked: ClientState, assignment: Assignment) -> dict[int, ClientState]:

@@ -13,11 +13,10 @@ from jax.typing import ArrayLike
 from normfed.errors import look_up
 from normfed.federated.layers import Layers
 from normfed.federated.selection import is_inside
+from normfed.rules import CURRENT, Rules
 
 CLIENT_OPTIMIZERS = ("sgd", "adam", "adamw")
 SERVER_OPTIMIZERS = ("sgd", "momentum", "adam", "yogi", "adagrad")
-
-_INITIAL_SECOND_MOMENT = 1e-6
 
 
 def client_optimizer(
@@ -63,18 +62,20 @@ def server_optimizer(
     momentum: float = 0.9,
     beta2: float = 0.99,
     epsilon: float = 1e-3,
+    rules: Rules = CURRENT,
 ) -> optax.GradientTransformation:
     """An optimizer whose gradient is minus the clients' mean update. `sgd` at 1 is FedAvg.
 
-    The adaptive ones follow Reddi et al. 2021: the step is `m / (sqrt(v) + epsilon)`, `v` starts at
-    1e-6, and there is no bias correction.
+    The adaptive ones are Algorithm 2 of Reddi et al. 2021: the step is `m / (sqrt(v) + epsilon)`,
+    `v` starts at epsilon squared, and there is no bias correction.
     """
+    start = epsilon if rules.second_moment_from_epsilon else 1e-3
     transforms = (
         optax.identity(),
         optax.trace(momentum),
-        _as_published(optax.scale_by_adam(momentum, beta2, epsilon)),
-        _as_published(optax.scale_by_yogi(momentum, beta2, epsilon)),
-        _scale_by_adagrad(epsilon),
+        _as_published(optax.scale_by_adam(momentum, beta2, epsilon), start),
+        _as_published(optax.scale_by_yogi(momentum, beta2, epsilon), start),
+        _scale_by_adagrad(epsilon, start),
     )
     scale = look_up("server.optimizer", name, dict(zip(SERVER_OPTIMIZERS, transforms, strict=True)))
     return optax.chain(scale, optax.scale_by_learning_rate(learning_rate))
@@ -85,26 +86,35 @@ def _is_on(setting: Any) -> bool:
     return isinstance(setting, jax.core.Tracer) or bool(setting)
 
 
-def _as_published(adam_like: optax.GradientTransformation) -> optax.GradientTransformation:
-    """Starts the second moment above zero, and turns off the bias correction."""
+def _second_moment(params: Any, start: float) -> Any:
+    """It is never zero, or with an epsilon of zero a weight that has not moved would get NaN."""
+    return optax.tree.full_like(params, start**2 + 1e-30)
+
+
+def _as_published(
+    adam_like: optax.GradientTransformation, start: float
+) -> optax.GradientTransformation:
+    """Starts the second moment at `start` squared, and turns off the bias correction."""
 
     def init(params: Any) -> optax.ScaleByAdamState:
         return optax.ScaleByAdamState(
             count=jnp.array(2**30),  # At so late a step, optax's bias correction is exactly 1.
             mu=optax.tree.zeros_like(params),
-            nu=optax.tree.full_like(params, _INITIAL_SECOND_MOMENT),
+            nu=_second_moment(params, start),
         )
 
     return optax.GradientTransformation(init, adam_like.update)
 
 
-def _scale_by_adagrad(epsilon: float) -> optax.GradientTransformation:
+def _scale_by_adagrad(epsilon: float, start: float) -> optax.GradientTransformation:
     """optax's Adagrad puts epsilon under the root, where 1e-3 would act as 0.03."""
-    squares = optax.scale_by_rss(_INITIAL_SECOND_MOMENT)
+
+    def init(params: Any) -> optax.ScaleByRssState:
+        return optax.ScaleByRssState(_second_moment(params, start))
 
     def update(gradient: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        _, state = squares.update(gradient, state)
+        _, state = optax.scale_by_rss().update(gradient, state)
         scaled = jax.tree.map(lambda g, v: g / (v**0.5 + epsilon), gradient, state.sum_of_squares)
         return scaled, state
 
-    return optax.GradientTransformation(squares.init, update)
+    return optax.GradientTransformation(init, update)

@@ -35,7 +35,7 @@ MLP = {"model.name": "mlp"}
             {"server.aggregator": "median", "statistics.policy": "recompute"},
             "recompute cannot be combined with server.aggregator=median",
         ),
-        ({"server.aggregator": "krum"}, "at least 4 clients, not 3"),
+        ({"server.aggregator": "krum"}, "at least 5 clients, not 3"),
         ({"server.faulty": 2}, "would have no effect"),
         ({"attack.fraction": 0.5}, "would have no effect"),
         ({"attack.target": "weights"}, "would have no effect"),

@@ -2,7 +2,6 @@
 
 import pytest
 
-from normfed import experiment
 from normfed.errors import InputError
 from normfed.experiment import resolution, unused
 from normfed.experiment.config import choices_of
@@ -58,11 +57,3 @@ def test_a_change_in_round_3_is_warned_of_until_the_run_reaches_it(
     caplog.clear()
     tiny.run(tmp_path, changes | {"rounds": 3})
     assert warning not in caplog.text
-
-
-def test_a_huge_finite_loss_is_warned_of_once(original, tmp_path, caplog):
-    variables = experiment.load(original).variables
-    variables["params"]["Dense_1"]["kernel"] = -1e8 * variables["params"]["Dense_1"]["kernel"]
-    tiny.run(tmp_path, {"rounds": 2}, variables=variables)
-    (message,) = (line for line in caplog.messages if "blown up" in line)
-    assert "in round 1" in message and "client.learning_rate" in message

@@ -6,6 +6,8 @@ import pytest
 from flax import traverse_util
 
 from normfed import federated
+from normfed.federated.algorithm import Tunable
+from normfed.rules import Rules
 from tests.federated import toy
 
 SAMPLING = {"cohort_size": 3, "batch_size": 4, "epochs": 2}
@@ -21,17 +23,32 @@ def steps(optimizer, gradients, start=1.0):
 
 
 @pytest.mark.parametrize("name", ["sgd", "momentum", "adam", "yogi", "adagrad"])
-def test_server_optimizers_follow_reddi_et_al(name):
-    gradients = np.array([[0.02, -1.0], [0.001, 0.5], [-0.01, 0.01]])
-    weights, m, v = 1.0, 0.0, 1e-6
+@pytest.mark.parametrize(
+    ("epsilon", "from_epsilon", "v"), [(1e-3, True, 1e-6), (1e-6, True, 1e-12), (1e-6, False, 1e-6)]
+)
+def test_server_optimizers_follow_reddi_et_al(name, epsilon, from_epsilon, v):
+    gradients = np.array([[0.002, -1.0], [0.001, 0.5], [-0.01, 0.01]])
+    weights, m = 1.0, 0.0
     for g in gradients:
         m = {"sgd": g, "adagrad": g, "momentum": 0.9 * m + g}.get(name, 0.9 * m + 0.1 * g)
         v = {"adam": 0.99 * v + 0.01 * g**2, "yogi": v - 0.01 * g**2 * np.sign(v - g**2)}.get(
             name, v + g**2
         )
-        weights -= 0.1 * (m if name in ("sgd", "momentum") else m / (np.sqrt(v) + 1e-3))
-    actual = steps(federated.server_optimizer(name, 0.1), gradients)
+        weights -= 0.1 * (m if name in ("sgd", "momentum") else m / (np.sqrt(v) + epsilon))
+    rules = Rules(second_moment_from_epsilon=from_epsilon)
+    actual = steps(federated.server_optimizer(name, 0.1, epsilon=epsilon, rules=rules), gradients)
     np.testing.assert_allclose(actual, weights, rtol=1e-5)
+
+
+def test_each_epsilon_of_a_shared_program_starts_its_own_second_moment():
+    def make(numbers):
+        optimizer = federated.server_optimizer("adam", 0.1, **numbers)
+        return federated.Algorithm(toy.RATE, server_optimizer=optimizer)
+
+    first = federated.Federation(toy.model(), Tunable(make, {"epsilon": 0.1}))
+    for federation, expected in (first, 1e-2), (first.with_numbers({"epsilon": 1e-5}), 1e-10):
+        second_moment = federation.init(toy.initial()).server.optimizer[0].nu
+        np.testing.assert_allclose(second_moment["alpha"]["bias"], expected, rtol=1e-6)
 
 
 def test_client_optimizer_clips_then_decays_then_accumulates():

@@ -9,6 +9,7 @@ import pytest
 from normfed import federated, linen, methods, ops
 from normfed.errors import InputError
 from normfed.federated import policies
+from normfed.rules import Rules
 from tests.federated import toy
 
 POLICIES = methods.REGISTRY["statistics.policy"]
@@ -287,3 +288,33 @@ def test_batch_renormalization_is_masked_and_averaged_or_refused():
     toy.assert_close(variables, toy.fedavg(Renormalized(), start, 2, 5, 4, 2)[0], atol=1e-4)
     with pytest.raises(InputError, match="renormalization"):
         federated.Federation(model, federated.Algorithm(toy.RATE, policy=policies.shared()))
+
+
+@pytest.mark.parametrize(
+    ("policy", "round", "loss", "shortened"),
+    [
+        (policies.freeze(3), 3, 1.0, True),
+        (policies.shared(), 1, 1.0, True),
+        (policies.freeze(3), 3, 70.0, False),  # 0.1 * (30^2 + 40^2 + 0.1^2 + 2^2) is below 4 * 70.
+        (policies.freeze(3), 2, 1.0, False),
+        (policies.freeze(3, Rules(steady_freeze=False)), 3, 1.0, False),
+        (policies.shared(Rules(steady_freeze=False)), 1, 1.0, False),
+    ],
+)
+def test_only_an_unstable_step_on_constant_statistics_is_shortened(policy, round, loss, shortened):
+    keys = [("params", *key.split("/")) for key in ("a/kernel", "a/bias", "b/bias", "c/bias")]
+    params, gradient = (
+        dict(zip(keys, np.float32(x), strict=True)) for x in ([6, 8, 5, 0], [30, 40, 0.1, 2])
+    )
+    found = policy.limit(gradient, policies.Descent(round, params, loss, 0.1))
+    # The layer a may move by 4% of 10, b is within its bound, and c counts as of norm 1.
+    expected = [2.4, 3.2, 0.1, 0.4] if shortened else [30, 40, 0.1, 2]
+    np.testing.assert_allclose([found[key] for key in keys], expected, rtol=1e-6)
+
+
+def test_a_policy_that_gives_one_value_for_all_channels_is_refused():
+    def normalize(step, state):
+        return step.batch._replace(mean=step.batch.mean.mean()), step.running
+
+    with pytest.raises(InputError, match=r"shape \(\) for alpha.*axis= missing"):
+        toy.train(toy.federation(policy=policies.Policy(normalize)), 1)

@@ -64,17 +64,35 @@ def test_what_does_not_fit_is_refused_with_its_cause(arguments, message):
 
 
 @pytest.mark.parametrize(
-    ("norm", "policy", "batch_size", "warns"),
+    ("policy", "options"),
     [
-        ("batch", policies.average(), 1, True),
-        ("batch", policies.average(), 2, False),
-        ("batch", policies.shared(), 1, False),
-        ("layer", policies.average(), 1, False),
+        (policies.average(), {"batch_size": 1}),
+        (policies.average(), {"clients": [[0], [1]], "batch_size": 16}),
+        (policies.fedbn(), {"batch_size": 1}),
+        (policies.freeze(2), {"batch_size": 1}),
+        (policies.sync(), {"batch_size": 1}),
     ],
 )
-def test_batch_norm_over_a_single_value_is_warned_of(norm, policy, batch_size, warns, caplog):
-    toy.federation(norm, policy=policy).populate(X, Y, [range(24)], batch_size=batch_size)
-    assert ("batch size of 1, the batch norm alpha" in caplog.text) == warns
+def test_batch_norm_over_a_single_value_is_refused(policy, options):
+    with pytest.raises(InputError, match="batch size of 1, the batch norm alpha"):
+        toy.federation(policy=policy).populate(X, Y, **{"clients": [[0, 1], [2]]} | options)
+
+
+@pytest.mark.parametrize(
+    ("norm", "policy", "options"),
+    [
+        ("layer", policies.average(), {}),
+        ("batch", policies.average(), {"check_batches": False}),
+        ("batch", policies.shared(), {}),
+        ("batch", policies.hybrid(), {}),
+        ("batch", policies.hbn(), {}),
+        ("batch", policies.freeze(1), {}),
+        ("batch", policies.sync(), {"max_steps": 1}),
+    ],
+)
+def test_batches_of_one_are_taken_where_no_norm_erases_them(norm, policy, options):
+    federation = toy.federation(norm, policy=policy)
+    assert federation.populate(X, Y, [[0, 1], [2]], batch_size=1, **options).layout.widths == (1,)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

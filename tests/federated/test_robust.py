@@ -175,3 +175,31 @@ def test_cohorts_that_are_too_small_or_too_large_are_refused(monkeypatch):
     toy.federation().check_cohort(1000, 1000)
     with pytest.raises(InputError, match="clients fit: lower"):
         toy.federation(aggregator=aggregators.median()).check_cohort(1000, 1000)
+
+
+def test_krum_needs_three_more_than_twice_the_faulty():
+    federation = toy.federation(aggregator=aggregators.krum(2))
+    federation.check_cohort(7, 7)
+    with pytest.raises(InputError, match="at least 7 clients, not 6"):
+        federation.check_cohort(7, 6)
+
+
+def test_a_round_in_which_too_few_uploads_arrive_is_called_off():
+    federation = toy.federation("none", aggregator=aggregators.krum(1), failure_rate=0.3)
+    population = federation.populate(toy.X, toy.Y, toy.CLIENTS, probe_size=0)
+    state, seen = federation.init(toy.initial("none")), set()
+    for round in range(1, 9):
+        arrive = 7 - schedule.sample_failures(0, round, np.arange(7), 0.3).sum()
+        before = ravel_pytree(federation.variables(state, population))[0]
+        state, report = federation.round(state, population)
+        moved = (ravel_pytree(federation.variables(state, population))[0] != before).any()
+        assert moved == (arrive >= 5) == (report.loss is not None)
+        seen.add(bool(moved))
+    assert seen == {True, False}
+
+
+@pytest.mark.parametrize(("rate", "clients"), [(0.6, toy.CLIENTS), (0, [*toy.CLIENTS[:4], []])])
+def test_a_run_whose_rounds_would_nearly_all_be_called_off_is_refused(rate, clients):
+    federation = toy.federation(aggregator=aggregators.krum(1), failure_rate=rate)
+    with pytest.raises(InputError, match="needs 5 uploads in a round, but about"):
+        federation.populate(toy.X, toy.Y, clients)

@@ -57,7 +57,8 @@ class Aggregator(NamedTuple):
         training is not finite then keeps its old state, and the run goes on.
       is_private: whether it gives differential privacy. Each client then joins a round
         independently, an empty cohort is aggregated too, and unaccounted uploads are refused.
-      least_cohort: the smallest cohort that the rule works for.
+      least_cohort: the smallest cohort that the rule works for. A round in which fewer clients
+        send an upload is called off.
     """
 
     apply: Callable[[Received, Any], tuple[Upload, Any]]

@@ -11,7 +11,8 @@ def krum(faulty: Faulty = 1) -> Aggregator:
     """Krum (Blanchard et al. 2017): the one upload that lies closest to its nearest others.
 
     Its score is the sum of its squared distances to `n - faulty - 2` of the n uploads, and at least
-    to one. Of equal scores, the client with the lowest id wins.
+    to one. Of equal scores, the client with the lowest id wins. Below 2 * faulty + 3 uploads,
+    clients that collude would be each other's nearest, and win.
     """
 
     def rule(rows: jax.Array, count: jax.Array) -> jax.Array:
@@ -24,7 +25,7 @@ def krum(faulty: Faulty = 1) -> Aggregator:
         scores = jnp.where(counted, nearest, 0).sum(1)
         return rows[jnp.where(present, scores, jnp.inf).argmin()]
 
-    return robust(rule, least_cohort=max(2 * faulty + 1, faulty + 3))
+    return robust(rule, least_cohort=2 * faulty + 3)
 
 
 methods.register("server.aggregator", "krum", krum)

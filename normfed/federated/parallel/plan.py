@@ -195,13 +195,17 @@ def plan_round(
     failure_rate: float = 0.0,
     weighted: bool = True,
     faulty: np.ndarray | None = None,
+    least_senders: int = 1,
 ) -> tuple[Plan, Assignment]:
     """Samples a round's batches. The plan has a first axis over the devices.
 
     Unless they are `weighted`, all clients with examples count alike. `faulty` has clients' ids.
+    With fewer than `least_senders`, nobody trains.
     """
     # A client that fails is planned like one without examples.
     sent = np.where(schedule.sample_failures(seed, round, cohort, failure_rate), 0, sizes[cohort])
+    if np.count_nonzero(sent) < least_senders:
+        sent = np.zeros_like(sent)
     cut = layout.widths[0], epochs, layout.max_steps, layout.even
     batches = [
         schedule.client_batches(seed, round, i, clients[i][:size], *cut)

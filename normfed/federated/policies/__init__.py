@@ -2,6 +2,7 @@
 
 from normfed.federated.policies.base import (
     Cohort,
+    Descent,
     Policy,
     Step,
     mix,
@@ -28,6 +29,7 @@ from normfed.federated.policies.hbn import hbn
 __all__ = [
     "LEARNED",
     "Cohort",
+    "Descent",
     "Policy",
     "Step",
     "average",

@@ -40,6 +40,22 @@ class Step(NamedTuple):
     learned: dict[str, jax.Array]
 
 
+class Descent(NamedTuple):
+    """What a policy sees of one local step, between the backward pass and the optimizer.
+
+    Attributes:
+      round: the round, from 1.
+      params: the client's trainable parameters.
+      loss: the batch's mean loss.
+      learning_rate: the clients' rate in this round.
+    """
+
+    round: jax.Array
+    params: Variables
+    loss: jax.Array
+    learning_rate: jax.Array
+
+
 class Cohort(NamedTuple):
     """What a policy sees on the server at the end of a round.
 
@@ -115,6 +131,8 @@ class Policy(NamedTuple):
         not be the true ones. The weights then fit the policy's statistics, and no measured ones.
       reads_running: for a round, whether `aggregate` reads the clients' running statistics. If it
         does not, they are not counted as uploaded. The round may be traced.
+      limit: `(gradient, descent) -> gradient`. Bounds each local gradient, for a policy under which
+        batch norm no longer does. It acts before the correction and the optimizer.
     """
 
     normalize: Callable[[Step, Any], tuple[Moments, Moments]] = use_batch
@@ -126,6 +144,7 @@ class Policy(NamedTuple):
     inference: Callable[[Step, Any], Moments] | None = None
     trains_with_global: Callable[[int], bool] = lambda round: False
     reads_running: Callable[[Any], Any] = lambda round: True
+    limit: Callable[[Variables, Descent], Variables] = lambda gradient, descent: gradient
 
     @property
     def changes_training(self) -> bool:

@@ -5,13 +5,16 @@ import jax.numpy as jnp
 
 from normfed import methods, ops
 from normfed.federated.policies.base import Cohort, Policy, Step, mix
+from normfed.federated.policies.freeze import shorten_if_unstable
 from normfed.federated.variables import Statistics
+from normfed.rules import CURRENT, Rules
 
 
-def shared() -> Policy:
+def shared(rules: Rules = CURRENT) -> Policy:
     """FBN (Guerraoui et al. 2024): every client normalizes with the global running statistics.
 
-    The server makes one running update a round, with the pooled moments of all the batches.
+    The server makes one running update a round, with the pooled moments of all the batches. As
+    under `freeze`, the statistics are constants to a step, and an unstable step is shortened.
     """
 
     def normalize(step: Step, state: Any) -> tuple[ops.Moments, ops.Moments]:
@@ -25,7 +28,8 @@ def shared() -> Policy:
             for path, each in cohort.clients.items()
         }, state
 
-    return Policy(normalize, aggregate, trains_with_global=lambda round: True)
+    policy = Policy(normalize, aggregate, trains_with_global=lambda round: True)
+    return policy._replace(limit=shorten_if_unstable) if rules.steady_freeze else policy
 
 
 methods.register("statistics.policy", "shared", shared)
