@@ -4,7 +4,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Mapping, MutableMapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,7 +16,6 @@ from normfed.federated import population as checks
 from normfed.federated import server as server_side
 from normfed.federated.adapters.base import Model
 from normfed.federated.algorithm import Algorithm, Tunable
-from normfed.federated.monitor import Measurements
 from normfed.federated.parallel import feed, schedule, timeouts
 from normfed.federated.parallel.devices import Devices, one_copy
 from normfed.federated.parallel.memory import check_stack, clients_that_fit
@@ -29,45 +28,19 @@ from normfed.federated.parallel.plan import (
     usual_most,
 )
 from normfed.federated.population import Population
+from normfed.federated.report import Report, make_report
 from normfed.federated.roles import assign_roles
 from normfed.federated.round import measure_statistics, run_round
 from normfed.federated.state import ClientState, ServerState, State
 from normfed.federated.variables import (
     Variables,
     cast_like,
-    layer_name,
     pick,
     read_statistics,
     to_optimizer_tree,
     widen,
     write_statistics,
 )
-
-
-class Report(NamedTuple):
-    """What one round measured. Arrays have one entry for each client of the cohort.
-
-    Attributes:
-      clients: the ids.
-      sizes: their numbers of examples, which are their weights; 0 for a client that failed, and
-        for all if too few were left for the aggregator.
-      losses: each one's mean training loss.
-      finite: whether its loss and its trained model are finite.
-      server_finite: whether the new global model is.
-      diagnostics: by metric and layer name, an array, or a scalar if it describes the server.
-    """
-
-    clients: np.ndarray
-    sizes: np.ndarray
-    losses: np.ndarray
-    finite: np.ndarray
-    server_finite: bool
-    diagnostics: dict[str, dict[str, np.ndarray]]
-
-    @property
-    def loss(self) -> float | None:
-        """The weighted mean loss; None if the cohort had no examples."""
-        return float(np.average(self.losses, weights=self.sizes)) if self.sizes.any() else None
 
 
 class Federation:
@@ -275,7 +248,7 @@ class Federation:
         # The calls above return at once, so the host plans the next round while the devices work.
         self._next_plans[population] = state.round + 2, self._plan(population, state.round + 2)
         jax.block_until_ready(server)
-        clients, report = state.clients, _report(one_copy(measurements), assignment, diagnose)
+        clients, report = state.clients, make_report(one_copy(measurements), assignment, diagnose)
         if jax.tree.leaves(client_states):
             if self.algorithm.aggregator.outlives_faults:  # Or the client would never recover.
                 assignment = assignment._replace(sizes=assignment.sizes * report.finite)
@@ -429,17 +402,3 @@ def _unstack(stacked: ClientState, assignment: Assignment) -> dict[int, ClientSt
         for client, slot, size in zip(*assignment, strict=True)
         if size
     }
-
-
-def _report(measured: Measurements, assignment: Assignment, diagnose: bool) -> Report:
-    clients, slots, sizes = assignment
-    taken = measured.every_round | (measured.costly if diagnose else {})
-    diagnostics = {
-        metric: {
-            layer_name(path): values[slots] if values.ndim else values
-            for path, values in zip(by_layer.layers, by_layer.values.T, strict=True)
-        }
-        for metric, by_layer in taken.items()
-    }
-    losses, finite = measured.losses[slots], measured.finite[slots]
-    return Report(clients, sizes, losses, finite, bool(measured.server_finite), diagnostics)

@@ -8,7 +8,7 @@ import importlib.util
 import os
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax._src import xla_bridge  # No public name says whether the devices have started.
 
 from normfed.errors import InputError
@@ -38,7 +38,7 @@ def check(model: Model, devices: Devices, examples: int) -> None:
     several_cpus = len(devices.local) > 1 and devices.all[0].platform == "cpu"
     if not several_cpus or _LIMIT in os.environ.get("XLA_FLAGS", ""):
         return
-    forward = jax.jit(lambda variables, x: model.apply(variables, x, np.ones(2, bool)).logits)
+    forward = jax.jit(lambda variables, x: model.apply(variables, x, jnp.ones(2, bool)).logits)
     cost = forward.lower(model.shapes, batch_like(model.example, 2)).cost_analysis() or {}
     if examples * cost.get("flops", 0) / 2 > _MOST_OPERATIONS:
         raise InputError(

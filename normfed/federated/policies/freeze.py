@@ -62,7 +62,7 @@ def shorten_if_unstable(gradient: Variables, descent: Descent) -> Variables:
     """
     rate = descent.learning_rate
     unstable = rate * optax.tree.norm(gradient, squared=True) > 4 * jnp.abs(descent.loss)
-    shortened = {}
+    shortened: Variables = {}
     for path in dict.fromkeys(key[:-1] for key in gradient):
         layer = {key: value for key, value in gradient.items() if key[:-1] == path}
         # A layer that starts at zero must still move.

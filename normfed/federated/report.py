@@ -1,0 +1,49 @@
+"""What the host learns of a round."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from normfed.federated.monitor import Measurements
+from normfed.federated.parallel.plan import Assignment
+from normfed.federated.variables import layer_name
+
+
+class Report(NamedTuple):
+    """What one round measured. Arrays have one entry for each client of the cohort.
+
+    Attributes:
+      clients: the ids.
+      sizes: their numbers of examples, which are their weights; 0 for a client that failed, and
+        for all if too few were left for the aggregator.
+      losses: each one's mean training loss.
+      finite: whether its loss and its trained model are finite.
+      server_finite: whether the new global model is.
+      diagnostics: by metric and layer name, an array, or a scalar if it describes the server.
+    """
+
+    clients: np.ndarray
+    sizes: np.ndarray
+    losses: np.ndarray
+    finite: np.ndarray
+    server_finite: bool
+    diagnostics: dict[str, dict[str, np.ndarray]]
+
+    @property
+    def loss(self) -> float | None:
+        """The weighted mean loss; None if the cohort had no examples."""
+        return float(np.average(self.losses, weights=self.sizes)) if self.sizes.any() else None
+
+
+def make_report(measured: Measurements, assignment: Assignment, diagnose: bool) -> Report:
+    clients, slots, sizes = assignment
+    taken = measured.every_round | (measured.costly if diagnose else {})
+    diagnostics = {
+        metric: {
+            layer_name(path): values[slots] if values.ndim else values
+            for path, values in zip(by_layer.layers, by_layer.values.T, strict=True)
+        }
+        for metric, by_layer in taken.items()
+    }
+    losses, finite = measured.losses[slots], measured.finite[slots]
+    return Report(clients, sizes, losses, finite, bool(measured.server_finite), diagnostics)
