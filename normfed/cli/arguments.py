@@ -9,7 +9,7 @@ import re
 import runpy
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -17,6 +17,7 @@ import normfed
 from normfed.errors import InputError
 from normfed.experiment import config as configs
 from normfed.experiment import resolution, unused, user_code
+from normfed.experiment.plan import Design
 
 # The wheel has the presets inside the package; a clone has them beside it.
 _PACKAGE = Path(normfed.__file__).parent
@@ -37,21 +38,12 @@ def import_plugin(place: str) -> None:
         raise InputError(f"--plugin={place} cannot be imported: {error}.{hint}") from error
 
 
-class Comparison(NamedTuple):
-    """The arguments of `experiment.compare` that a config file or the flags give."""
-
-    variants: Mapping[str, Mapping[str, Any]] = {}
-    tune: Mapping[str, Sequence[Any]] = {}
-    sweep: Mapping[str, Sequence[Any]] = {}
-    baseline: str | None = None
-
-
 def read_config(name: str) -> ConfigDict:
     """Calls `get_config` in a file or a preset. `NAME:TEXT` passes it the text."""
     return read_config_file(name)[0]
 
 
-def read_config_file(name: str) -> tuple[ConfigDict, Comparison]:
+def read_config_file(name: str) -> tuple[ConfigDict, Design]:
     """Like `read_config`, and also calls `get_comparison` if the file has it."""
     name, *parameter = name.split(":", 1)
     path, presets = Path(name).expanduser(), {p.stem: p for p in sorted(_PRESETS.glob("*.py"))}
@@ -70,14 +62,14 @@ def read_config_file(name: str) -> tuple[ConfigDict, Comparison]:
             "the valid fields.)"
         ) from error
     given = names.get("get_comparison", dict)()
-    if not isinstance(given, Mapping) or given.keys() - set(Comparison._fields):
-        keys = ", ".join(Comparison._fields)
+    if not isinstance(given, Mapping) or given.keys() - set(Design._fields):
+        keys = ", ".join(Design._fields)
         raise InputError(f"get_comparison() in {path} must give a dict with keys among: {keys}.")
     idle = unused.unused_fields(resolution.resolve(chosen, materials=None))
-    return configs.from_file(chosen, idle), Comparison(**given)
+    return configs.from_file(chosen, idle), Design(**given)
 
 
-def merge(of_file: Comparison, of_flags: Comparison, fixed: Collection[str]) -> Comparison:
+def merge(of_file: Design, of_flags: Design, fixed: Collection[str]) -> Design:
     """The flags replace the file's variants, and its values of each field that they name.
 
     `fixed` are the fields that `--config.FIELD` sets, which the file then does not vary.
@@ -92,7 +84,7 @@ def merge(of_file: Comparison, of_flags: Comparison, fixed: Collection[str]) -> 
         for each in (of_file.tune, of_file.sweep)
     )
     baseline = of_flags.baseline or (None if of_flags.variants else of_file.baseline)
-    return Comparison(variants, {**tune, **of_flags.tune}, {**sweep, **of_flags.sweep}, baseline)
+    return Design(variants, {**tune, **of_flags.tune}, {**sweep, **of_flags.sweep}, baseline)
 
 
 def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:

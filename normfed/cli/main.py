@@ -15,6 +15,7 @@ from normfed.errors import InputError
 from normfed.experiment import config as configs
 from normfed.experiment import processes, resolution
 from normfed.experiment.model import chosen_methods
+from normfed.experiment.plan import Design
 
 _CONFIG = flags.DEFINE_string(
     "config",
@@ -84,7 +85,7 @@ def _main(argv: list[str], overrides: dict[str, str]) -> None:
     config, of_file = arguments.read_config_file(_CONFIG.value or "default")
     config = configs.with_changes(config, changes, configs.Source.FLAG)
     preview = resolution.resolve(configs.choices_of(config), materials=None)
-    of_flags = arguments.Comparison(
+    of_flags = Design(
         variants=arguments.parse_variants(_VARIANT.value),
         tune=arguments.parse_sweep(_TUNE.value, "tune"),
         sweep=arguments.parse_sweep(_SWEEP.value),
@@ -140,7 +141,7 @@ def _check_flags(changes: dict[str, Any]) -> None:
                 raise InputError(f"--{other.name} has no effect with --{use.name}. Leave it out.")
 
 
-def _train(config: Any, comparison: arguments.Comparison) -> None:
+def _train(config: Any, comparison: Design) -> None:
     folder = _WORKDIR.value or f"runs/{Path(_CONFIG.value or 'comparison').stem}"
     if comparison.variants or comparison.tune:
         experiment.compare(config, folder, **comparison._asdict(), index=_SWEEP_INDEX.value)

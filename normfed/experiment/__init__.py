@@ -5,12 +5,10 @@ config.model.norm = "layer"
 result = experiment.run(config, "runs/layer")
 """
 
-from normfed.experiment.comparisons import compare
 from normfed.experiment.config import default_config
+from normfed.experiment.launch import compare, run, sweep
 from normfed.experiment.replacement import replace_norms
 from normfed.experiment.results import DivergedError, Result, load
-from normfed.experiment.runner import run
-from normfed.experiment.sweeps import sweep
 from normfed.methods import Range, register
 
 __all__ = [

@@ -6,14 +6,12 @@ method, the model or the data calls for; or else its general default.
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 from absl import logging
-from etils import epath
 
 from normfed import methods
 from normfed.errors import InputError
-from normfed.experiment import derived, processes, stored, unused
+from normfed.experiment import derived, stored, unused
 from normfed.experiment.config import Choices, all_fields, checked
 from normfed.experiment.data import divide
 from normfed.experiment.initial_variables import EARLIER_RUN
@@ -21,26 +19,17 @@ from normfed.experiment.materials import Materials
 from normfed.settings import Origins, Settings
 
 
-def resolve_run(chosen: Choices, materials: Materials, folder: epath.Path) -> Settings:
-    """The settings of a single run in `folder`."""
-    earlier = stored.match(
-        {folder.name: chosen}, processes.from_leader(lambda: stored.read([folder]))
-    )
-    settings = resolve(chosen, materials, earlier[folder.name])
-    unused.check_settings([(chosen, settings)], materials.given)
-    return settings
-
-
-def resolve_series(
-    planned: Mapping[str, Choices], materials: Materials, records: Mapping[str, Mapping[str, Any]]
+def resolve_all(
+    planned: Mapping[str, Choices], materials: Materials, records: stored.Records
 ) -> dict[str, Settings]:
-    """The settings of a launch's runs by their folders' names, beside those of `stored.read`."""
-    earlier = stored.match(planned, records)
-    runs = {}
+    """The settings of a launch's runs, by their folders' names."""
+    earlier, runs = stored.match(planned, records), {}
     for name, chosen in planned.items():
         try:
             runs[name] = resolve(chosen, materials, earlier[name])
         except InputError as error:
+            if not name:
+                raise
             raise InputError(f"In the run {name}: {error}") from error
     unused.check_settings([(planned[name], runs[name]) for name in runs], materials.given)
     return runs

@@ -1,19 +1,15 @@
 """One run, from its setup to the files in its workdir."""
 
 import contextlib
-import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import flax.linen as nn
 import jax
 from absl import logging
 from etils import epath
-from flax import nnx
-from ml_collections import ConfigDict
 
-from normfed import data, federated
+from normfed import federated
 from normfed.experiment import (
     preemption,
     preprocessing,
@@ -24,11 +20,9 @@ from normfed.experiment import (
     resume,
     rounds,
 )
-from normfed.experiment.build import Setup, set_up
-from normfed.experiment.config import choices_of
-from normfed.experiment.materials import Materials
+from normfed.experiment.build import Setup
 from normfed.experiment.recorder import Recorder
-from normfed.experiment.results import DivergedError, Result
+from normfed.experiment.results import DivergedError
 from normfed.experiment.saved_state import restore_state
 from normfed.federated.adapters.nnx import with_text_keys
 from normfed.federated.parallel.feed import HostExamples
@@ -37,55 +31,6 @@ from normfed.workdir import checkpoints, files, models, partition, record
 _GRACE_SECONDS = 10  # The other processes outlive SIGTERM by this long, while the leader saves.
 
 Callback = Callable[[dict[str, Any]], object]
-
-
-def run(
-    config: ConfigDict,
-    workdir: str | os.PathLike,
-    *,
-    model: nn.Module | nnx.Module | None = None,
-    dataset: data.Dataset | None = None,
-    variables: Mapping[str, Any] | None = None,
-    report: bool = True,
-    callback: Callback | None = None,
-) -> Result:
-    """Trains as `config` says, on all of JAX's devices. The same call again continues the run.
-
-    Args:
-      config: from `default_config`.
-      workdir: the folder for the run's files; may be a `gs://` path.
-      model: in place of `config.model.name`, a module that returns logits. A Linen module is
-        called as `model(x, train=...)`. An NNX module is called as `model(x)` after `train()` or
-        `eval()`; training starts from its own weights, and leaves the module as it is.
-      dataset: in place of `config.data.name`; see `normfed.data.from_arrays`.
-      variables: pretrained variables to start from. They may leave out the head.
-      report: whether to write `report.html`.
-      callback: gets the row of `metrics.jsonl` of each round that this call trains, in the first
-        process only. If it raises an error, the run is saved and stops.
-
-    Raises:
-      InputError: before any training, for a config, data set, model or workdir that does not fit.
-      DivergedError: if the loss explodes, or it or the model stops being finite.
-    """
-    folder, materials = files.as_path(workdir), Materials(model, dataset, variables)
-    settings = resolution.resolve_run(choices_of(config), materials, folder)
-    try:
-        execute(set_up(settings, materials), folder, callback)
-    except DivergedError:
-        if report:
-            update_report(folder)
-        raise
-    if report:
-        update_report(folder)
-    content = processes.from_leader(lambda: results.read_finished(folder))
-    return results.as_result(folder, content, model, dataset)
-
-
-def update_report(folder: epath.Path) -> None:
-    if processes.is_leader():
-        from normfed.report import writer  # pandas and matplotlib are slow to import.
-
-        writer.update(folder)
 
 
 def execute(setup: Setup, folder: epath.Path, callback: Callback | None = None) -> None:

@@ -6,7 +6,7 @@ sweep takes only what keeps it comparable with the others.
 
 import dataclasses
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from etils import epath
@@ -15,7 +15,10 @@ from normfed.experiment.config import Choices, Source, all_fields
 from normfed.fields import Value
 from normfed.rules import CURRENT, Rules
 from normfed.settings import Settings
-from normfed.workdir import files, record
+from normfed.workdir import comparison, files, record
+
+# By folder's name, the record of a stored run, with its `encoding` and its `part` in a comparison.
+Records = Mapping[str, Mapping[str, Any]]
 
 _SEED = re.compile(r"(^|,)seed=\d+(?=,|$)")
 
@@ -50,13 +53,14 @@ class Stored(NamedTuple):
         return dataclasses.replace(CURRENT, **{n: False for run in runs for n in run.rules.off})
 
 
-def read(folders: Iterable[epath.Path]) -> dict[str, dict[str, Any]]:
-    """By folder's name, the record of each of these that holds a run, with its `encoding`."""
-    records = {folder: record.read_record(folder) for folder in sorted(folders)}
+def read(root: epath.Path, is_single: bool) -> Records:
+    """The runs of a sweep below `root`, or the single run in it under the empty name."""
+    names = [""] if is_single else sorted(p.name for p in root.glob("*=*") if p.is_dir())
     return {
-        folder.name: found | {"encoding": _encoding(folder)}
-        for folder, found in records.items()
-        if found
+        name: found | {"encoding": _encoding(root / name), "part": part and part._asdict()}
+        for name in names
+        if (found := record.read_record(root / name))
+        for part in [comparison.read(root / name)]
     }
 
 
@@ -67,9 +71,7 @@ def _encoding(folder: epath.Path) -> Any:
         return None  # The launch fits it again.
 
 
-def match(
-    planned: Mapping[str, Choices], records: Mapping[str, Mapping[str, Any]]
-) -> dict[str, Stored]:
+def match(planned: Mapping[str, Choices], records: Records) -> dict[str, Stored]:
     """What each of a launch's runs finds, by its folder's name."""
     runs = {
         name: dataclasses.replace(record.settings_of(each), encoding=each["encoding"])

@@ -35,8 +35,8 @@ class Part(NamedTuple):
     contest: str
     candidates: dict[str, list[Any]]
     values: dict[str, Any]
-    tuning_seed: int
-    chosen: bool | None
+    tuning_seed: int = 0
+    chosen: bool | None = None
 
 
 def read(folder: epath.Path) -> Part | None:
@@ -57,10 +57,11 @@ def write(folder: epath.Path, part: Part | None) -> None:
         files.write_json(folder / FILE_NAME, part._asdict())
 
 
-def mark_winner(root: epath.Path, contest: str, winner: dict[str, Any] | None) -> None:
-    """Records the choice in every run of the contest, also in those of earlier launches."""
+def mark_winner(root: epath.Path, like: Part, winner: dict[str, Any] | None) -> None:
+    """Records the choice in every run that has the same fields tuned, also of earlier launches."""
     for folder in root.iterdir() if root.is_dir() else ():
-        if folder.is_dir() and (part := read(folder)) and part.contest == contest:
+        part = read(folder) if folder.is_dir() else None
+        if part and part.contest == like.contest and part.values.keys() == like.values.keys():
             chosen = None if winner is None else part.values == winner
             if chosen != part.chosen:
                 write(folder, part._replace(chosen=chosen))

@@ -71,6 +71,21 @@ def test_a_wider_range_keeps_the_finished_runs_and_replaces_the_winner(rigged, t
     assert [run.config[RATE] for run in group.trials] == [0.01, 0.1, 0.3]
 
 
+def test_a_later_launch_at_a_fixed_rate_takes_nothing_from_the_tuned_seeds(rigged, tmp_path):
+    tuned = compare(tmp_path, {"a": {}}, tune={RATE: [0.1, 0.3]}, sweep={"seed": [0, 1, 2]})
+    compare(tmp_path, {"a": {}}, {RATE: 0.2}, sweep={"seed": [0]})
+    assert all(json.loads((each / "comparison.json").read_text())["chosen"] for each in tuned)
+    assert sorted(csv(tmp_path)[[RATE, "seeds"]].values.tolist()) == [[0.1, 3], [0.2, 1]]
+
+
+def test_further_seeds_take_the_earlier_choice_and_are_not_tuned_again(rigged, tmp_path):
+    compare(tmp_path, {"a": {}}, tune={RATE: [0.1, 0.3]}, sweep={"seed": [0]})
+    rows = []
+    compare(tmp_path, {"a": {}}, tune={RATE: [0.1, 0.3]}, sweep={"seed": [5]}, callback=rows.append)
+    assert {row["run"] for row in rows} == {f"variant=a,{RATE}=0.1,seed=5"}
+    assert csv(tmp_path)[[RATE, "seeds"]].values.tolist() == [[0.1, 2]]
+
+
 def test_an_interrupted_tuning_names_no_winner_and_goes_on(rigged, tmp_path):
     def stop(row):
         if "0.2" in row["run"]:
