@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 from pathlib import Path
 
@@ -7,6 +8,9 @@ import pytest
 from jax._src import compiler
 
 from normfed import experiment, methods  # noqa: F401 (It registers the built-in methods.)
+from normfed.experiment import build
+
+build.MOST_PROGRAMS = math.inf  # Tests share programs; `room_for_programs` releases them.
 
 os.environ["NO_GCE_CHECK"] = "true"  # or TFDS asks the network whether this is a cloud machine
 

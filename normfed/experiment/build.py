@@ -2,8 +2,11 @@
 
 import dataclasses
 import functools
+import gc
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+import jax
 
 from normfed import data, federated, methods
 from normfed.experiment import (
@@ -29,6 +32,8 @@ from normfed.experiment.task import check_model, check_token_ids
 from normfed.federated.algorithm import Tunable
 from normfed.settings import Settings
 from normfed.workdir.record import Traits
+
+MOST_PROGRAMS = 12  # About those of two runs.
 
 
 class Programs(NamedTuple):
@@ -120,6 +125,7 @@ def compiled_values(settings: Settings) -> dict[str, Any]:
 
 
 def build_programs(settings: Settings, run_data: RunData, materials: Materials) -> Programs:
+    _release_earlier_programs()
     train, classes, module = run_data.train, len(run_data.class_names), materials.module
     if run_data.inputs == "tokens":
         check_token_ids(settings, run_data.task, given_model=module is not None)
@@ -182,3 +188,13 @@ def build_programs(settings: Settings, run_data: RunData, materials: Materials) 
         code=functools.cache(code),
         preprocessing=fitted,
     )
+
+
+def _release_earlier_programs() -> None:
+    """JAX keeps whatever pmap has compiled, with hundreds of memory mappings for each program.
+
+    Linux allows a process 65,530 of them, so a long sweep would abort.
+    """
+    if len(jax.local_devices()[0].client.live_executables()) > MOST_PROGRAMS:
+        jax.clear_caches()
+        gc.collect()

@@ -7,6 +7,7 @@ import pytest
 
 from normfed import data, experiment
 from normfed.errors import InputError
+from normfed.experiment import build
 from tests.experiment import tiny
 
 
@@ -90,3 +91,16 @@ def test_what_trains_tells_apart_the_runs_of_an_own_model(tmp_path):
     assert pd.read_csv(tmp_path / "table.csv")["model.trainable"].tolist() == ["head", "norms"]
     with pytest.raises(InputError, match=r"holds a run with model\.trainable='head'"):
         experiment.run(tiny.config({"rounds": 0, "model.trainable": ""}), folders[0])
+
+
+@pytest.mark.slow
+def test_compiled_programs_do_not_pile_up_over_a_sweep(tmp_path, monkeypatch):
+    monkeypatch.setattr(build, "MOST_PROGRAMS", 4)
+    client, live = jax.local_devices()[0].client, []
+    config, values = tiny.config({"rounds": 1}), {"client.batch_size": range(20, 26)}
+
+    def count(row):
+        live.append(len(client.live_executables()))
+
+    experiment.sweep(config, tmp_path, values, report=False, callback=count)
+    assert max(live[3:]) <= max(live[:3])  # Each run compiles at least a round and an evaluation.
