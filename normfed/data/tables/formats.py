@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-import charset_normalizer
+import chardet
+import filetype
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -23,9 +24,9 @@ from normfed.data.tables import cells, delimited, header
 from normfed.errors import InputError
 
 # The content decides the format, since browsers may unpack a download and keep .gz in its name.
-_UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+_UNPACKERS: dict[str, Callable[..., Any]] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
 _PART = 2**25
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252"]
 
 
 class Table(NamedTuple):
@@ -75,7 +76,8 @@ def _numbered(texts: pd.DataFrame) -> pd.DataFrame:
 
 
 def _read(file: IO[bytes], wanted: Sequence[str], source: str) -> Table:
-    start = file.read(8)
+    if not (start := file.read(8)):
+        raise InputError(f"{source} is empty.")
     file.seek(0)
     if start.startswith(b"PAR1"):
         return Table(_parquet(file, source))
@@ -83,7 +85,8 @@ def _read(file: IO[bytes], wanted: Sequence[str], source: str) -> Table:
         raise InputError(
             f"{source} is an .xls or a password-protected workbook. Save it as a plain .xlsx."
         )
-    if start.startswith(b"PK\x03\x04"):
+    packing = getattr(filetype.archive_match(start), "extension", "")
+    if packing == "zip":
         archive = zipfile.ZipFile(file)
         limits.check_text(sum(member.file_size for member in archive.infolist()), source)
         if "[Content_Types].xml" in archive.namelist():
@@ -91,8 +94,7 @@ def _read(file: IO[bytes], wanted: Sequence[str], source: str) -> Table:
 
             return Table(workbooks.read(file, wanted, source))
         file = archive.open(_only_member(archive, source))
-    unpack = next((how for magic, how in _UNPACKERS.items() if start.startswith(magic)), None)
-    if not unpack:
+    if not (unpack := _UNPACKERS.get(packing)):
         limits.check_text(file.seek(0, io.SEEK_END), source)
         file.seek(0)
     content = _unpacked(file, unpack, source) if unpack else file.read()
@@ -136,20 +138,19 @@ class _Trickle(io.BytesIO):
 
 
 def _text(content: bytes, source: str) -> str:
-    matches = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=10)
-    # The library ranks by how the text looks, but valid UTF-8 is UTF-8 however odd it looks.
-    match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
-    if match is None or "\0" in str(match):
+    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
+    encoding = found["encoding"]
+    if encoding is None or "\0" in (text := content.decode(encoding)):
         raise InputError(
             f"{source} has NUL bytes, or is not text in a known encoding. Save it as CSV in UTF-8."
         )
-    if match.encoding == "cp1252":
+    if encoding == "Windows-1252":
         logging.warning(
             "%s is not UTF-8, so it is read as Western European Windows text. If it is in another "
             "script, save it as CSV in UTF-8.",
             source,
         )
-    return str(match)
+    return text
 
 
 def _parquet(file: IO[bytes], source: str) -> pd.DataFrame:
