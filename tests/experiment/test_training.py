@@ -1,12 +1,14 @@
 """Training that is right under the default settings, and when it counts as diverged."""
 
+import contextlib
 import json
 
 import numpy as np
 import pytest
 
-from normfed import data, experiment, tasks
+from normfed import experiment, federated, tasks
 from normfed.errors import InputError
+from normfed.experiment import divergence, rounds
 from normfed.experiment.config import with_changes
 from tests.experiment import tiny
 
@@ -66,12 +68,23 @@ def test_a_plug_ins_loss_is_judged_on_its_own_scale(registry, tmp_path):
     assert result.metrics[-1]["train/loss"] > 1e13
 
 
-def test_one_clients_wild_examples_do_not_end_a_run_whose_model_is_sound(tmp_path):
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=(6000, 4)).astype("f4")
-    y = 1e9 * x[:, 0]
-    y[0] = 1e13  # Its standardized error is about the root of the number of examples.
-    dataset = data.from_arrays(x, y, x[1:99], y[1:99], client_train=np.arange(6000).clip(max=2))
-    changes = {"task.kind": "regression", "partition.kind": "natural", "rounds": 1}
-    result = tiny.run(tmp_path, changes | {"client.learning_rate": 1e-3}, dataset=dataset)
-    assert result.metrics[-1]["test/loss"] < 10
+@pytest.mark.parametrize(
+    ("aggregator", "round", "losses", "diverged"),
+    [
+        ("mean", 3, [1, 1e14, 1], True),
+        ("mean", 3, [1e7, 1e7, 1e7], False),  # The spike may yet pass.
+        ("mean", 4, [1, 1e7, 1], False),  # It is the last round, but the model is sound.
+        ("median", 3, [1, 1e14, np.nan], False),
+        ("median", 3, [1e14, 1e14, np.nan], True),
+    ],
+)
+def test_a_loss_that_the_model_outlives_is_no_divergence(aggregator, round, losses, diverged):
+    with tiny.shared_programs():
+        setup = tiny.set_up(tiny.config({"server.aggregator": aggregator}))
+    test = setup.data.held_out["test"]
+    placed = setup.programs.evaluator.place(test.x, test.y)
+    check = divergence.watch(setup, rounds.populate(setup), placed)
+    state = setup.programs.federation.init(setup.first_variables())._replace(round=round)
+    report = federated.Report(np.arange(3), np.ones(3), losses, np.isfinite(losses), True, {})
+    with pytest.raises(experiment.DivergedError) if diverged else contextlib.nullcontext():
+        check(state, report)
