@@ -33,6 +33,8 @@ class Rules:
         than its aggregator needs.
       second_moment_from_epsilon: the server's second moment starts at its epsilon squared.
       tight_accounting: epsilon comes from privacy loss distributions, not Renyi divergences.
+      score_released_model: a private run logs the scores of the model that it releases, and not of
+        the exact mean of its clients' private layers.
     """
 
     screen_columns: bool = True
@@ -47,6 +49,7 @@ class Rules:
     enough_uploads: bool = True
     second_moment_from_epsilon: bool = True
     tight_accounting: bool = True
+    score_released_model: bool = True
 
     @property
     def off(self) -> list[str]:

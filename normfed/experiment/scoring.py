@@ -25,7 +25,8 @@ def evaluate(
     federation, evaluator = setup.programs.federation, setup.programs.evaluator
     task, class_names = setup.data.task, setup.data.class_names
     by_class = len(class_names) <= _MOST_CLASSES or state.round == setup.settings.rounds
-    variables, headline = federation.variables(state, population), task.headline
+    exact, headline = not setup.settings.rules.score_released_model, task.headline
+    variables = federation.variables(state, population, exact=exact)
     row: dict[str, Any] = {}
     other_models = _other_models(setup, population, state, variables)
     for split, examples in held_out.items():
@@ -67,7 +68,8 @@ def _other_models(
     """The further forms of the global model that are scored, by the suffix of their metric."""
     federation, models = setup.programs.federation, {}
     if setup.settings.server.average_decay:
-        models["averaged"] = federation.averaged_variables(state, population)
+        exact = not setup.settings.rules.score_released_model
+        models["averaged"] = federation.averaged_variables(state, population, exact=exact)
     if (
         setup.settings.diagnostics.every
         and federation.model.layers.momentum

@@ -260,17 +260,23 @@ class Federation:
         return self._run_round.lower(*self._arguments(state, population, False)[1])
 
     def variables(
-        self, state: State, population: Population, client: int | None = None
+        self,
+        state: State,
+        population: Population,
+        client: int | None = None,
+        *,
+        exact: bool = False,
     ) -> dict[str, Any]:
         """The global model's Flax variables, or those of one client. `nnx.update` takes NNX's.
 
         What the clients keep private has no global value. The weighted mean over the clients that
         have trained stands in for it, also for a client that has not trained yet. Under
         privacy the initial value stands in, since no noise covers that mean; a client's own
-        variables are then for that client alone.
+        variables are then for that client alone. `exact` gives the mean all the same, which is the
+        simulator's view and must not be released.
         """
         variables = one_copy(state.server.variables)
-        others = [] if self.algorithm.aggregator.is_private else sorted(state.clients)
+        others = [] if self.algorithm.aggregator.is_private and not exact else sorted(state.clients)
         ids = [client] if client in state.clients else others
         weights = population.sizes[ids] / max(population.sizes[ids].sum(), 1)
         for key in self.roles.private if ids else ():
@@ -279,7 +285,9 @@ class Federation:
                 variables[key] = np.tensordot(weights, values, 1).astype(variables[key].dtype)
         return self.model.unflatten(variables)
 
-    def averaged_variables(self, state: State, population: Population) -> dict[str, Any]:
+    def averaged_variables(
+        self, state: State, population: Population, *, exact: bool = False
+    ) -> dict[str, Any]:
         """Like `variables`, for the moving average that `Algorithm.average_decay` asks for.
 
         Batch norm's statistics are measured for the averaged weights. They are averaged like the
@@ -289,7 +297,7 @@ class Federation:
         algorithm = self.algorithm
         if algorithm.average_decay is None:
             raise InputError("There is no average to give. Set Algorithm.average_decay.")
-        variables = self.model.flatten(self.variables(state, population))
+        variables = self.model.flatten(self.variables(state, population, exact=exact))
         variables |= cast_like(one_copy(state.server.average.variables), variables)
         averaged = self.model.unflatten(variables)
         if algorithm.guards_statistics or algorithm.policy.trains_with_global(state.round):

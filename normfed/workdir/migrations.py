@@ -131,6 +131,7 @@ def _from_format_4(record: Record, values: Mapping[str, Any]) -> Record:
         values["client.decay_rounds"] = record.get("planned_rounds", 0)
 
     is_private = bool(values["privacy.epsilon"] or values["privacy.noise_multiplier"])
+    has_private_layers = not record["traits"]["has_global_model"]
     own_data = values["data.name"] != "digits" or "dataset" in record["launch"]["given"]
     fingerprints = record["fingerprints"]
     own_model = fingerprints.get("model") or (fingerprints.get("code") or {}).get("model")
@@ -141,6 +142,7 @@ def _from_format_4(record: Record, values: Mapping[str, Any]) -> Record:
         "enough_uploads": values["server.aggregator"] != "mean",
         "second_moment_from_epsilon": values["server.optimizer"] in ("adam", "yogi", "adagrad"),
         "tight_accounting": is_private,
+        "score_released_model": values["privacy.clip_norm"] and has_private_layers,
     }
     return {
         "config": nested(values),
@@ -148,7 +150,7 @@ def _from_format_4(record: Record, values: Mapping[str, Any]) -> Record:
         "rules_off": [rule for rule, off in began_without.items() if off],
         "released": [],
         # Its model's files hold the exact mean of what the clients kept to themselves.
-        "leaks": is_private and not record["traits"]["has_global_model"],
+        "leaks": is_private and has_private_layers,
     }
 
 
