@@ -25,9 +25,9 @@ from jax.experimental import topologies
 
 from normfed import data
 from normfed.cli import arguments
+from normfed.config import choices as configs
 from normfed.experiment import build, resolution, rounds
-from normfed.experiment import config as configs
-from normfed.experiment.materials import Materials
+from normfed.experiment.build import Materials
 from normfed.federated.parallel import devices, memory
 from normfed.federated.round import run_round
 

@@ -25,7 +25,8 @@ import rounds
 from absl import app, flags
 from jax.flatten_util import ravel_pytree
 
-from normfed import data, federated, methods, models
+from normfed import data, federated, models
+from normfed.config import methods
 from normfed.federated import policies
 
 MODELS = flags.DEFINE_list("models", ["cnn", "vgg11", "resnet18"], "The models to time.")

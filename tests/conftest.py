@@ -7,7 +7,7 @@ import jax
 import pytest
 from jax._src import compiler
 
-from normfed import experiment, methods  # noqa: F401 (It registers the built-in methods.)
+from normfed.config import methods
 from normfed.experiment import build
 
 build.MOST_PROGRAMS = math.inf  # Tests share programs; `room_for_programs` releases them.

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from normfed import methods, models, ops
+from normfed import models, ops
+from normfed.config import methods
 from normfed.federated import policies
 
 POLICIES = methods.REGISTRY["statistics.policy"]

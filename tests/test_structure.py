@@ -7,32 +7,30 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "normfed").rglob("*.py"))
 
-# What each part of the package may import, besides itself, `errors` and `rules`.
+# What each part of the package may import, besides itself and `errors`.
 MAY_IMPORT = {
     "__init__": "",
     "errors": "",
-    "rules": "",
-    "fields": "",
-    "settings": "fields",
+    "user_code": "",
     "metric": "",
-    "methods": "fields",
+    "config": "",
     "ops": "",
     "convolution": "",
     "layer_support": "ops",
     "linen": "ops layer_support",
     "nnx": "ops layer_support",
-    "models": "ops linen convolution methods",
-    "data": "",
+    "models": "user_code config ops linen convolution",
+    "adapters": "config ops linen nnx convolution models",
+    "data": "config",
     "diagnostics": "ops",
-    "tasks": "metric methods",
-    "federated": "ops linen nnx convolution diagnostics methods tasks",
-    "workdir": "fields settings metric",
+    "tasks": "user_code metric config",
+    "federated": "config ops convolution adapters diagnostics tasks",
+    "workdir": "metric config",
     "plotting": "workdir",
-    "report": "fields metric workdir plotting",
-    "studies": "ops linen convolution models data diagnostics federated workdir plotting",
-    "experiment": "fields settings metric methods ops linen nnx models data tasks federated "
-    "workdir report",
-    "cli": "federated workdir experiment report studies",
+    "report": "metric config workdir plotting",
+    "studies": "ops linen convolution models adapters data diagnostics federated workdir plotting",
+    "experiment": "user_code metric config models adapters data tasks federated workdir report",
+    "cli": "user_code config data federated workdir experiment report studies",
 }
 
 
@@ -54,7 +52,7 @@ def test_imports_point_one_way():
     for path in SOURCES:
         part = path.relative_to(ROOT / "normfed").parts[0].removesuffix(".py")
         used = {f"{module}.{name}".split(".")[1] for module, name in imports(path)}
-        assert used <= {part, "errors", "rules", "", *MAY_IMPORT[part].split()}, path
+        assert used <= {part, "errors", "", *MAY_IMPORT[part].split()}, path
 
 
 def test_an_underscore_marks_only_what_one_module_keeps_to_itself():

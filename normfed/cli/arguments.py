@@ -14,9 +14,10 @@ from typing import Any
 from ml_collections import ConfigDict
 
 import normfed
+from normfed import user_code
+from normfed.config import choices
 from normfed.errors import InputError
-from normfed.experiment import config as configs
-from normfed.experiment import resolution, unused, user_code
+from normfed.experiment import resolution, unused
 from normfed.experiment.plan import Design
 
 # The wheel has the presets inside the package; a clone has them beside it.
@@ -53,7 +54,7 @@ def read_config_file(name: str) -> tuple[ConfigDict, Design]:
         path = presets[path.stem]
     try:
         names = runpy.run_path(str(path))
-        chosen = configs.choices_of(names["get_config"](*parameter))
+        chosen = choices.choices_of(names["get_config"](*parameter))
     except (AttributeError, KeyError, TypeError, SyntaxError) as error:
         # ml_collections raises these for a mistyped field or value, and suggests the right one.
         cause = " ".join(str(error).split())
@@ -66,7 +67,7 @@ def read_config_file(name: str) -> tuple[ConfigDict, Design]:
         keys = ", ".join(Design._fields)
         raise InputError(f"get_comparison() in {path} must give a dict with keys among: {keys}.")
     idle = unused.unused_fields(resolution.resolve(chosen, materials=None))
-    return configs.from_file(chosen, idle), Design(**given)
+    return choices.from_file(chosen, idle), Design(**given)
 
 
 def merge(of_file: Design, of_flags: Design, fixed: Collection[str]) -> Design:
@@ -113,7 +114,7 @@ def parse_sweep(specifications: Sequence[str], flag: str = "sweep") -> dict[str,
         if not text:
             raise InputError(f"--{flag}={specification} must look like {_EXAMPLES[flag]}.")
         items = next(csv.reader([text], skipinitialspace=True))
-        values.setdefault(name, []).extend(configs.parse(name, item) for item in items)
+        values.setdefault(name, []).extend(choices.parse(name, item) for item in items)
     return values
 
 
@@ -131,5 +132,5 @@ def parse_variants(specifications: Sequence[str]) -> dict[str, dict[str, Any]]:
         texts = {key.strip().removeprefix("config."): value.strip() for key, _, value in items}
         if len(texts) < len(items):
             raise InputError(f"The variant {name} sets a field twice.")
-        variants[name] = {key: configs.parse(key, text.strip('"')) for key, text in texts.items()}
+        variants[name] = {key: choices.parse(key, text.strip('"')) for key, text in texts.items()}
     return variants

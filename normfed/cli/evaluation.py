@@ -7,8 +7,9 @@ import pandas as pd
 from absl import logging
 from tabulate import tabulate
 
+from normfed.cli import scored_data
 from normfed.errors import InputError
-from normfed.experiment import results, unseen_data
+from normfed.experiment import results
 from normfed.report import formats
 from normfed.report.grouping import group_seeds
 from normfed.report.names import printable
@@ -18,7 +19,7 @@ from normfed.workdir.runs import find_runs
 
 def evaluate(workdirs: Sequence[str], changes: Mapping[str, Any], out: str | None) -> str:
     """Returns a table with a row for each run, and also writes it in the folder `out`, if given."""
-    if other := sorted(changes.keys() - set(unseen_data.FIELDS)):
+    if other := sorted(changes.keys() - set(scored_data.FIELDS)):
         raise InputError(
             f"--evaluate takes {other[0]} from each run. Set only what names the data to test on, "
             "such as --config.data.name=PATH."
@@ -31,7 +32,7 @@ def evaluate(workdirs: Sequence[str], changes: Mapping[str, Any], out: str | Non
             continue
         result = results.load(run.folder)
         predictor = results.predictor_of(result)
-        split = predictor.read(changes)
+        split = scored_data.read(predictor.settings, changes, predictor.form, predictor.fingerprint)
         row = {"method": label, "seed": run.config["seed"], "examples": len(split.y)}
         row |= predictor.evaluate(predictor.variables(result.variables), split)
         if result.averaged_variables:

@@ -11,11 +11,12 @@ from absl import app, flags
 
 from normfed import experiment
 from normfed.cli import arguments, backend
+from normfed.config import choices
 from normfed.errors import InputError
-from normfed.experiment import config as configs
-from normfed.experiment import processes, resolution
+from normfed.experiment import resolution
 from normfed.experiment.model import chosen_methods
 from normfed.experiment.plan import Design
+from normfed.federated.parallel import processes
 
 _CONFIG = flags.DEFINE_string(
     "config",
@@ -81,10 +82,10 @@ def _main(argv: list[str], overrides: dict[str, str]) -> None:
         backend.start()  # The devices are fixed once the user's code has made an array.
     for plugin in _PLUGIN.value:
         arguments.import_plugin(plugin)
-    changes = {name: configs.parse(name, text) for name, text in overrides.items()}
+    changes = {name: choices.parse(name, text) for name, text in overrides.items()}
     config, of_file = arguments.read_config_file(_CONFIG.value or "default")
-    config = configs.with_changes(config, changes, configs.Source.FLAG)
-    preview = resolution.resolve(configs.choices_of(config), materials=None)
+    config = choices.with_changes(config, changes, choices.Source.FLAG)
+    preview = resolution.resolve(choices.choices_of(config), materials=None)
     of_flags = Design(
         variants=arguments.parse_variants(_VARIANT.value),
         tune=arguments.parse_sweep(_TUNE.value, "tune"),
@@ -93,7 +94,7 @@ def _main(argv: list[str], overrides: dict[str, str]) -> None:
     )
     _check_flags(changes)
     if _LIST_FIELDS.value:
-        print(configs.list_fields(preview))
+        print(choices.list_fields(preview))
     elif _REPORT.value:
         from normfed import report
 

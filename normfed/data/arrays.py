@@ -6,11 +6,11 @@ import numpy as np
 from absl import logging
 from numpy.typing import ArrayLike
 
+from normfed.config.rules import CURRENT, Rules
 from normfed.data import groups, storage, targets, tokens
 from normfed.data.dataset import INPUTS, LABELS, Dataset, Encoding, Split, hold_out, select
 from normfed.data.labels import check_classes, encode
 from normfed.errors import InputError, look_up
-from normfed.rules import CURRENT, Rules
 
 _TEST_FRACTION = 0.2
 _PHRASE = 7  # Rows of up to this many tokens recur by nature.

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from normfed.config.rules import CURRENT, Rules
 from normfed.data import groups
 from normfed.data.limits import check_size
 from normfed.errors import InputError
-from normfed.rules import CURRENT, Rules
 
 INPUTS = ("pixels", "table", "tokens")
 LABELS = ("classes", "flags", "numbers", "tokens", "arrays")

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from normfed.rules import CURRENT, Rules
+from normfed.config.rules import CURRENT, Rules
 
 DEFAULT_LENGTH = 80
 

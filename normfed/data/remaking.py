@@ -3,12 +3,12 @@
 import dataclasses
 from typing import Any
 
+from normfed.config.rules import CURRENT, Rules
 from normfed.data import sources
 from normfed.data.dataset import Dataset, Encoding
 from normfed.data.options import Options
 from normfed.data.public import FIELD, adopt, check_apart
 from normfed.errors import InputError
-from normfed.rules import CURRENT, Rules
 
 
 def remade(

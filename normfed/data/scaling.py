@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from normfed.config.rules import CURRENT, Rules
 from normfed.data.dataset import INPUTS
 from normfed.errors import InputError, look_up
-from normfed.rules import CURRENT, Rules
 
 # The variance is summed over this many values at a time, to avoid a float64 copy of all the data.
 _CHUNK = 2**22

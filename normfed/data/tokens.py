@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from absl import logging
 
+from normfed.config.rules import CURRENT, Rules
 from normfed.data import limits
 from normfed.data.dataset import Dataset, Encoding, Split, fifth, ranks, select
 from normfed.data.labels import abridge
 from normfed.errors import InputError
-from normfed.rules import CURRENT, Rules
 
 PADDING_NAME = "<pad>"
 UNKNOWN_NAME = "<unknown>"

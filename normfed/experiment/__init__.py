@@ -5,11 +5,12 @@ config.model.norm = "layer"
 result = experiment.run(config, "runs/layer")
 """
 
-from normfed.experiment.config import default_config
+from normfed.adapters.swaps import replace_norms
+from normfed.config.choices import default_config
+from normfed.config.methods import Range, register
+from normfed.errors import DivergedError
 from normfed.experiment.launch import compare, run, sweep
-from normfed.experiment.replacement import replace_norms
-from normfed.experiment.results import DivergedError, Result, load
-from normfed.methods import Range, register
+from normfed.experiment.results import Result, load
 
 __all__ = [
     "DivergedError",

@@ -3,20 +3,17 @@
 import dataclasses
 import functools
 import gc
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from normfed import data, federated, methods
-from normfed.experiment import (
-    fingerprints,
-    initial_variables,
-    inputs,
-    preprocessing,
-    pretrained,
-    privacy,
-)
+from normfed import data, federated, models
+from normfed.config import methods
+from normfed.config.settings import Settings
+from normfed.errors import InputError
+from normfed.experiment import algorithm, fingerprints, preprocessing, weights
 from normfed.experiment import model as model_building
 from normfed.experiment.algorithm import (
     check_clients,
@@ -25,15 +22,78 @@ from normfed.experiment.algorithm import (
     round_numbers,
     traced_numbers,
 )
-from normfed.experiment.data import RunData, divide
-from normfed.experiment.materials import Materials
-from normfed.experiment.modules import overrides_default_norm
-from normfed.experiment.task import check_model, check_token_ids
+from normfed.experiment.data import RunData, divide, given, source
 from normfed.federated.algorithm import Tunable
-from normfed.settings import Settings
+from normfed.models.catalogue import overrides_default_norm
 from normfed.workdir.record import Traits
 
 MOST_PROGRAMS = 12  # About those of two runs.
+T = TypeVar("T")
+
+
+class Materials:
+    """Reads each thing once, and keeps the latest of its kind for the next run of a sweep.
+
+    Attributes:
+      module: the model that was passed in Python, if any.
+      variables: likewise the initial variables.
+      given: which of `model`, `dataset` and `variables` were passed.
+    """
+
+    def __init__(
+        self, module: Any = None, dataset: data.Dataset | None = None, variables: Any = None
+    ) -> None:
+        if module is not None:
+            model_building.check_given(module)
+        if dataset is not None and not isinstance(dataset, data.Dataset):
+            raise InputError("dataset must be a normfed.data.Dataset: see data.from_arrays.")
+        self.module, self._dataset, self.variables = module, dataset, variables
+        passed = {"model": module, "dataset": dataset, "variables": variables}
+        self.given = tuple(name for name, value in passed.items() if value is not None)
+        self._latest: dict[str, tuple[str, Any]] = {}
+        self._judged: dict[str, str] = {}
+
+    def dataset(self, settings: Settings, judge_labels: bool = False) -> data.Dataset:
+        """With `judge_labels`, the targets themselves and not the task decide how they are read."""
+        if self._dataset is not None:
+            own = functools.partial(given, settings, self._dataset, judge_labels)
+            return self.reuse(f"given {judge_labels}", source(settings), own)
+        arguments = source(settings)
+        key = _key(arguments | {"labels": None})
+        if judge_labels and key not in self._judged:
+            arguments["labels"] = None
+            found = data.load(**arguments)
+            self._judged[key] = found.labels
+            self._latest["data"] = _key(arguments | {"labels": found.labels}), found
+        if judge_labels:
+            arguments["labels"] = self._judged[key]
+        return self.reuse("data", arguments, lambda: data.load(**arguments))
+
+    def fingerprint(self, settings: Settings) -> str:
+        return self.reuse(
+            "fingerprint", source(settings), lambda: data.fingerprint(self.dataset(settings))
+        )
+
+    def network(self, settings: Settings) -> models.Pretrained | None:
+        """What `model.pretrained` names, if anything."""
+        name = settings.model.pretrained
+        return self.reuse("network", {"name": name}, lambda: weights.read_network(name))
+
+    def earlier_run(self, settings: Settings) -> Settings | None:
+        """The run that wrote the file in `initial_variables`, if that is in its workdir."""
+        if self.variables is not None or not settings.initial_variables:
+            return None
+        return weights.settings_beside(settings.initial_variables)
+
+    def reuse(self, kind: str, arguments: Mapping[str, Any], make: Callable[[], T]) -> T:
+        key = _key(arguments)
+        if kind not in self._latest or self._latest[kind][0] != key:
+            self._latest[kind] = key, make()
+        return self._latest[kind][1]
+
+
+def _key(arguments: Mapping[str, Any]) -> str:
+    return json.dumps(arguments, sort_keys=True, default=repr)
 
 
 class Programs(NamedTuple):
@@ -81,7 +141,7 @@ class Setup:
     def first_variables(self) -> dict[str, Any]:
         """The model before the first round."""
         model, initialize = self.programs.federation.model, self.programs.initialize
-        return initial_variables.complete(self.variables, model, initialize, self.settings.seed)
+        return weights.complete(self.variables, model, initialize, self.settings.seed)
 
     def fingerprints(self) -> dict[str, Any]:
         """What a resumed run must match besides its config."""
@@ -96,7 +156,7 @@ class Setup:
 def set_up(settings: Settings, materials: Materials) -> Setup:
     """Runs that follow each other share whatever `materials` still holds for them."""
     run_data = divide(settings, materials.dataset(settings))
-    privacy.check_config(settings, run_data)
+    algorithm.check_privacy(settings, run_data)
     clients, compiled = len(run_data.clients), compiled_values(settings)
     programs = materials.reuse(
         "programs", compiled, lambda: build_programs(settings, run_data, materials)
@@ -106,7 +166,7 @@ def set_up(settings: Settings, materials: Materials) -> Setup:
     variables = materials.reuse(
         "variables",
         compiled,
-        lambda: initial_variables.load(
+        lambda: weights.load(
             settings, materials.variables, materials.network(settings), federation.model
         ),
     )
@@ -128,16 +188,16 @@ def build_programs(settings: Settings, run_data: RunData, materials: Materials) 
     _release_earlier_programs()
     train, classes, module = run_data.train, len(run_data.class_names), materials.module
     if run_data.inputs == "tokens":
-        check_token_ids(settings, run_data.task, given_model=module is not None)
+        model_building.check_token_ids(settings, run_data.task, given_model=module is not None)
     network = materials.network(settings)
-    pretrained.check(settings, network, given_model=module is not None)
+    weights.check_network(settings, network, given_model=module is not None)
     fitted = preprocessing.fit(settings, run_data, network)
     settings |= fitted.settings
-    transform = inputs.make_transform(settings, fitted.scaling, fitted.channels)
-    example = inputs.example(transform, fitted.form.shape, fitted.form.dtype)
+    transform = preprocessing.make_transform(settings, fitted.scaling, fitted.channels)
+    example = preprocessing.model_input(transform, fitted.form.shape, fitted.form.dtype)
     built = model_building.build(settings, module, example, classes)
     model, initialize = built.model, built.initialize
-    check_model(settings, run_data.task, model, train.y, classes)
+    model_building.check_model(settings, run_data.task, model, train.y, classes)
 
     # The cache's statistics show whether any schedule or method has asked for the rounds.
     get_planned_rounds = functools.cache(lambda: settings.planned_rounds)

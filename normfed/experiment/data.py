@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from normfed import data, tasks
+from normfed.config.settings import Settings
 from normfed.data import remaking
 from normfed.errors import InputError
-from normfed.experiment.task import fit_task, make_task
-from normfed.settings import Settings
+from normfed.tasks.checks import fit_task, make_task
 
 _SOURCE = (
     *("name", "directory", "train_split", "test_split", "client_feature", "channel_axis"),

@@ -14,12 +14,11 @@ import numpy as np
 import optax
 
 import normfed
-from normfed import data, federated, models
-from normfed.experiment import user_code
-from normfed.federated.adapters.base import Model
-from normfed.federated.adapters.samples import sample_inputs, sample_variables
+from normfed import data, federated, models, user_code
+from normfed.adapters.base import Model
+from normfed.adapters.samples import sample_inputs, sample_variables
+from normfed.adapters.variables import Variables, pick, unflatten
 from normfed.federated.algorithm import Tunable
-from normfed.federated.variables import Variables, pick, unflatten
 from normfed.workdir import models as model_files
 
 _EXAMPLES, _MOST_OUTPUTS = 4, 40

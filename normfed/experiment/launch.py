@@ -14,14 +14,14 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from normfed import data
-from normfed.errors import InputError
-from normfed.experiment import plan, processes, results, resume, runner
-from normfed.experiment.build import compiled_values, set_up
-from normfed.experiment.config import choices_of
-from normfed.experiment.materials import Materials
+from normfed.config.choices import choices_of
+from normfed.errors import DivergedError, InputError
+from normfed.experiment import plan, results, resume, runner
+from normfed.experiment.build import Materials, compiled_values, set_up
 from normfed.experiment.plan import Changes, Design, Grid, Run
-from normfed.experiment.results import DivergedError, Result
+from normfed.experiment.results import Result
 from normfed.experiment.runner import Callback
+from normfed.federated.parallel import processes
 from normfed.workdir import comparison, files
 
 

@@ -6,16 +6,22 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from absl import logging
 from flax import nnx
 
-from normfed import federated, methods
+from normfed import federated, user_code
+from normfed.adapters import linen
+from normfed.adapters.samples import batch_like
+from normfed.adapters.swaps import causality, replace_norms
+from normfed.adapters.variables import flatten, unflatten
+from normfed.config import methods
+from normfed.config.settings import Settings
 from normfed.errors import InputError
-from normfed.experiment import fingerprints, modules, user_code
-from normfed.experiment.replacement import causality, replace_norms
-from normfed.federated.adapters import linen
-from normfed.federated.variables import flatten, unflatten
-from normfed.settings import Settings
+from normfed.experiment import fingerprints
+from normfed.models import catalogue
+from normfed.tasks import Task
+from normfed.tasks.checks import check_outputs
 
 
 class BuiltModel(NamedTuple):
@@ -45,7 +51,7 @@ class BuiltModel(NamedTuple):
 
 
 def check_given(module: Any) -> None:
-    if not modules.is_module(module):
+    if not catalogue.is_module(module):
         raise InputError(
             f"model must be an instance of a Linen module or an NNX module, not {module!r}."
         )
@@ -55,7 +61,7 @@ def build(
     settings: Settings, given: Any, example: jax.ShapeDtypeStruct, num_classes: int
 ) -> BuiltModel:
     """Adapts the given module, or else the one that the config names, to inputs like `example`."""
-    rules, takes_norm = settings.rules, given is None and modules.takes_norm(settings)
+    rules, takes_norm = settings.rules, given is None and catalogue.takes_norm(settings)
     is_own = given is not None or not is_built_in(settings)
     if settings.model.replace_norms and not is_own:
         raise InputError(
@@ -66,12 +72,12 @@ def build(
         logging.info("The model takes `norm`, so it gets model.norm=%s.", settings.model.norm)
 
     def original(seed: int) -> Any:
-        return modules.make_module(settings, num_classes, seed) if given is None else given
+        return catalogue.make_module(settings, num_classes, seed) if given is None else given
 
     def with_norm(module: Any) -> Any:
         if takes_norm or not settings.model.replace_norms:
             return module
-        norm = modules.make_norm(settings)
+        norm = catalogue.make_norm(settings)
         return replace_norms(module, norm, example.shape, input_dtype=example.dtype, rules=rules)
 
     first = original(0)
@@ -108,13 +114,45 @@ def build(
     return BuiltModel(model, initialize, is_users, description, is_nnx)
 
 
+def check_token_ids(settings: Settings, task: Task, given_model: bool) -> None:
+    """Raises if a run on token ids would compute with them as if they were quantities."""
+    if settings.partition.feature_shift != "none":
+        raise InputError("Token ids cannot be shifted. Set partition.feature_shift=none.")
+    sees_future = (
+        settings.model.replace_norms and catalogue.make_norm(settings).method.sequences == "mixed"
+    )
+    if task.labels == "tokens" and sees_future:
+        raise InputError(
+            f"model.norm={settings.model.norm} mixes the time steps even in evaluation, so each "
+            "would see the token that it has to predict. Choose another, such as layer or batch."
+        )
+    built_in = not given_model and methods.is_built_in("model.name", settings.model.name)
+    if built_in and task.labels not in ("tokens", "arrays"):
+        raise InputError(
+            f"The examples are token ids, from which no built-in model predicts {task.labels}. "
+            "Set task.kind=next_token, or use a model of your own that embeds them."
+        )
+
+
+def check_model(
+    settings: Settings, task: Task, model: federated.Model, y: np.ndarray, classes: int
+) -> None:
+    """Raises unless the task can train and score the model's output, with labels like `y`."""
+    check_outputs(settings, task, model.output_shape, y, classes)
+    if task.valid and (model.layers.momentum or model.layers.batch_only):
+        # This raises for a norm over the batch whose input the mask of padding cannot be fitted to.
+        mask = jax.eval_shape(task.valid, y[:1].repeat(3, 0))
+        apply = functools.partial(model.apply, train=True)
+        jax.eval_shape(apply, model.shapes, batch_like(model.example, 3), mask)
+
+
 def is_built_in(settings: Settings) -> bool:
     return methods.is_built_in("model.name", settings.model.name)
 
 
 def chosen_methods(settings: Settings, given_model: bool) -> list[str]:
     """The fields of the registry whose choice matters. `model.norm` may not in an own model."""
-    uses_norm = settings.model.replace_norms or (not given_model and modules.takes_norm(settings))
+    uses_norm = settings.model.replace_norms or (not given_model and catalogue.takes_norm(settings))
     is_registered = not given_model and settings.model.name in methods.REGISTRY["model.name"]
     matters = {"model.norm": uses_norm, "model.name": is_registered}
     return [field for field in methods.REGISTRY if matters.get(field, True)]

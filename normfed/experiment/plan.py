@@ -1,23 +1,27 @@
 """Plans a launch. A run, a sweep, a comparison and tuning are all one list of runs."""
 
+import dataclasses
 import hashlib
 import itertools
 import math
 import urllib.parse
 from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from etils import epath
 
+from normfed.config import stored
+from normfed.config.choices import Choices, Source, all_fields, as_choices, checked
+from normfed.config.fields import Value, by_dotted_name
+from normfed.config.settings import Settings
 from normfed.errors import InputError, look_up
-from normfed.experiment import processes, resolution, stored, task, unused
-from normfed.experiment.config import Choices, Source, all_fields, as_choices, checked
+from normfed.experiment import resolution, unused
+from normfed.experiment.build import Materials
 from normfed.experiment.data import SOURCE_FIELDS
-from normfed.experiment.materials import Materials
-from normfed.fields import Value, by_dotted_name
-from normfed.settings import Settings
-from normfed.workdir import comparison
+from normfed.federated.parallel import processes
+from normfed.tasks import checks
+from normfed.workdir import comparison, record
 
 Changes = Mapping[str, Value]
 Grid = Mapping[str, Sequence[Value]]
@@ -59,7 +63,7 @@ def plan(chosen: Choices, design: Design, materials: Materials, root: epath.Path
     """Every run, by variant, then by setting, by tuned value and by seed. Writes nothing."""
     variants, tune, sweep, baseline = design = _checked(design)
     is_single = not (variants or tune or sweep)
-    records = processes.from_leader(lambda: stored.read(root, is_single))
+    found, found_parts = _stored_runs(root, is_single)
     seeds = _grid({"seed": sweep["seed"]} if "seed" in sweep else {})
     settings = _grid({field: values for field, values in sweep.items() if field != "seed"})
 
@@ -70,7 +74,7 @@ def plan(chosen: Choices, design: Design, materials: Materials, root: epath.Path
         """None if the field has an effect with any of the other fields' values."""
         for each in _grid(others):
             choices = varied({**fixed, **each})
-            earlier = stored.match({"": choices}, records)[""]
+            earlier = stored.match({"": choices}, found)[""]
             resolved = resolution.resolve(choices, materials, earlier)
             if not (reason := unused.unused_fields(resolved, materials.given).get(field)):
                 return None
@@ -92,7 +96,7 @@ def plan(chosen: Choices, design: Design, materials: Materials, root: epath.Path
                 f: list(values) for f, values in free.items() if not why_unused(f, fixed, free)
             }
             group = folder_name(named)
-            own_seeds = _with_tuning_seed(seeds, records, group, tuned)
+            own_seeds = _with_tuning_seed(seeds, found_parts, group, tuned)
             for values, seed in itertools.product(_grid(tuned), own_seeds):
                 name = folder_name(named | values | seed)
                 planned[name] = varied(fixed | values | seed)
@@ -101,8 +105,8 @@ def plan(chosen: Choices, design: Design, materials: Materials, root: epath.Path
                         variant, position, list(fields), baseline or "", group, tuned, values
                     )
 
-    resolved = resolution.resolve_all(planned, materials, records)
-    task.check_same_headline(list(resolved.values()))
+    resolved = resolution.resolve_all(planned, materials, found)
+    checks.check_same_headline(list(resolved.values()))
     tuning_seeds: dict[str, int] = {}
     for name, part in parts.items():
         first = tuning_seeds.setdefault(part.contest, resolved[name].seed)
@@ -129,22 +133,38 @@ def folder_name(changes: Changes) -> str:
     return name
 
 
+def _stored_runs(
+    root: epath.Path, is_single: bool
+) -> tuple[dict[str, Settings], dict[str, comparison.Part]]:
+    """Those of a sweep below `root`, or the single run in it under the empty name."""
+
+    def read() -> dict[str, Any]:
+        names = [""] if is_single else sorted(p.name for p in root.glob("*=*") if p.is_dir())
+        contents = {}
+        for name in names:
+            if found := record.read_record(root / name):
+                part, encoding = comparison.read(root / name), record.read_encoding(root / name)
+                contents[name] = found | {"part": part and part._asdict(), "encoding": encoding}
+        return contents
+
+    contents = processes.from_leader(read)
+    settings = {
+        name: dataclasses.replace(record.settings_of(each), encoding=each["encoding"])
+        for name, each in contents.items()
+    }
+    return settings, {n: comparison.Part(**c["part"]) for n, c in contents.items() if c["part"]}
+
+
 def _grid(values: Grid) -> list[dict[str, Value]]:
     return [dict(zip(values, each, strict=True)) for each in itertools.product(*values.values())]
 
 
 def _with_tuning_seed(
-    seeds: list[dict[str, Value]], records: stored.Records, group: str, tuned: Grid
+    seeds: list[dict[str, Value]], parts: Mapping[str, comparison.Part], group: str, tuned: Grid
 ) -> list[dict[str, Value]]:
     """Puts first the seed that these fields were tuned on before, so that none is tuned again."""
-    for name, found in records.items() if tuned and seeds[0] else ():
-        part = found["part"] and comparison.Part(**found["part"])
-        if (
-            part
-            and part.contest == group
-            and part.values.keys() == tuned.keys()
-            and "seed=" in name
-        ):
+    for name, part in parts.items() if tuned and seeds[0] else ():
+        if part.contest == group and part.values.keys() == tuned.keys() and "seed=" in name:
             first: dict[str, Value] = {"seed": part.tuning_seed}
             return [first, *(seed for seed in seeds if seed != first)]
     return seeds

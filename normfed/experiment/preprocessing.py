@@ -1,17 +1,21 @@
-"""What a run has learned from its data besides the weights, which a prediction needs too."""
+"""What happens to an example between the data set and the model, and what is fitted for that."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from normfed import data, models
+from normfed import data, federated, models
+from normfed.config.settings import EARLIER_RUN, Settings
 from normfed.data.new_examples import Form
+from normfed.data.resizing import resize
 from normfed.errors import InputError
-from normfed.experiment import initial_variables, pretrained
+from normfed.experiment import weights
 from normfed.experiment.data import RunData
-from normfed.settings import Settings
 from normfed.workdir import files, record
 
 _ENCODINGS = {"columns": "the columns", "vocabulary": "the vocabulary", "offset": "the offsets"}
@@ -40,7 +44,7 @@ def fit(settings: Settings, run_data: RunData, network: models.Pretrained | None
     x, name, inputs = (run_data.public or run_data.train).x, settings.data.scaling, run_data.inputs
     if name == "pretrained" and not network:
         raise InputError("data.scaling=pretrained needs model.pretrained. Leave it out.")
-    scaling = pretrained.scaling(settings, network, x) if network else None
+    scaling = weights.network_scaling(settings, network, x) if network else None
     scaling = scaling or _of_initial_variables(settings, x)
     shape = run_data.train.x.shape[1:]
     form = Form(inputs, shape, x.dtype.name, run_data.class_names, run_data.encoding)
@@ -51,7 +55,7 @@ def fit(settings: Settings, run_data: RunData, network: models.Pretrained | None
         form,
         scaling or data.fit_scaling(x, name, inputs, settings.rules),
         len(network.mean) if network else 0,
-        pretrained.unset_fields(settings, network),
+        weights.unset_fields(settings, network),
         run_data.task.summary,
     )
 
@@ -111,7 +115,7 @@ def _fits_scaling(settings: Settings, run_data: RunData) -> bool:
 
 def _of_initial_variables(settings: Settings, x: np.ndarray) -> data.Scaling | None:
     """The very offsets and factors that the initial weights were trained with."""
-    if settings.origins.derived.get("data.scaling") != initial_variables.EARLIER_RUN:
+    if settings.origins.derived.get("data.scaling") != EARLIER_RUN:
         return None
     saved = record.read_preprocessing(files.as_path(settings.initial_variables).parent)
     earlier = from_json(saved) if saved else None
@@ -137,3 +141,41 @@ def from_json(content: Mapping[str, Any]) -> Preprocessing:
         content["settings"],
         None if summary is None else np.array(summary),
     )
+
+
+def make_transform(settings: Settings, scaling: data.Scaling, channels: int = 0) -> Callable:
+    """The `transform` of a run's algorithm. With `channels`, grey images are repeated to those."""
+    shift = functools.partial(
+        data.feature_shift,
+        kind=settings.partition.feature_shift,
+        strength=settings.partition.shift_strength,
+    )
+    augment = functools.partial(
+        data.crop_and_flip, padding=settings.data.crop_padding, flip=settings.data.flip
+    )
+    shifted, side = settings.partition.feature_shift != "none", settings.data.resize
+
+    def transform(x: jax.Array, context: federated.Context) -> jax.Array:
+        crop_key, shift_key = jax.random.split(context.key)
+        # Images are resized first, so that the augmentation's pixels are those of the model.
+        if side and x.shape[1:-1] != (side, side):
+            x = resize(x, side)
+        if channels:
+            x = jnp.broadcast_to(x, (*x.shape[:-1], channels))
+        x = data.scale(augment(x, crop_key) if context.train else x, scaling)
+        if shifted:  # Data that belongs to no client, such as the global test set, is not shifted.
+            own = shift(x, context.client, shift_key, seed=context.seed)
+            x = jax.lax.select(context.client >= 0, own, x)
+        return x
+
+    return transform
+
+
+def model_input(transform: Callable, shape: Sequence[int], dtype: str) -> jax.ShapeDtypeStruct:
+    """The shape and type of one input of the model. Augmentation that does not fit raises here."""
+
+    def one_input(x: jax.Array) -> jax.Array:
+        context = federated.Context(True, jnp.uint32(0), jnp.int32(0), jax.random.key(0))
+        return transform(x, context)[0]
+
+    return jax.eval_shape(one_input, jax.ShapeDtypeStruct((2, *shape), jnp.dtype(dtype)))

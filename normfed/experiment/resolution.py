@@ -1,29 +1,37 @@
 """Resolves a config, once: from what the user set to complete, checked `Settings`.
 
 A field that the user did not set takes the value of the stored run; or else the one that its
-method, the model or the data calls for; or else its general default.
+method, the model or the data calls for; or else its general default. Each `from_` function
+below yields such values, and sees what the earlier ones have decided.
 """
 
-import dataclasses
+import math
 from collections.abc import Mapping
 
-from absl import logging
-
-from normfed import methods
+from normfed import data, federated, models
+from normfed.config import methods, stored
+from normfed.config.choices import Choices, checked
+from normfed.config.draft import Derived, Draft
+from normfed.config.settings import EARLIER_RUN, Settings
 from normfed.errors import InputError
-from normfed.experiment import derived, stored, unused
-from normfed.experiment.config import Choices, all_fields, checked
+from normfed.experiment import unused
+from normfed.experiment.build import Materials
 from normfed.experiment.data import divide
-from normfed.experiment.initial_variables import EARLIER_RUN
-from normfed.experiment.materials import Materials
-from normfed.settings import Origins, Settings
+from normfed.federated.parallel.schedule import sample_faulty
+from normfed.tasks.checks import make_task
+
+_TASKS = {"numbers": "regression", "flags": "multilabel", "tokens": "next_token"}
+_CLIENT_RATES = {"adam": 0.001, "adamw": 0.001}
+_SERVER_RATES = {"adam": 0.01, "yogi": 0.01, "adagrad": 0.01}
+_STEPS = 3  # The schedule `step` cuts a run into this many stretches.
+_RISK = 0.01  # The chance that any cohort of a run has more faulty clients than is provided for.
 
 
 def resolve_all(
-    planned: Mapping[str, Choices], materials: Materials, records: stored.Records
+    planned: Mapping[str, Choices], materials: Materials, found: Mapping[str, Settings]
 ) -> dict[str, Settings]:
-    """The settings of a launch's runs, by their folders' names."""
-    earlier, runs = stored.match(planned, records), {}
+    """The settings of a launch's runs, by their folders' names, beside those `found` there."""
+    earlier, runs = stored.match(planned, found), {}
     for name, chosen in planned.items():
         try:
             runs[name] = resolve(chosen, materials, earlier[name])
@@ -39,108 +47,31 @@ def resolve(
     chosen: Choices, materials: Materials | None, earlier: stored.Stored | None = None
 ) -> Settings:
     """Without `materials` it is a preview, in which what would follow from them has its default."""
-    draft = _Draft(chosen, earlier or stored.Stored())
+    draft = Draft(chosen, earlier or stored.Stored())
     given_model = materials is not None and materials.module is not None
     if materials:
         if source := materials.earlier_run(draft.settings):
             same_model = not given_model and "model.name" not in draft.decided
             same_model |= given_model or draft.settings.model.name == source.model.name
-            draft.derive(derived.from_earlier_run(draft.settings, source, same_model))
+            draft.derive(from_earlier_run(draft.settings, source, same_model))
         if network := materials.network(draft.settings):
-            draft.derive(derived.from_network(network))
+            draft.derive(from_network(network))
         judged = "task.kind" not in draft.decided
-        draft.derive(derived.from_targets(materials.dataset(draft.settings, judged)))
+        draft.derive(from_targets(materials.dataset(draft.settings, judged)))
         dataset = materials.dataset(draft.settings)
-        draft.derive(derived.from_examples(draft.settings, dataset, given_model))
-        if derived.needs_clients(draft.settings):
+        draft.derive(from_examples(draft.settings, dataset, given_model))
+        if needs_clients(draft.settings):
             clients = divide(draft.settings, materials.dataset(draft.settings)).clients
-            draft.derive(derived.from_clients(draft.settings, len(clients)))
-    draft.derive(derived.from_methods(draft.settings, given_model))
+            draft.derive(from_clients(draft.settings, len(clients)))
+    draft.derive(from_methods(draft.settings, given_model))
     # The methods that were called for, such as a model's usual norm, have their own defaults.
-    draft.derive(derived.from_methods(draft.settings, given_model))
-    draft.derive(derived.from_optimizers(draft.settings))
+    draft.derive(from_methods(draft.settings, given_model))
+    draft.derive(from_optimizers(draft.settings))
     settings = draft.finished()
     if materials:
         _check_methods(settings)
         _check_schedule(settings)
     return settings
-
-
-def log_origins(settings: Settings) -> None:
-    """Says which values are neither the user's in this launch nor the general defaults."""
-    for name, reason in settings.origins.derived.items():
-        logging.info("%s=%s follows from %s.", name, settings[name], reason)
-    if settings.recalled:
-        values = ", ".join(f"{name}={settings[name]}" for name in settings.recalled)
-        logging.info("As in the stored run: %s.", values)
-    if settings.rules.off:
-        logging.info(
-            "The stored run began without these rules, and goes on so: %s. For today's, use "
-            "another workdir.",
-            ", ".join(settings.rules.off),
-        )
-
-
-class _Draft:
-    """Settings whose fields are decided one by one, each for good."""
-
-    def __init__(self, chosen: Choices, earlier: stored.Stored) -> None:
-        self._fields = fields = all_fields()
-        # None, and a step of no length, ask for the value that a field has when it is unset.
-        own = {name: value for name, (value, _) in chosen.items() if value is not None}
-        if not own.get("client.decay_rounds"):
-            own.pop("client.decay_rounds", None)
-        defaults = {name: field.default for name, field in fields.items()}
-        self._own = own
-        self._chosen, self._derived, self._kept = list(own), dict[str, str](), list[str]()
-        planned_rounds, is_stored = 0, frozenset[str]()
-
-        if same := earlier.same:
-            before = {n: checked(fields, n, v) for n, v in same.items() if n in fields}
-            if not earlier.is_itself:
-                del before["seed"]
-            self._chosen += [n for n in same.origins.chosen if n in before and n not in own]
-            self._derived = {n: why for n, why in same.origins.derived.items() if n not in own}
-            self._kept = [n for n in same.origins.kept if n not in own]
-            if not same.planned_rounds and "client.decay_rounds" not in self._chosen:
-                del before["client.decay_rounds"]  # Nothing was trained, so no schedule has begun.
-            self.decided = before | own
-            planned_rounds = same.planned_rounds
-            is_stored = frozenset(n for n, v in before.items() if self.decided[n] == v)
-        else:
-            self.decided = dict(earlier.shared) | own
-            self._chosen = list(self.decided)
-            for name in (name for name in fields if name not in self.decided):
-                kept = earlier.kept(name, fields[name].follows, defaults | self.decided)
-                self.decided |= kept
-                self._kept += kept
-        settings = Settings(
-            rules=earlier.rules, stored=is_stored, encoding=same.encoding if same else None
-        )
-        settings |= defaults | self.decided
-        self.settings = dataclasses.replace(
-            settings, planned_rounds=planned_rounds or settings.rounds
-        )
-
-    def derive(self, values: derived.Derived) -> None:
-        for name, value, reason in values:
-            if name not in self.decided:
-                self.decided[name] = value = checked(self._fields, name, value)
-                # Initial variables bring a fitted scaling, even under the default's name.
-                brings_fit = (name, reason) == ("data.scaling", EARLIER_RUN)
-                if value != self.settings[name] or brings_fit:
-                    self._derived[name] = reason
-                    self.settings |= {name: value}
-
-    def finished(self) -> Settings:
-        recalled = [
-            name
-            for name, field in self._fields.items()
-            if name not in self._own and name not in self._derived
-            if self.settings[name] != field.default
-        ]
-        origins = Origins(tuple(self._chosen), self._derived, tuple(self._kept))
-        return dataclasses.replace(self.settings, origins=origins, recalled=tuple(recalled))
 
 
 def _check_methods(settings: Settings) -> None:
@@ -160,3 +91,107 @@ def _check_schedule(settings: Settings) -> None:
             f"at the rate 0. Set client.decay_rounds={rounds}, in another workdir if the run has "
             "begun."
         )
+
+
+def from_earlier_run(settings: Settings, earlier: Settings, takes_model: bool) -> Derived:
+    """Weights fit only the model, the norm and the inputs that they were trained with."""
+    of_training = "model.trainable", "model.private"
+    of_model = [name for name in earlier if name.startswith("model.") and name not in of_training]
+    for name in [*(of_model if takes_model else ()), "data.scaling", "data.resize"]:
+        if name in settings:
+            yield name, earlier[name], EARLIER_RUN
+
+
+def from_network(network: models.Pretrained) -> Derived:
+    yield "model.name", network.name, "model.pretrained"
+    yield "model.norm", network.norm.kind, "model.pretrained"
+    yield "data.scaling", "pretrained", "model.pretrained"
+
+
+def from_targets(dataset: data.Dataset) -> Derived:
+    if dataset.labels in _TASKS:
+        yield "task.kind", _TASKS[dataset.labels], f"targets that are {dataset.labels}"
+
+
+def from_examples(settings: Settings, dataset: data.Dataset, given_model: bool) -> Derived:
+    if dataset.train.client is not None:
+        yield "partition.kind", "natural", "the clients that the data names"
+    elif not make_task(settings).strata:
+        yield "partition.kind", "iid", f"task.kind={settings.task.kind}, which has no classes"
+    if dataset.inputs == "table":
+        yield "data.scaling", "standard", "examples that are rows of a table"
+    if given_model:
+        return
+    if dataset.inputs == "tokens":
+        yield "model.name", "transformer", "examples that are tokens"
+    elif dataset.train.x.ndim < 4:
+        yield "model.name", "mlp", "examples that are no images"
+
+
+def from_methods(settings: Settings, given_model: bool) -> Derived:
+    # The model comes first, as it may call for a norm, which has fields of its own.
+    for field in sorted(methods.REGISTRY, key=lambda field: field != "model.name"):
+        is_chosen = not (given_model and field == "model.name")
+        if is_chosen and settings[field] in methods.REGISTRY[field]:
+            for name, value in methods.defaults(field, settings[field]).items():
+                yield name, value, f"{field}={settings[field]}"
+
+
+def from_optimizers(settings: Settings) -> Derived:
+    client, server = settings.client, settings.server
+    if client.optimizer in _CLIENT_RATES:
+        rate = _CLIENT_RATES[client.optimizer]
+        yield "client.learning_rate", rate, f"client.optimizer={client.optimizer}"
+    if server.optimizer in _SERVER_RATES:
+        rate = _SERVER_RATES[server.optimizer]
+        yield "server.learning_rate", rate, f"server.optimizer={server.optimizer}"
+    if server.optimizer == "momentum":  # Its steps are then as long as FedAvg's in the long run.
+        rate = round(1 - server.momentum, 12)
+        yield "server.learning_rate", rate, f"server.momentum={server.momentum}"
+    if client.schedule == "step" and settings.planned_rounds:
+        stretch = math.ceil(settings.planned_rounds / _STEPS)
+        reason = f"client.schedule=step and rounds={settings.planned_rounds}"
+        yield "client.decay_rounds", stretch, reason
+
+
+def needs_clients(settings: Settings) -> bool:
+    """Whether `from_clients` has anything to derive. Counting the clients takes a partition."""
+    return bool(settings.privacy.clip_norm) or _withstands_attack(settings)
+
+
+def from_clients(settings: Settings, num_clients: int) -> Derived:
+    if settings.privacy.clip_norm:
+        # A mechanism that publishes one client in 1 / delta outright would still meet its bound.
+        delta = min(1e-5, float(f"1e-{math.ceil(math.log10(100 * num_clients))}"))
+        yield "privacy.delta", delta, f"{num_clients} clients"
+    if _withstands_attack(settings):
+        faulty = len(sample_faulty(0, num_clients, settings.attack.fraction))
+        cohort = min(settings.server.clients_per_round or num_clients, num_clients)
+        reason = f"{faulty} faulty clients of {num_clients}, and cohorts of {cohort}"
+        yield "server.faulty", _most_faulty(settings, num_clients, faulty, cohort), reason
+
+
+def _withstands_attack(settings: Settings) -> bool:
+    taken = methods.arguments("server.aggregator", settings.server.aggregator)
+    return "server.faulty" in taken and settings.attack.kind != "none"
+
+
+def _most_faulty(settings: Settings, num_clients: int, faulty: int, cohort: int) -> int:
+    """The most that a cohort is likely ever to hold, or as near to that as the rule allows.
+
+    It is never below a cohort's average, so a rule that cannot withstand even that is refused.
+    """
+    from scipy import stats  # It is slow to import.
+
+    def least_cohort(withstood: int) -> int:
+        values = settings | {"server.faulty": withstood}
+        supplied = {"planned_rounds": lambda: settings.planned_rounds, "rules": settings.rules}
+        rule: federated.Aggregator = methods.make("server.aggregator", values, **supplied)
+        return rule.least_cohort
+
+    risk = _RISK / max(settings.planned_rounds, 1)
+    most = int(stats.hypergeom.isf(risk, num_clients, faulty, cohort))
+    average = max(math.ceil(faulty * cohort / num_clients), 1)
+    while most > average and least_cohort(most) > cohort:
+        most -= 1
+    return max(most, average)

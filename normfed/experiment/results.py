@@ -1,4 +1,4 @@
-"""What a run leaves behind, and how it is read back."""
+"""A finished run: reading it back, and applying its model to new examples."""
 
 import dataclasses
 import functools
@@ -9,45 +9,136 @@ from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
+import jax
+import jax.numpy as jnp
 import numpy as np
 from absl import logging
 from etils import epath
 from flax import nnx
 from ml_collections import ConfigDict
 
-from normfed import data
+from normfed import data, federated
+from normfed.adapters.nnx import with_index_keys
+from normfed.adapters.variables import Variables
+from normfed.config.choices import complete, config_of
+from normfed.config.settings import Settings
+from normfed.data import new_examples
 from normfed.data.labels import abridge
 from normfed.errors import InputError
-from normfed.experiment.config import config_of
-from normfed.experiment.prediction import Predictor
-from normfed.federated.adapters.nnx import with_index_keys
-from normfed.federated.variables import Variables
+from normfed.experiment import model as model_building
+from normfed.experiment import preprocessing, weights
+from normfed.experiment.data import divide, given, source
+from normfed.tasks.base import named_scores
+from normfed.tasks.checks import make_task
 from normfed.workdir import files, metrics, models, partition, record
 
 ClientId = int | str
 
 
-class DivergedError(FloatingPointError):
-    """Training met a value that is not finite, or its loss exploded.
+class Predictor:
+    """A run's model, scaling and task, without any weights.
 
-    Attributes:
-      round: the round in which it did.
-      client: the client's id, which under the natural partition is the one in the user's data; or
-        None if it arose on the server.
-      checkpoint: the round of the newest checkpoint, or None if there is none.
+    Args:
+      settings: the run's.
+      fingerprints: those of its record.
+      saved: the content of its `preprocessing.json`, if it has that file.
+      module: the model that the run was given, if any.
+      dataset: the data set that it was given. It is read only if `saved` is not enough.
     """
 
-    def __init__(self, round: int, client: int | str | None, checkpoint: int | None = None) -> None:
-        super().__init__(round, client)
-        self.round, self.client, self.checkpoint = round, client, checkpoint
+    def __init__(
+        self,
+        settings: Settings,
+        fingerprints: Mapping[str, Any],
+        saved: Mapping[str, Any] | None,
+        module: Any,
+        dataset: data.Dataset | None,
+    ) -> None:
+        self.settings = settings = complete(settings)
+        task, fitted = make_task(settings), preprocessing.from_json(saved) if saved else None
+        if fitted is None or (task.fit and fitted.label_summary is None):
+            run_data = divide(settings, _training_data(settings, fingerprints, dataset))
+            network = weights.read_network(settings.model.pretrained)
+            task, fitted = run_data.task, preprocessing.fit(settings, run_data, network)
+        elif task.fit and fitted.label_summary is not None:
+            task = task.fit(fitted.label_summary)
+        self.task, self.form, self.fingerprint = task, fitted.form, fingerprints["data"]
 
-    def __str__(self) -> str:
-        what = "the server's update" if self.client is None else f"client {self.client}'s training"
-        kept = f" The checkpoint of round {self.checkpoint} is kept." if self.checkpoint else ""
-        return (
-            f"Diverged in round {self.round}: {what} is not finite, or has exploded.{kept} Try a "
-            "lower learning rate or client.clip_norm, in another workdir."
+        own = fingerprints.get("model")
+        if own and module is None and model_building.is_built_in(settings):
+            raise InputError(f"This run trained {own}. Pass it as experiment.load(..., model=).")
+        self._transform = preprocessing.make_transform(settings, fitted.scaling, fitted.channels)
+        example = preprocessing.model_input(self._transform, self.form.shape, self.form.dtype)
+        classes = len(self.form.class_names)
+        built = model_building.build(settings | fitted.settings, module, example, classes)
+        if own and built.description != own:
+            raise InputError(f"This run trained {own}, not {built.description}.")
+        self.trained = built.trained
+        self.model, self._forward = built.model, jax.jit(self._outputs)
+        algorithm = federated.Algorithm(
+            0.0, loss=task.loss, transform=self._transform, valid=task.valid
         )
+        federation = federated.Federation(self.model, algorithm, devices=jax.local_devices())
+        self._evaluator = federated.Evaluator(
+            federation, settings.evaluation.batch_size, task, settings.client.last_batch
+        )
+
+    def variables(self, *trees: Mapping[str, Any]) -> Variables:
+        """The model's flat variables, of which those in a later tree replace the earlier ones."""
+        flat = {key: value for tree in trees for key, value in self.model.flatten(tree).items()}
+        for key, expected in self.model.shapes.items():
+            if key[0] == "params" and np.shape(flat.get(key, ())) != np.shape(expected):
+                raise InputError(f"The run's model is another: it differs at {'/'.join(key[1:])}.")
+        return {key: value for key, value in flat.items() if key in self.model.shapes}
+
+    def predict(self, variables: Variables, x: Any) -> np.ndarray:
+        examples, variables = self._inputs(x), jax.device_put(variables)
+        size, outputs = self.settings.evaluation.batch_size, []
+        # A power of two keeps the compilations few, whatever the numbers of examples.
+        width = min(size, 1 << (len(examples) - 1).bit_length())
+        for start in range(0, len(examples), width):
+            indices = np.arange(start, start + width)
+            real = indices < len(examples)
+            batch = examples[np.where(real, indices, start)]
+            outputs.append(np.asarray(self._forward(variables, batch, real))[real])
+        return new_examples.in_own_units(self.task.predict(np.concatenate(outputs)), self.form)
+
+    def labelled(self, x: Any, y: Any) -> data.Split:
+        """Raw examples and labels as they are stored. Without `y`, `x` holds the labels."""
+        kind, fields = self.task.labels, self.settings.data
+        if y is None:
+            return new_examples.with_labels(
+                x, self.form, kind, fields.target, fields.client_feature
+            )
+        return data.Split(self._inputs(x), new_examples.as_labels(y, self.form, kind))
+
+    def evaluate(self, variables: Variables, split: data.Split) -> dict[str, float]:
+        examples = self._evaluator.place(split.x, split.y, stream=True)
+        scores = self._evaluator.metrics(self.model.unflatten(variables), examples)
+        named = named_scores(self.task, scores, self.form.class_names, by_class=True)
+        return {name: float(value) for name, value in named.items()}
+
+    def _inputs(self, x: Any) -> np.ndarray:
+        fields = self.settings.data
+        return new_examples.as_inputs(x, self.form, fields.channel_axis, fields.resize > 0)
+
+    def _outputs(self, variables: Variables, x: jax.Array, mask: jax.Array) -> jax.Array:
+        if self.task.valid and self.form.inputs == "tokens":
+            mask = mask[:, None] & (x != 0)
+        context = federated.Context(False, jnp.uint32(0), jnp.int32(-1), jax.random.key(0))
+        return self.model.apply(variables, self._transform(x, context), mask).logits
+
+
+def _training_data(
+    settings: Settings, fingerprints: Mapping[str, Any], dataset: data.Dataset | None
+) -> data.Dataset:
+    dataset = given(settings, dataset) if dataset else data.load(**source(settings))
+    if data.fingerprint(dataset) != fingerprints["data"]:
+        raise InputError(
+            "This run's scaling must be fitted again, but the data is not what it trained on. Pass "
+            "that as experiment.load(..., dataset=)."
+        )
+    return dataset
 
 
 @dataclasses.dataclass(frozen=True)

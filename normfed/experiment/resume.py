@@ -9,13 +9,13 @@ import numpy as np
 from absl import logging
 from etils import epath
 
-from normfed import methods
+from normfed.config import methods
+from normfed.config.choices import all_fields
+from normfed.config.fields import by_dotted_name, nested
+from normfed.config.settings import Settings
 from normfed.errors import InputError
 from normfed.experiment.build import Setup
-from normfed.experiment.config import all_fields
 from normfed.experiment.unused import unused_fields
-from normfed.fields import by_dotted_name, nested
-from normfed.settings import Settings
 from normfed.workdir import checkpoints, diagnostics, files, metrics, models, partition, record
 from normfed.workdir.fingerprints import changed_code, describes
 

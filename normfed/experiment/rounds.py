@@ -1,17 +1,32 @@
 """The loop over rounds: train, check the result, and evaluate."""
 
+import functools
+import math
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tqdm
 from absl import logging
 
-from normfed import federated, methods
-from normfed.experiment import divergence, privacy, processes, scoring
+from normfed import federated
+from normfed.config import methods
+from normfed.errors import DivergedError
+from normfed.experiment import algorithm
 from normfed.experiment.algorithm import checks_batches
 from normfed.experiment.build import Setup
+from normfed.federated.parallel import processes
+from normfed.federated.parallel.feed import Examples
+from normfed.metric import Metric
+from normfed.tasks.base import named_scores
+
+# With more classes, the scores by class would be most of the file, so only the last round has them.
+_MOST_CLASSES = 100
+# As multiples of a sound loss: what no run recovers from, and what a run must not end with.
+_HOPELESS, _EXPLODED = 1e10, 1e3
+
+Check = Callable[[federated.State, federated.Report], None]
 
 
 def populate(setup: Setup) -> federated.Population:
@@ -49,7 +64,7 @@ def train(
     is_private = federation.algorithm.aggregator.is_private
     _warn_if_schedule_does_not_fit(setup)
     _warn_if_never_frozen(setup)
-    privacy.warn_of_no_noise(settings)
+    algorithm.warn_of_no_noise(settings)
     if settings.evaluation.clients and not setup.data.test_sets:
         logging.info("No client has test examples of its own, so there are no scores by client.")
     held_out = {
@@ -57,7 +72,7 @@ def train(
         for name, each in setup.data.held_out.items()
     }
     shown: dict[str, str] = {}
-    check_divergence = divergence.watch(setup, population, held_out["test"])
+    check_divergence = watch_divergence(setup, population, held_out["test"])
     watch_faults = "server.faulty" in methods.arguments(
         "server.aggregator", settings.server.aggregator
     )
@@ -85,7 +100,7 @@ def train(
             if watch_faults and row.get("attack/clients", 0) > settings["server.faulty"]:
                 watch_faults = False
                 _warn_of_too_many_faults(round, row["attack/clients"], settings["server.faulty"])
-            row |= privacy.spent(settings, len(population.clients), round)
+            row |= algorithm.privacy_spent(settings, len(population.clients), round)
             if (loss := row["train/loss"]) is not None:
                 shown["loss"] = f"{loss:.3g}"
             elif not is_private:
@@ -95,7 +110,7 @@ def train(
                     _why_idle(setup, population, report),
                 )
             if is_scheduled(round, settings.eval_every, settings.rounds):
-                row |= scoring.evaluate(setup, population, state, held_out)
+                row |= evaluate(setup, population, state, held_out)
                 if (score := row[f"test/{headline.name}"]) is not None:
                     shown[headline.name] = f"{score:{'.1%' if headline.is_fraction else '.4g'}}"
             yield state, row, report
@@ -164,3 +179,104 @@ def _warn_if_never_frozen(setup: Setup) -> None:
             "statistics.policy=average does. Raise rounds, or lower statistics.freeze_round.",
             settings.rounds,
         )
+
+
+def evaluate(
+    setup: Setup,
+    population: federated.Population,
+    state: federated.State,
+    held_out: Mapping[str, Any],
+) -> dict[str, float | None]:
+    """Scores the global model on each `held_out` split, and the clients on their own data."""
+    federation, evaluator = setup.programs.federation, setup.programs.evaluator
+    task, class_names = setup.data.task, setup.data.class_names
+    by_class = len(class_names) <= _MOST_CLASSES or state.round == setup.settings.rounds
+    exact, headline = not setup.settings.rules.score_released_model, task.headline
+    variables = federation.variables(state, population, exact=exact)
+    row: dict[str, Any] = {}
+    other_models = _other_models(setup, population, state, variables)
+    for split, examples in held_out.items():
+        scores = evaluator.metrics(variables, examples)
+        named = named_scores(task, scores, class_names, by_class and split == "test")
+        row |= {f"{split}/{name}": value for name, value in named.items()}
+        if federation.model.layers.momentum:
+            with_batch = evaluator.metrics(variables, examples, batch_statistics=True)
+            row[f"{split}/{headline.name}_batch_statistics"] = with_batch[headline.name]
+        for name, other in other_models.items():
+            other_scores = evaluator.metrics(other, examples)
+            row[f"{split}/{headline.name}_{name}"] = other_scores[headline.name]
+    clients = evaluator.client_metrics(
+        variables, state, held_out["test"], setup.data.test_sets, setup.settings.seed
+    )
+    row |= _over_clients(headline, [client[headline.name] for client in clients])
+    # JSON has no NaN, and finite weights can still overflow the loss.
+    return {name: float(value) if math.isfinite(value) else None for name, value in row.items()}
+
+
+def _other_models(
+    setup: Setup, population: federated.Population, state: federated.State, variables: Any
+) -> dict[str, Any]:
+    """The further forms of the global model that are scored, by the suffix of their metric."""
+    federation, models = setup.programs.federation, {}
+    if setup.settings.server.average_decay:
+        exact = not setup.settings.rules.score_released_model
+        models["averaged"] = federation.averaged_variables(state, population, exact=exact)
+    if (
+        setup.settings.diagnostics.every
+        and federation.model.layers.momentum
+        and setup.programs.traits.has_global_model
+        and not federation.algorithm.policy.trains_with_global(state.round)
+    ):
+        models["true_statistics"] = federation.with_true_statistics(variables, state, population)
+    return models
+
+
+def _over_clients(metric: Metric, scores: Sequence[float]) -> dict[str, float]:
+    """A client whose score is not defined, such as an F1 without any label, is left out."""
+    defined = np.array([score for score in scores if not math.isnan(score)])
+    if not len(defined):
+        return {}
+    worst_first = metric.sign * np.sort(metric.sign * defined)
+    return {
+        f"clients/{metric.name}_mean": worst_first.mean(),
+        f"clients/{metric.name}_worst_tenth": worst_first[: math.ceil(len(defined) / 10)].mean(),
+        f"clients/{metric.name}_std": worst_first.std(),
+    }
+
+
+def watch_divergence(setup: Setup, population: federated.Population, test: Examples) -> Check:
+    """Returns a function that raises `DivergedError` after the round in which the run diverges."""
+    federation, evaluator = setup.programs.federation, setup.programs.evaluator
+    aggregator = federation.algorithm.aggregator
+
+    @functools.cache
+    def sound_loss() -> float:
+        """That of the initial model. Guessing gives a few units in every built-in task."""
+        initial = abs(evaluator.metrics(setup.first_variables(), test)["loss"])
+        is_built_in = methods.is_built_in("task.kind", setup.settings.task.kind)
+        return float(np.clip(initial, 1, _EXPLODED if is_built_in else None))
+
+    def has_exploded(state: federated.State, loss: float) -> bool:
+        if loss <= _EXPLODED:
+            return False
+        if loss > _HOPELESS * sound_loss():
+            return True
+        # A smaller spike may pass, or be one cohort's outlier, so only the final model is judged.
+        if state.round < setup.settings.rounds or not loss > _EXPLODED * sound_loss():
+            return False
+        final = evaluator.metrics(federation.variables(state, population), test)["loss"]
+        return not final <= _EXPLODED * sound_loss()
+
+    def check(state: federated.State, report: federated.Report) -> None:
+        losses = np.where(report.finite, report.losses, np.inf)[report.sizes > 0]
+        # Under privacy no client may stop the run, as that would reveal something about its data.
+        if len(losses) and not aggregator.is_private:
+            # A robust rule goes on for as long as any client does.
+            loss = losses.min() if aggregator.outlives_faults else losses.max()
+            if np.isinf(loss) or has_exploded(state, float(loss)):
+                client = report.clients[report.sizes > 0][losses.argmax()]
+                raise DivergedError(state.round, setup.data.client_id(int(client)))
+        if not report.server_finite:
+            raise DivergedError(state.round, None)
+
+    return check

@@ -2,15 +2,16 @@
 
 from collections.abc import Collection, Sequence
 
-from normfed import data, methods
+from normfed import data
+from normfed.config import methods
+from normfed.config.choices import Choices, Source, all_fields
+from normfed.config.fields import FIELDS
+from normfed.config.settings import Settings
 from normfed.errors import InputError
 from normfed.experiment import model as model_building
-from normfed.experiment.config import Choices, Source, all_fields
 from normfed.experiment.data import SOURCE_FIELDS
-from normfed.experiment.modules import make_norm
-from normfed.experiment.task import make_task
-from normfed.fields import FIELDS
-from normfed.settings import Settings
+from normfed.models.catalogue import make_norm
+from normfed.tasks.checks import make_task
 
 # Each field that matters only for some values of another field: that field, and those values.
 _NEEDS: dict[str, tuple[str, Collection[str]]] = {

@@ -6,16 +6,17 @@ uploads. The server aggregates the uploads, and updates the model and its statis
 `docs/own-model.md` shows a whole loop. This package knows no data set, config or file.
 """
 
+from normfed.adapters.adapted import AdaptedModel as Model
+from normfed.adapters.adapted import adapt
+from normfed.adapters.layers import Layers
+from normfed.adapters.variables import Path, Statistics, Variables
 from normfed.federated import accounting, aggregators, attacks, corrections, policies, transforms
-from normfed.federated.adapters.adapted import AdaptedModel as Model
-from normfed.federated.adapters.adapted import adapt
 from normfed.federated.aggregators import Aggregator, Received
 from normfed.federated.algorithm import Algorithm, Context
 from normfed.federated.attacks import Attack
 from normfed.federated.corrections import Correction, Drift, fedprox, scaffold
 from normfed.federated.evaluation import Evaluator
 from normfed.federated.federation import Federation
-from normfed.federated.layers import Layers
 from normfed.federated.optimizers import client_optimizer, server_optimizer
 from normfed.federated.population import Population
 from normfed.federated.report import Report
@@ -23,7 +24,6 @@ from normfed.federated.roles import Roles
 from normfed.federated.state import State
 from normfed.federated.transforms import Sender, Transform
 from normfed.federated.upload import Upload
-from normfed.federated.variables import Path, Statistics, Variables
 
 __all__ = [
     "Aggregator",

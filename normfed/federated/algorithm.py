@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from normfed.adapters.selection import Selection
 from normfed.federated.aggregators import Aggregator, mean
 from normfed.federated.attacks import Attack
 from normfed.federated.corrections import Correction
 from normfed.federated.policies import Policy, average
-from normfed.federated.selection import Selection
 from normfed.federated.transforms import Transform, identity
 
 

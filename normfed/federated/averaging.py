@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from normfed.federated.variables import Variables, pick, widen
+from normfed.adapters.variables import Variables, pick, widen
 
 
 class Average(NamedTuple):

@@ -6,16 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from normfed.federated import contracts, step_monitor
-from normfed.federated.batches import derive_key
-from normfed.federated.corrections import Drift, controls
-from normfed.federated.inputs import Client, Gradient, RoundInputs, received_variables
-from normfed.federated.parallel.steps import for_each_batch
-from normfed.federated.policies import Descent, Step
-from normfed.federated.state import ClientState
-from normfed.federated.transforms import Sender
-from normfed.federated.upload import Upload
-from normfed.federated.variables import (
+from normfed.adapters.variables import (
     LEARNED,
     Path,
     Variables,
@@ -27,6 +18,15 @@ from normfed.federated.variables import (
     to_optimizer_tree,
     widen,
 )
+from normfed.federated import contracts, step_monitor
+from normfed.federated.batches import derive_key
+from normfed.federated.corrections import Drift, controls
+from normfed.federated.inputs import Client, Gradient, RoundInputs, received_variables
+from normfed.federated.parallel.steps import for_each_batch
+from normfed.federated.policies import Descent, Step
+from normfed.federated.state import ClientState
+from normfed.federated.transforms import Sender
+from normfed.federated.upload import Upload
 from normfed.ops import Moments
 
 _AFTER_ALL_STEPS = 2**31 - 1  # The step number in the random key of a client's upload.

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from normfed.adapters.variables import Statistics, layer_name
 from normfed.errors import InputError
 from normfed.federated.aggregators import Aggregator, Received
 from normfed.federated.policies import Cohort, Policy, Step
 from normfed.federated.transforms import Sender, Transform
 from normfed.federated.upload import Upload
-from normfed.federated.variables import Statistics, layer_name
 from normfed.ops import Moments
 
 

@@ -10,7 +10,8 @@ import numpy as np
 import optax
 from jax import lax
 
-from normfed.federated.adapters.base import Model
+from normfed.adapters.base import Model
+from normfed.adapters.variables import Path, Variables
 from normfed.federated.algorithm import Algorithm, Context
 from normfed.federated.batches import derive_key, take_batch
 from normfed.federated.federation import Federation
@@ -20,7 +21,6 @@ from normfed.federated.parallel.schedule import as_rows
 from normfed.federated.policies import where
 from normfed.federated.population import as_examples, as_indices, check_whole_number, is_even
 from normfed.federated.state import State
-from normfed.federated.variables import Path, Variables
 from normfed.ops import Moments
 from normfed.tasks import Task, ratio
 

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from normfed.adapters.base import Model
+from normfed.adapters.variables import Statistics, Variables, pick, read_statistics, widen
 from normfed.errors import InputError
-from normfed.federated.adapters.base import Model
 from normfed.federated.algorithm import Algorithm
 from normfed.federated.policies import Cohort, Policy
 from normfed.federated.roles import Roles
 from normfed.federated.transforms.base import plain_bits
 from normfed.federated.upload import Upload
-from normfed.federated.variables import Statistics, Variables, pick, read_statistics, widen
 
 
 class ConflictError(InputError):

@@ -7,10 +7,10 @@ uploads, and the server never learns who is faulty.
 import jax
 import jax.numpy as jnp
 
+from normfed.adapters.variables import Path, of_layer
 from normfed.federated.attacks.base import Forgery, Honest
 from normfed.federated.inputs import RoundInputs
 from normfed.federated.parallel.cohort import CohortOutput, gather_slots
-from normfed.federated.variables import Path, of_layer
 
 
 def forge(inputs: RoundInputs, cohort: CohortOutput) -> CohortOutput:

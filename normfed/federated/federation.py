@@ -10,11 +10,20 @@ import jax
 import numpy as np
 import optax
 
+from normfed.adapters.base import Model
+from normfed.adapters.variables import (
+    Variables,
+    cast_like,
+    pick,
+    read_statistics,
+    to_optimizer_tree,
+    widen,
+    write_statistics,
+)
 from normfed.errors import InputError
 from normfed.federated import averaging, exchanges, refusals
 from normfed.federated import population as checks
 from normfed.federated import server as server_side
-from normfed.federated.adapters.base import Model
 from normfed.federated.algorithm import Algorithm, Tunable
 from normfed.federated.parallel import feed, schedule, timeouts
 from normfed.federated.parallel.devices import Devices, one_copy
@@ -32,15 +41,6 @@ from normfed.federated.report import Report, make_report
 from normfed.federated.roles import assign_roles
 from normfed.federated.round import measure_statistics, run_round
 from normfed.federated.state import ClientState, ServerState, State
-from normfed.federated.variables import (
-    Variables,
-    cast_like,
-    pick,
-    read_statistics,
-    to_optimizer_tree,
-    widen,
-    write_statistics,
-)
 
 
 class Federation:

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import jax
 
-from normfed.federated.adapters.base import Model
+from normfed.adapters.base import Model
+from normfed.adapters.variables import Variables
 from normfed.federated.algorithm import Algorithm
 from normfed.federated.batches import Batches
 from normfed.federated.parallel.plan import Layout, Plan, Slot
 from normfed.federated.roles import Roles
 from normfed.federated.state import ClientState, ServerState
-from normfed.federated.variables import Variables
 
 
 @dataclasses.dataclass(frozen=True)

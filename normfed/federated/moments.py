@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from normfed import ops
+from normfed.adapters.variables import Statistics, Variables, read_statistics, write_statistics
 from normfed.federated import client as client_side
 from normfed.federated.inputs import Client, RoundInputs
 from normfed.federated.parallel.cohort import gather_slots
 from normfed.federated.parallel.plan import Slot
 from normfed.federated.state import ClientState
-from normfed.federated.variables import Statistics, Variables, read_statistics, write_statistics
 
 
 def true_statistics(

@@ -13,13 +13,7 @@ import optax
 from jax import lax
 
 from normfed import diagnostics
-from normfed.federated import faults, moments, step_monitor
-from normfed.federated.client import Progress, policy_step, whole_model
-from normfed.federated.inputs import Client, RoundInputs, received_variables
-from normfed.federated.parallel.cohort import CohortOutput
-from normfed.federated.parallel.devices import DEVICE_AXIS
-from normfed.federated.state import ServerState
-from normfed.federated.variables import (
+from normfed.adapters.variables import (
     Path,
     Statistics,
     Variables,
@@ -30,6 +24,12 @@ from normfed.federated.variables import (
     widen,
     write_statistics,
 )
+from normfed.federated import faults, moments, step_monitor
+from normfed.federated.client import Progress, policy_step, whole_model
+from normfed.federated.inputs import Client, RoundInputs, received_variables
+from normfed.federated.parallel.cohort import CohortOutput
+from normfed.federated.parallel.devices import DEVICE_AXIS
+from normfed.federated.state import ServerState
 
 
 @jax.tree_util.register_dataclass

@@ -10,10 +10,10 @@ import optax
 from flax import traverse_util
 from jax.typing import ArrayLike
 
+from normfed.adapters.layers import Layers
+from normfed.adapters.selection import is_inside
+from normfed.config.rules import CURRENT, Rules
 from normfed.errors import look_up
-from normfed.federated.layers import Layers
-from normfed.federated.selection import is_inside
-from normfed.rules import CURRENT, Rules
 
 CLIENT_OPTIMIZERS = ("sgd", "adam", "adamw")
 SERVER_OPTIMIZERS = ("sgd", "momentum", "adam", "yogi", "adagrad")

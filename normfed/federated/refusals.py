@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from normfed.adapters.base import Model
+from normfed.adapters.variables import LEARNED, Path, layer_name, of_layer, read_statistics
 from normfed.errors import InputError
-from normfed.federated.adapters.base import Model
 from normfed.federated.algorithm import Algorithm
 from normfed.federated.policies import Policy, Step
-from normfed.federated.variables import LEARNED, Path, layer_name, of_layer, read_statistics
 from normfed.ops import Moments
 
 

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from normfed.adapters.variables import layer_name
 from normfed.federated.monitor import Measurements
 from normfed.federated.parallel.plan import Assignment
-from normfed.federated.variables import layer_name
 
 
 class Report(NamedTuple):

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 
+from normfed.adapters.layers import Layers
+from normfed.adapters.selection import choose_keys, terms_of
+from normfed.adapters.variables import LEARNED, Path, Variables, layer_name
 from normfed.errors import InputError
 from normfed.federated.algorithm import Algorithm
-from normfed.federated.layers import Layers
 from normfed.federated.policies import Policy
-from normfed.federated.selection import choose_keys, terms_of
-from normfed.federated.variables import LEARNED, Path, Variables, layer_name
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 import jax
 import jax.numpy as jnp
 
+from normfed.adapters.base import Model
+from normfed.adapters.variables import Statistics
 from normfed.federated import client as client_side
 from normfed.federated import faults, joint_step, moments, monitor
 from normfed.federated import server as server_side
-from normfed.federated.adapters.base import Model
 from normfed.federated.algorithm import Algorithm
 from normfed.federated.batches import Batches
 from normfed.federated.inputs import Client, RoundInputs
@@ -17,7 +18,6 @@ from normfed.federated.parallel.feed import Examples
 from normfed.federated.parallel.plan import Layout, Plan
 from normfed.federated.roles import Roles
 from normfed.federated.state import ClientState, ServerState
-from normfed.federated.variables import Statistics
 
 
 def run_round(

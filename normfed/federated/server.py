@@ -8,6 +8,17 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from normfed.adapters.variables import (
+    Statistics,
+    Variables,
+    cast_like,
+    from_optimizer_tree,
+    pick,
+    read_statistics,
+    to_optimizer_tree,
+    widen,
+    write_statistics,
+)
 from normfed.federated import averaging, contracts, moments
 from normfed.federated.aggregators import Received
 from normfed.federated.batches import derive_key
@@ -19,17 +30,6 @@ from normfed.federated.policies import Cohort, weighted_means
 from normfed.federated.roles import Roles
 from normfed.federated.state import ClientState, ServerState
 from normfed.federated.upload import Upload
-from normfed.federated.variables import (
-    Statistics,
-    Variables,
-    cast_like,
-    from_optimizer_tree,
-    pick,
-    read_statistics,
-    to_optimizer_tree,
-    widen,
-    write_statistics,
-)
 
 _SERVER = 2**31 - 1  # The client id in the server's random key. No client has it.
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import optax
 
-from normfed.federated.variables import Variables
+from normfed.adapters.variables import Variables
 
 
 class ServerState(NamedTuple):

@@ -9,8 +9,8 @@ import optax
 from jax import lax
 
 from normfed import diagnostics
+from normfed.adapters.variables import Path, Variables, of_layer
 from normfed.federated.inputs import RoundInputs
-from normfed.federated.variables import Path, Variables, of_layer
 
 Terms = dict[Path, dict[str, jax.Array]]  # By layer and metric.
 OptimizerStep = Callable[[jax.Array], tuple[Variables, Any]]

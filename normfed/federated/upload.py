@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from normfed.federated.variables import Statistics, Variables
+from normfed.adapters.variables import Statistics, Variables
 
 
 class Upload(NamedTuple):

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from normfed import methods
+from normfed.config import methods
 from normfed.models.norms.base import Norm
 from normfed.models.parts import check_images, classify
 

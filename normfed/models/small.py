@@ -3,7 +3,7 @@
 import flax.linen as nn
 import jax
 
-from normfed import methods
+from normfed.config import methods
 from normfed.convolution import max_pool_2x2
 from normfed.models.norms.base import Norm
 from normfed.models.parts import check_images, classify, torch_default

@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from normfed import methods
+from normfed.config import methods
 from normfed.errors import InputError
 from normfed.models.attention import Blocks
 from normfed.models.norms.base import Norm

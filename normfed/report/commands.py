@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from normfed.fields import FIELDS
+from normfed.config.fields import FIELDS
 from normfed.report import names
 from normfed.report.grouping import SeedGroup
 from normfed.workdir.runs import Run

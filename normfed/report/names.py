@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from normfed.fields import FIELDS
+from normfed.config.fields import FIELDS
 from normfed.workdir.runs import Run
 
 # The value of each of these is the name of a method, and follows the norm's in a label.

@@ -2,7 +2,7 @@
 
 import math
 
-from normfed.fields import FIELDS
+from normfed.config.fields import FIELDS
 from normfed.report.names import printable
 from normfed.report.run_scores import score
 from normfed.workdir.runs import Run

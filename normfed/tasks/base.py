@@ -86,3 +86,18 @@ def tally_decisions(predicted: jax.Array, true: jax.Array) -> Tallies:
 def f1_by_class(totals: Totals) -> np.ndarray:
     """It is NaN for a class that neither occurs nor is predicted."""
     return ratio(2 * totals["hits"], totals["predicted"] + totals["true"])
+
+
+def named_scores(
+    task: Task, scores: Mapping[str, Any], class_names: Sequence[str], by_class: bool
+) -> dict[str, Any]:
+    """One number for each name. A metric by class has the names `METRIC/CLASS`."""
+    named = {"loss": scores["loss"]}
+    for metric in task.metrics:
+        if not metric.by_class:
+            named[metric.name] = scores[metric.name]
+        elif by_class:
+            # A model may have more outputs than the data has classes.
+            for name, value in zip(class_names, scores[metric.name], strict=False):
+                named[f"{metric.name}/{name}"] = value
+    return named

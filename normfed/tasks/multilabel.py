@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import optax
 
-from normfed import methods
+from normfed.config import methods
 from normfed.metric import Metric
 from normfed.tasks import base
 from normfed.tasks.base import Strata, Tallies, Task, Totals

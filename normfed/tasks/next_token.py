@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from normfed import methods
+from normfed.config import methods
 from normfed.metric import ACCURACY, Metric
 from normfed.tasks import base
 from normfed.tasks.base import Tallies, Task, Totals

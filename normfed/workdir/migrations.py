@@ -12,13 +12,13 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from etils import epath
 
-from normfed.fields import Value, by_dotted_name, nested
+from normfed.config.fields import Value, by_dotted_name, nested
 from normfed.metric import ACCURACY
 
 Record = dict[str, Any]
@@ -155,15 +155,18 @@ def _from_format_4(record: Record, values: Mapping[str, Any]) -> Record:
 
 
 def upgrade_state(
-    arrays: dict[str, np.ndarray], fresh: Mapping[str, np.ndarray], private: Sequence[str]
+    arrays: dict[str, np.ndarray],
+    fresh: Mapping[str, np.ndarray],
+    private: Iterable[tuple[str, ...]],
 ) -> None:
     """Gives a checkpoint's arrays of the server the names that a `fresh` state has.
 
-    `private` are the endings of the names of the parameters that clients keep to themselves.
+    `private` are the keys of the variables that clients keep to themselves.
     """
     # Format 1 kept no optimizer state for private parameters. Their steps are never used.
+    endings = tuple("".join(f"[{part!r}]" for part in key[1:]) for key in private)
     for name, value in fresh.items():
-        if name.startswith("server.optimizer") and name.endswith(tuple(private)):
+        if name.startswith("server.optimizer") and name.endswith(endings):
             arrays.setdefault(name, value)
     # It also kept the initial value of parameters that never train, such as integers.
     for name in arrays.keys() - fresh.keys():

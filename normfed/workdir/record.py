@@ -4,8 +4,8 @@ A record has these keys:
 
     format_version  the version of the whole workdir's format
     config          the resolved config, as nested dicts
-    origins         the fields that were `chosen`, `derived` and `kept`; see `normfed.settings`
-    rules_off       the `normfed.rules.Rules` that the run began without
+    origins         the fields that were `chosen`, `derived` and `kept`; see `Origins`
+    rules_off       the `normfed.config.rules.Rules` that the run began without
     released        the files that a private run's epsilon covers; the rest is the simulator's view
     leaks           true if those files were written with more in them, and must be written again
     defaults        the defaults of the fields that methods brought, by dotted name
@@ -23,10 +23,10 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
+from normfed.config.fields import by_dotted_name
+from normfed.config.rules import Rules
+from normfed.config.settings import Origins, Settings
 from normfed.errors import InputError
-from normfed.fields import by_dotted_name
-from normfed.rules import Rules
-from normfed.settings import Origins, Settings
 from normfed.workdir import files, migrations
 
 FORMAT_VERSION = 5
@@ -90,6 +90,14 @@ def write_record(folder: epath.Path, record: Mapping[str, Any]) -> None:
 
 def read_preprocessing(folder: epath.Path) -> dict[str, Any] | None:
     return files.read_json(folder / PREPROCESSING)
+
+
+def read_encoding(folder: epath.Path) -> dict[str, Any] | None:
+    """How the run reads its table or its text. If the file is damaged, a launch fits it again."""
+    try:
+        return (read_preprocessing(folder) or {"form": {}})["form"].get("encoding")
+    except files.DamagedError:
+        return None
 
 
 def read_status(folder: epath.Path) -> dict[str, Any]:

@@ -10,8 +10,8 @@ import pandas as pd
 import pyarrow as pa
 from etils import epath
 
+from normfed.config.fields import by_dotted_name
 from normfed.errors import InputError
-from normfed.fields import by_dotted_name
 from normfed.metric import Metric
 from normfed.workdir import comparison, diagnostics, files, metrics, partition
 from normfed.workdir import record as records

@@ -14,7 +14,7 @@ from hatchling import build
 
 from normfed import cli, experiment
 from normfed.cli import arguments, backend
-from normfed.experiment import config as configs
+from normfed.config import choices as configs
 from normfed.experiment import resolution, unused
 
 ROOT = Path(__file__).parents[2]

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from normfed import data
+from normfed.config.rules import Rules
 from normfed.errors import InputError
-from normfed.rules import Rules
 
 X = np.random.default_rng(0).integers(0, 256, (10, 5, 6), np.uint8)
 Y = np.arange(10, dtype=np.uint8) % 3

@@ -5,9 +5,9 @@ import pytest
 from PIL import Image
 
 from normfed import data
+from normfed.config.rules import Rules
 from normfed.data import groups
 from normfed.errors import InputError
-from normfed.rules import Rules
 
 RNG = np.random.default_rng(0)
 APART = Rules(keep_copies_together=False)

@@ -5,8 +5,8 @@ import pytest
 from sklearn.preprocessing import StandardScaler
 
 from normfed import data
+from normfed.config.rules import CURRENT, Rules
 from normfed.errors import InputError
-from normfed.rules import CURRENT, Rules
 
 RNG = np.random.default_rng(0)
 Y = np.arange(200) % 2

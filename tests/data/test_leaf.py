@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from normfed import data
+from normfed.config.rules import Rules
 from normfed.data import limits
 from normfed.errors import InputError
-from normfed.rules import Rules
 
 X = np.random.default_rng(0).random((7, 784)).round(2)
 Y = np.array([3, 61, 3, 10, 61, 3, 10])

@@ -9,8 +9,8 @@ import pytest
 from sklearn.preprocessing import StandardScaler
 
 from normfed import data
+from normfed.config.rules import Rules
 from normfed.errors import InputError
-from normfed.rules import Rules
 
 N = 200
 ROW = np.arange(N)

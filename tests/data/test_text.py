@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from normfed import data
+from normfed.config.rules import Rules
 from normfed.errors import InputError
-from normfed.rules import Rules
 
 
 def spelled(dataset, ids):

@@ -14,10 +14,10 @@ import requests
 import tensorflow_datasets as tfds
 
 from normfed import data, experiment
+from normfed.config.rules import Rules
 from normfed.data import limits
 from normfed.data.sources import cache, tfrecord
 from normfed.errors import InputError
-from normfed.rules import Rules
 
 needs_tensorflow = pytest.mark.skipif(
     importlib.util.find_spec("tensorflow") is None,

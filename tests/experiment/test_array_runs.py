@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from normfed import data, experiment
-from normfed.experiment.config import with_changes
+from normfed.config.choices import with_changes
 from tests.experiment import tiny
 
 RNG = np.random.default_rng(0)

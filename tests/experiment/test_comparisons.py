@@ -7,7 +7,7 @@ import pytest
 
 from normfed import experiment, report
 from normfed.errors import InputError
-from normfed.experiment import scoring
+from normfed.experiment import rounds
 from normfed.report import formats, grouping, scores
 from normfed.workdir.runs import find_runs
 from tests.experiment import tiny
@@ -36,7 +36,7 @@ def rigged(monkeypatch):
         step = setup.settings.client.learning_rate * setup.settings.server.learning_rate
         return {"validation/accuracy": 0.9 - abs(step - 0.1), "test/accuracy": abs(step - 0.1)}
 
-    monkeypatch.setattr(scoring, "evaluate", evaluate)
+    monkeypatch.setattr(rounds, "evaluate", evaluate)
 
 
 def test_only_the_winner_on_validation_gets_more_seeds_and_a_row(rigged, tmp_path, caplog):

@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from normfed import experiment, federated, methods, models, report
+from normfed import experiment, federated, models, report, user_code
+from normfed.config import methods
+from normfed.config.choices import all_fields, with_changes
 from normfed.errors import InputError
-from normfed.experiment import user_code
-from normfed.experiment.config import all_fields, with_changes
 from normfed.federated import policies
 from tests.experiment import tiny
 from tests.federated import toy

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from normfed import data, experiment
+from normfed.config.choices import choices_of, with_changes
 from normfed.experiment import resolution
-from normfed.experiment.config import choices_of, with_changes
 from normfed.experiment.data import divide
 from tests.experiment import tiny
 

@@ -12,8 +12,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from normfed import data, experiment, federated, models
+from normfed.config.choices import with_changes
 from normfed.errors import InputError
-from normfed.experiment.config import with_changes
 from tests.experiment import tiny
 from tests.federated import toy
 

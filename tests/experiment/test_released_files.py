@@ -9,12 +9,12 @@ import pandas as pd
 import pytest
 
 from normfed import data, experiment
+from normfed.config.choices import with_changes
+from normfed.config.rules import Rules
 from normfed.errors import InputError
-from normfed.experiment import preprocessing, privacy
-from normfed.experiment.config import with_changes
+from normfed.experiment import algorithm, preprocessing
 from normfed.federated import accounting
 from normfed.federated.parallel.schedule import sample_poisson_cohort
-from normfed.rules import Rules
 from tests.experiment import tiny
 
 CLIENTS, ROUNDS, COHORT = 8, 2, 3
@@ -204,14 +204,14 @@ def test_a_large_delta_is_refused_unless_a_stored_run_has_it(tmp_path):
         fitted(fields | {"privacy.delta": 1 / CLIENTS})
     setup = tiny.set_up(config(fields | {"privacy.delta": 0.12}))
     stored = dataclasses.replace(setup.settings, stored=frozenset(setup.settings))
-    privacy.check_config(stored | {"privacy.delta": 0.5}, setup.data)
+    algorithm.check_privacy(stored | {"privacy.delta": 0.5}, setup.data)
 
 
 @pytest.mark.parametrize("tight", [True, False])
 def test_the_rules_choose_the_accountant(tight):
     settings = tiny.settings(tiny.config({"privacy.clip_norm": 1.0, "privacy.epsilon": 2.0}))
     settings = dataclasses.replace(settings, rules=Rules(tight_accounting=tight))
-    spent = privacy.spent(settings, 6, 4)
+    spent = algorithm.privacy_spent(settings, 6, 4)
     assert spent["privacy/noise_multiplier"] == accounting.noise_multiplier(2, 0.5, 4, 1e-5, tight)
     assert 1.99 < spent["privacy/epsilon"] <= 2
 
@@ -272,7 +272,7 @@ def test_a_resume_notices_other_public_data_and_a_run_fitted_to_its_clients_stop
 
     folder = tmp_path / "fitted"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(privacy, "check_release", lambda *_: None)
+        patch.setattr(algorithm, "check_release", lambda *_: None)
         before = run(fields, folder)
     files, x = tiny.files(folder), np.load(fields["data.name"])["x_train"]
     np.testing.assert_array_equal(run(fields, folder).predict(x), before.predict(x))

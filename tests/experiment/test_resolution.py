@@ -12,8 +12,10 @@ import pytest
 from ml_collections import ConfigDict
 
 from normfed import data, experiment, federated, report
+from normfed.config.choices import choices_of, with_changes
+from normfed.config.fields import FIELDS
 from normfed.errors import InputError
-from normfed.experiment.config import choices_of, with_changes
+from normfed.federated import attacks, optimizers
 from tests.experiment import tiny
 
 ROBUST = {"server.aggregator": "trimmed_mean", "attack.kind": "variance"}
@@ -182,3 +184,16 @@ def test_too_many_runs_are_refused_before_any_is_planned(tmp_path):
 def test_it_learns_at_what_was_derived(chosen, least, tmp_path):
     config = with_changes({}, chosen | {"model.name": "mlp", "diagnostics.every": 0})
     assert experiment.run(config, tmp_path, report=False).metrics[-1]["test/accuracy"] > least
+
+
+def test_the_listed_choices_are_those_that_are_implemented():
+    implemented = {
+        "data.scaling": (*data.SCALINGS, "pretrained"),
+        "partition.kind": data.PARTITIONS,
+        "partition.feature_shift": data.FEATURE_SHIFTS,
+        "client.optimizer": optimizers.CLIENT_OPTIMIZERS,
+        "server.optimizer": optimizers.SERVER_OPTIMIZERS,
+        "attack.target": attacks.base.TARGETS,
+    }
+    for name, choices in implemented.items():
+        assert FIELDS[name].choices == tuple(choices)

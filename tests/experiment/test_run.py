@@ -11,7 +11,7 @@ from tensorboardX.proto import event_pb2
 from normfed import data, experiment, report
 from normfed.errors import InputError
 from normfed.experiment.algorithm import make_algorithm
-from normfed.experiment.inputs import make_transform
+from normfed.experiment.preprocessing import make_transform
 from normfed.federated import Context
 from tests.experiment import tiny
 

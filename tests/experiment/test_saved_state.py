@@ -5,7 +5,7 @@ import numpy as np
 from etils import epath
 
 from normfed import federated
-from normfed.experiment import saved_state
+from normfed.federated import saved_state
 from normfed.workdir import checkpoints
 from tests.federated import toy
 

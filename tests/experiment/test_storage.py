@@ -14,7 +14,7 @@ from etils import epath
 from etils.epath import backend, gpath
 
 from normfed.errors import InputError
-from normfed.experiment.initial_variables import read_variables
+from normfed.experiment.weights import read_variables
 from normfed.workdir import checkpoints, events, files, locks
 
 CHECKPOINT = checkpoints.Checkpoint(2, {"weights": np.arange(5.0)}, [{"round": 1}])

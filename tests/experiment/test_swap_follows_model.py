@@ -10,9 +10,9 @@ import pytest
 from flax import nnx
 
 from normfed import data, experiment, federated, models
+from normfed.config.rules import Rules
 from normfed.errors import InputError
 from normfed.experiment import model as model_building
-from normfed.rules import Rules
 from tests.experiment import tiny
 from tests.federated import toy
 

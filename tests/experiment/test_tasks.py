@@ -10,10 +10,11 @@ import pandas as pd
 import pytest
 from sklearn import datasets, metrics
 
-from normfed import data, experiment, federated, methods, models, report, tasks
+from normfed import data, experiment, federated, models, report, tasks, user_code
+from normfed.config import methods
+from normfed.config.choices import choices_of, with_changes
 from normfed.errors import InputError
-from normfed.experiment import resolution, unused, user_code
-from normfed.experiment.config import choices_of, with_changes
+from normfed.experiment import resolution, unused
 from tests.experiment import tiny
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_task.py"

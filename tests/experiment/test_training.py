@@ -8,8 +8,8 @@ import pytest
 
 from normfed import experiment, federated, tasks
 from normfed.errors import InputError
-from normfed.experiment import divergence, rounds
-from normfed.experiment.config import with_changes
+from normfed.experiment import rounds
+from normfed.config.choices import with_changes
 from tests.experiment import tiny
 
 
@@ -83,7 +83,7 @@ def test_a_loss_that_the_model_outlives_is_no_divergence(aggregator, round, loss
         setup = tiny.set_up(tiny.config({"server.aggregator": aggregator}))
     test = setup.data.held_out["test"]
     placed = setup.programs.evaluator.place(test.x, test.y)
-    check = divergence.watch(setup, rounds.populate(setup), placed)
+    check = rounds.watch_divergence(setup, rounds.populate(setup), placed)
     state = setup.programs.federation.init(setup.first_variables())._replace(round=round)
     report = federated.Report(np.arange(3), np.ones(3), losses, np.isfinite(losses), True, {})
     with pytest.raises(experiment.DivergedError) if diverged else contextlib.nullcontext():

@@ -2,9 +2,9 @@
 
 import pytest
 
+from normfed.config.choices import choices_of
 from normfed.errors import InputError
 from normfed.experiment import resolution, unused
-from normfed.experiment.config import choices_of
 from tests.experiment import tiny
 
 

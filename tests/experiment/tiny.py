@@ -8,9 +8,9 @@ import flax.linen as nn
 import jax
 
 from normfed import experiment
+from normfed.config.choices import all_fields, choices_of, with_changes
 from normfed.experiment import build, model, resolution
-from normfed.experiment.config import all_fields, choices_of, with_changes
-from normfed.experiment.materials import Materials
+from normfed.experiment.build import Materials
 
 FIELDS = {
     "rounds": 4,

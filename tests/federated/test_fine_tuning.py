@@ -8,11 +8,11 @@ import optax
 import pytest
 
 from normfed import federated
+from normfed.adapters.variables import flatten
 from normfed.errors import InputError
 from normfed.federated import optimizers, policies
 from normfed.federated.parallel import plan, schedule
 from normfed.federated.roles import assign_roles
-from normfed.federated.variables import flatten
 from tests.federated import toy
 
 

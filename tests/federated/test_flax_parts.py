@@ -8,9 +8,9 @@ import pytest
 from flax import nnx
 
 from normfed import federated
+from normfed.adapters import nnx as adapter
 from normfed.errors import InputError
 from normfed.federated import policies
-from normfed.federated.adapters import nnx as adapter
 from tests.federated import toy
 
 KEY = jax.random.key(0)

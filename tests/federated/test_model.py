@@ -8,10 +8,10 @@ import optax
 import pytest
 
 from normfed import federated, models
+from normfed.adapters.samples import sample_variables
+from normfed.adapters.variables import flatten, unflatten
 from normfed.errors import InputError
 from normfed.federated import policies
-from normfed.federated.adapters.samples import sample_variables
-from normfed.federated.variables import flatten, unflatten
 from tests.federated import toy
 
 IMAGES = np.random.default_rng(0).normal(size=(len(toy.X), 6, 6, 2)).astype("f4")

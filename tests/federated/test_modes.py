@@ -10,9 +10,9 @@ import pytest
 from flax import nnx
 
 from normfed import federated
+from normfed.adapters import linen
+from normfed.config.rules import Rules
 from normfed.errors import InputError
-from normfed.federated.adapters import linen
-from normfed.rules import Rules
 
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(3, 2, (8, 64)).astype("f4")

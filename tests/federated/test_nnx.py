@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from normfed import federated, methods
+from normfed import federated
 from normfed import nnx as normfed_nnx
+from normfed.config import methods
 from normfed.errors import InputError
 from normfed.federated import policies
 from tests.federated import toy

@@ -6,8 +6,8 @@ import pytest
 from flax import traverse_util
 
 from normfed import federated
+from normfed.config.rules import Rules
 from normfed.federated.algorithm import Tunable
-from normfed.rules import Rules
 from tests.federated import toy
 
 SAMPLING = {"cohort_size": 3, "batch_size": 4, "epochs": 2}

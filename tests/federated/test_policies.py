@@ -6,10 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from normfed import federated, linen, methods, ops
+from normfed import federated, linen, ops
+from normfed.config import methods
+from normfed.config.rules import Rules
 from normfed.errors import InputError
 from normfed.federated import policies
-from normfed.rules import Rules
 from tests.federated import toy
 
 POLICIES = methods.REGISTRY["statistics.policy"]

@@ -5,7 +5,7 @@ import jax
 import numpy as np
 
 from normfed import federated
-from normfed.federated.variables import flatten
+from normfed.adapters.variables import flatten
 
 TOKENS = np.array([[1, 2, 3, 0], [4, 5, 0, 0], [6, 0, 0, 0], [0, 0, 0, 0]])
 

@@ -6,7 +6,8 @@ import optax
 import pytest
 from flax import traverse_util
 
-from normfed import data, federated, methods, models
+from normfed import data, federated, models
+from normfed.config import methods
 from normfed.errors import InputError
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from scipy import special
 
-from normfed import methods, models
+from normfed import models
+from normfed.config import methods
 from normfed.errors import InputError
 from tests.ops.reference import cheap_jit
 

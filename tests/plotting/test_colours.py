@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from matplotlib.colors import to_rgb
 
-from normfed import methods
+from normfed.config import methods
 from normfed.plotting.colours import GREY, NORM_COLOURS, assign, in_order, palette
 
 # Machado, Oliveira and Fernandes 2009, for linear RGB. The palette uses other models.

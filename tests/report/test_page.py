@@ -8,7 +8,8 @@ import matplotlib
 import numpy as np
 import pytest
 
-from normfed import methods, report
+from normfed import report
+from normfed.config import methods
 from normfed.plotting.colours import GREY, NORM_COLOURS
 from normfed.plotting.style import styled
 from normfed.report import figures, grouping, lines, scores

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from absl import logging
 
+from normfed.config.rules import CURRENT, Rules
 from normfed.data.arrays import from_arrays
 from normfed.data.dataset import LABELS, Dataset, Encoding
 from normfed.data.labels import abridge, need_classes
@@ -18,7 +19,6 @@ from normfed.data.options import DEFAULT_LENGTH, Options
 from normfed.data.public import FIELD, adopt, check_apart, not_public
 from normfed.data.sources import digits, files, idx, images, leaf, npz, tfds, writers
 from normfed.errors import InputError, look_up
-from normfed.rules import CURRENT, Rules
 
 _TABLE = re.compile(r"\.(csv|tsv|tab|parquet|pq|xlsx|xlsm|xls)(\.(gz|bz2|xz|zip))?$", re.IGNORECASE)
 _WITH_CLIENT_FEATURE = "tables, IDX files and TFDS"

@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 from absl import logging
 
+from normfed.config.rules import Rules
 from normfed.data.labels import abridge
 from normfed.data.limits import check_size, memory_limit
 from normfed.data.sources import files
 from normfed.errors import InputError
-from normfed.rules import Rules
 
 # It matches names such as train-images-idx3-ubyte.gz, t10k-labels.idx1-ubyte and
 # emnist-letters-test-images-idx3-ubyte.

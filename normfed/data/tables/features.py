@@ -13,11 +13,11 @@ import numpy as np
 import pandas as pd
 from absl import logging
 
+from normfed.config.rules import Rules
 from normfed.data import limits
 from normfed.data.labels import abridge
 from normfed.data.tables import cells, ids, strays
 from normfed.data.tables.formats import Table
-from normfed.rules import Rules
 
 MAX_CATEGORIES = 100
 # This many standard deviations from zero, float32 keeps only twelve bits of what varies.

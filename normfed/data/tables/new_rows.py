@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from normfed.config.rules import Rules
 from normfed.data.dataset import Encoding, Split
 from normfed.data.labels import abridge
 from normfed.data.tables import features, formats, header, splitting, target_columns
 from normfed.data.tables.formats import Table
 from normfed.errors import InputError
-from normfed.rules import Rules
 
 
 def read(raw: Any, names: Sequence[str]) -> Table:

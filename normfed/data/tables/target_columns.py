@@ -12,11 +12,11 @@ import numpy as np
 import pandas as pd
 from absl import logging
 
+from normfed.config.rules import Rules
 from normfed.data import labels, limits
 from normfed.data.tables import cells, features, strays
 from normfed.data.tables.features import UsualMark
 from normfed.errors import InputError
-from normfed.rules import Rules
 
 _YES, _NO = ("1", "yes", "y", "true", "t"), ("0", "no", "n", "false", "f")
 

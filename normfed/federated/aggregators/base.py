@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from normfed.adapters.variables import Path, Statistics
 from normfed.federated.upload import Upload
-from normfed.federated.variables import Path, Statistics
 
 _EPSILON = 1e-5  # Keeps the unit of a constant channel from being zero.
 

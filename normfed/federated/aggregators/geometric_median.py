@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from normfed import methods
+from normfed.config import methods
 from normfed.federated.aggregators.base import Aggregator
 from normfed.federated.aggregators.median import median_of_rows
 from normfed.federated.aggregators.robust import Faulty, is_upload, robust

@@ -1,4 +1,4 @@
-from normfed import methods
+from normfed.config import methods
 from normfed.federated.aggregators.base import Aggregator
 
 

@@ -1,6 +1,6 @@
 import jax
 
-from normfed import methods
+from normfed.config import methods
 from normfed.federated.aggregators.base import Aggregator
 from normfed.federated.aggregators.robust import Faulty, robust, sorted_by_column
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from normfed.adapters.variables import Path, Statistics
 from normfed.federated.aggregators.base import Aggregator, Received, squared_units
 from normfed.federated.upload import Upload
-from normfed.federated.variables import Path, Statistics
 from normfed.ops import Moments
 
 # Noise can make a variance negative. It keeps at least this share of its last value, and this size.

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from normfed import methods
+from normfed.adapters.variables import Statistics
+from normfed.config import methods
 from normfed.federated.aggregators.base import Aggregator, Received, squared_units
 from normfed.federated.upload import Upload
-from normfed.federated.variables import Statistics
 from normfed.ops import Moments
 
 # From a matrix with a row for each slot, and the number of rows that hold an upload, one row. The

@@ -1,7 +1,7 @@
 import jax
 import jax.numpy as jnp
 
-from normfed import methods
+from normfed.config import methods
 from normfed.federated.aggregators.base import Aggregator
 from normfed.federated.aggregators.robust import Faulty, robust, sorted_by_column
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from normfed import methods
+from normfed.config import methods
 from normfed.errors import look_up
 
 TARGETS = ("weights", "statistics", "both")

@@ -1,7 +1,7 @@
 import jax
 import jax.numpy as jnp
 
-from normfed import methods
+from normfed.config import methods
 from normfed.federated.attacks.base import Attack, Honest
 
 

@@ -1,6 +1,6 @@
 import jax
 
-from normfed import methods
+from normfed.config import methods
 from normfed.federated.attacks.base import Attack, Honest
 
 

@@ -1,4 +1,4 @@
-from normfed import methods
+from normfed.config import methods
 from normfed.errors import InputError
 from normfed.federated.attacks.base import Attack
 

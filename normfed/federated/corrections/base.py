@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from normfed import methods
-from normfed.federated.variables import Variables
+from normfed.adapters.variables import Variables
+from normfed.config import methods
 
 
 class Drift(NamedTuple):

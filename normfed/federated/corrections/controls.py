@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from normfed.federated.variables import Variables
+from normfed.adapters.variables import Variables
 
 
 def add_gradient(total: Variables, gradient: Variables) -> Variables:

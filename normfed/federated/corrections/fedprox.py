@@ -2,9 +2,9 @@ from typing import Annotated
 
 import jax
 
-from normfed import methods
+from normfed.adapters.variables import Variables
+from normfed.config import methods
 from normfed.federated.corrections.base import Correction, Drift
-from normfed.federated.variables import Variables
 
 
 def fedprox(mu: float) -> Correction:

@@ -1,9 +1,9 @@
 import jax
 import optax
 
-from normfed import methods
+from normfed.adapters.variables import Variables
+from normfed.config import methods
 from normfed.federated.corrections.base import Correction, Drift
-from normfed.federated.variables import Variables
 
 
 def scaffold() -> Correction:

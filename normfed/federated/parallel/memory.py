@@ -7,10 +7,10 @@ import numpy as np
 import psutil
 from jax.experimental import multihost_utils
 
+from normfed.adapters.base import Model
+from normfed.adapters.samples import batch_like
+from normfed.adapters.variables import Variables, select
 from normfed.errors import InputError
-from normfed.federated.adapters.base import Model
-from normfed.federated.adapters.samples import batch_like
-from normfed.federated.variables import Variables, select
 
 # These factors are fitted to what XLA allocates for the presets; see `benchmarks/accelerator.py`.
 _COPIES_ON_THE_SERVER = 5  # The model and its initial weights, before and after, and the updates.

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax._src import xla_bridge  # No public name says whether the devices have started.
 
+from normfed.adapters.base import Model
+from normfed.adapters.samples import batch_like
 from normfed.errors import InputError
-from normfed.federated.adapters.base import Model
-from normfed.federated.adapters.samples import batch_like
 from normfed.federated.parallel.devices import Devices
 
 _LIMIT = "--xla_cpu_collective_call_terminate_timeout_seconds"

@@ -1,5 +1,6 @@
 """Ways to handle batch norm's statistics. Each is one file; `docs/policies.md` compares them."""
 
+from normfed.adapters.variables import LEARNED
 from normfed.federated.policies.base import (
     Cohort,
     Descent,
@@ -10,7 +11,6 @@ from normfed.federated.policies.base import (
     weighted_means,
     where,
 )
-from normfed.federated.variables import LEARNED
 
 # The order of these imports is the order in which messages and `--list_fields` name the policies.
 # isort: off

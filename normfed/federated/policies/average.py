@@ -1,4 +1,4 @@
-from normfed import methods
+from normfed.config import methods
 from normfed.federated.policies.base import Policy
 
 

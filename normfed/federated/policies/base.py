@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from normfed.federated.layers import Layers
-from normfed.federated.variables import Path, Statistics, Variables
+from normfed.adapters.layers import Layers
+from normfed.adapters.variables import Path, Statistics, Variables
 from normfed.ops import Moments
 
 

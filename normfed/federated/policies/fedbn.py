@@ -1,8 +1,8 @@
-from normfed import methods
+from normfed.adapters.layers import Layers
+from normfed.adapters.variables import Variables
+from normfed.config import methods
 from normfed.errors import InputError
-from normfed.federated.layers import Layers
 from normfed.federated.policies.base import Policy
-from normfed.federated.variables import Variables
 
 
 def fedbn() -> Policy:

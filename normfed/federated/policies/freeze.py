@@ -4,7 +4,9 @@ from typing import Annotated, Any
 import jax.numpy as jnp
 import optax
 
-from normfed import methods
+from normfed.adapters.variables import Statistics, Variables, pick
+from normfed.config import methods
+from normfed.config.rules import CURRENT, Rules
 from normfed.federated.policies.base import (
     Cohort,
     Descent,
@@ -14,9 +16,7 @@ from normfed.federated.policies.base import (
     weighted_means,
     where,
 )
-from normfed.federated.variables import Statistics, Variables, pick
 from normfed.ops import Moments
-from normfed.rules import CURRENT, Rules
 
 _LONGEST_STEP = 0.04  # That of a layer, as a share of its weights' norm.
 

@@ -3,10 +3,11 @@ from typing import Annotated
 import jax
 import jax.numpy as jnp
 
-from normfed import methods, ops
+from normfed import ops
+from normfed.adapters.variables import Statistics
+from normfed.config import methods
 from normfed.federated.policies.base import Cohort, Policy, Step, mix, where
 from normfed.federated.policies.hybrid import hybrid
-from normfed.federated.variables import Statistics
 
 
 def hbn(hybrid_rate: Annotated[float, methods.Range(0, below=1, traced=True)] = 0.002) -> Policy:

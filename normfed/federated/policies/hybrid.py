@@ -3,10 +3,10 @@ from typing import Annotated, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from normfed import methods
-from normfed.federated.layers import Layers
+from normfed.adapters.layers import Layers
+from normfed.adapters.variables import LEARNED, Statistics, Variables
+from normfed.config import methods
 from normfed.federated.policies.base import Cohort, Policy, Step, mix
-from normfed.federated.variables import LEARNED, Statistics, Variables
 from normfed.ops import Moments
 
 

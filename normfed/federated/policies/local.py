@@ -1,7 +1,7 @@
-from normfed import methods
-from normfed.federated.layers import Layers
+from normfed.adapters.layers import Layers
+from normfed.adapters.variables import Variables, select
+from normfed.config import methods
 from normfed.federated.policies.base import Policy
-from normfed.federated.variables import Variables, select
 
 
 def local() -> Policy:

@@ -1,8 +1,9 @@
 from typing import Any
 
-from normfed import methods, ops
+from normfed import ops
+from normfed.adapters.variables import Statistics
+from normfed.config import methods
 from normfed.federated.policies.base import Cohort, Policy
-from normfed.federated.variables import Statistics
 
 
 def pooled() -> Policy:

@@ -1,8 +1,8 @@
 from typing import Any
 
-from normfed import methods
+from normfed.adapters.variables import Statistics
+from normfed.config import methods
 from normfed.federated.policies.base import Cohort, Policy
-from normfed.federated.variables import Statistics
 
 
 def recompute() -> Policy:

@@ -3,11 +3,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from normfed import methods, ops
+from normfed import ops
+from normfed.adapters.variables import Statistics
+from normfed.config import methods
+from normfed.config.rules import CURRENT, Rules
 from normfed.federated.policies.base import Cohort, Policy, Step, mix
 from normfed.federated.policies.freeze import shorten_if_unstable
-from normfed.federated.variables import Statistics
-from normfed.rules import CURRENT, Rules
 
 
 def shared(rules: Rules = CURRENT) -> Policy:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
+from normfed.adapters.layers import Layers
+from normfed.adapters.variables import Variables
 from normfed.errors import InputError
-from normfed.federated.layers import Layers
 from normfed.federated.transforms.base import plain_bits
 from normfed.federated.upload import Upload
-from normfed.federated.variables import Variables
 
 
 def compressible(update: Variables, layers: Layers) -> Variables:

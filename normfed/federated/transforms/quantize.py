@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from normfed import methods
-from normfed.federated.layers import Layers
+from normfed.adapters.layers import Layers
+from normfed.config import methods
 from normfed.federated.transforms.base import Sender, Transform
 from normfed.federated.transforms.compressor import compressible, counting
 from normfed.federated.upload import Upload

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from normfed import methods
+from normfed.adapters.layers import Layers
+from normfed.adapters.variables import Variables
+from normfed.config import methods
 from normfed.errors import InputError
-from normfed.federated.layers import Layers
 from normfed.federated.transforms.base import Sender, Transform
 from normfed.federated.transforms.compressor import compressible, counting
 from normfed.federated.upload import Upload
-from normfed.federated.variables import Variables
 
 
 def top_k(fraction: float, layers: Layers) -> Transform:

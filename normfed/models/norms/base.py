@@ -9,7 +9,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from normfed import methods
+from normfed.config import methods
 from normfed.errors import InputError, look_up
 
 _DEFAULTS = {"momentum": 0.9, "epsilon": 1e-5}

@@ -1,7 +1,8 @@
 import flax.linen as nn
 import jax
 
-from normfed import methods, ops
+from normfed import ops
+from normfed.config import methods
 from normfed.models.norms.base import NormMethod
 
 

@@ -1,6 +1,7 @@
 import flax.linen as nn
 
-from normfed import linen, methods
+from normfed import linen
+from normfed.config import methods
 from normfed.models.norms.base import NormMethod, Site
 
 

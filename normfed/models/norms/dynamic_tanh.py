@@ -2,7 +2,8 @@ from typing import Annotated
 
 import flax.linen as nn
 
-from normfed import linen, methods
+from normfed import linen
+from normfed.config import methods
 from normfed.errors import InputError
 from normfed.models.norms.base import NormMethod, Site
 

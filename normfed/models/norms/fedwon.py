@@ -1,4 +1,5 @@
-from normfed import linen, methods
+from normfed import linen
+from normfed.config import methods
 from normfed.models.norms.base import NormMethod
 
 

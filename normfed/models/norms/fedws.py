@@ -1,6 +1,7 @@
 from typing import Any
 
-from normfed import linen, methods
+from normfed import linen
+from normfed.config import methods
 from normfed.models.norms.base import NormMethod
 from normfed.models.norms.group import group
 

@@ -12,7 +12,8 @@ import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 
-from normfed import linen, methods
+from normfed import linen
+from normfed.config import methods
 from normfed.models.norms.base import NormMethod
 from normfed.models.norms.fedwon import fedwon
 

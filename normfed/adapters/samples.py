@@ -1,0 +1,64 @@
+"""Made-up variables and inputs, for checks that need values and must not depend on training."""
+
+import math
+import zlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from normfed.adapters.variables import Variables
+
+# A check's program runs only a few times, so optimizing it would cost more than it saves.
+QUICK_COMPILATION = {"xla_backend_optimization_level": 0}
+
+
+def sample_variables(variables: Variables) -> Variables:
+    """Values for these shapes at which every layer passes on a signal.
+
+    Real initial values may hide a fault: behind a last kernel of zeros, every output is zero.
+    Constants keep their values, if they are given as arrays. The result is the same in every
+    version of NumPy and JAX.
+    """
+
+    def sample(key: tuple[str, ...], leaf: Any) -> Any:
+        made_up = key[0] in ("params", "batch_stats") and jnp.issubdtype(leaf.dtype, jnp.floating)
+        if not made_up:
+            is_array = isinstance(leaf, np.ndarray | jax.Array)
+            return leaf if is_array else np.ones(leaf.shape, leaf.dtype)
+        noise = _generator("/".join(map(str, key))).uniform(-1, 1, leaf.shape)
+        if leaf.ndim > 1 and key[0] == "params":  # He's scale keeps a deep network's signal alive.
+            values = noise * (6 / max(math.prod(leaf.shape[:-1]), 1)) ** 0.5
+        elif key[-1] in ("bias", "mean"):
+            values = 0.2 * noise + 0.1
+        else:  # Scales and variances must be positive.
+            values = 0.3 * noise + 1
+        return np.asarray(values, leaf.dtype)
+
+    return {
+        key: jax.tree.map(lambda leaf, key=key: sample(key, leaf), value)
+        for key, value in variables.items()
+    }
+
+
+def sample_inputs(example: Any, count: int, name: str = "x") -> Any:
+    """A batch of inputs. Integers are 0 or 1, which are valid as token ids too."""
+    generator = _generator(name)
+
+    def sample(like: jax.ShapeDtypeStruct) -> np.ndarray:
+        values = generator.normal(size=like.shape)
+        is_floating = jnp.issubdtype(like.dtype, jnp.floating)
+        return np.asarray(values if is_floating else values > 0, like.dtype)
+
+    return jax.tree.map(sample, batch_like(example, count))
+
+
+def batch_like(example: Any, count: int) -> Any:
+    """The shape and type of a batch of `count` such inputs."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape), x.dtype), example)
+
+
+def _generator(name: str) -> np.random.RandomState:
+    """NumPy promises never to change this generator's stream, unlike that of `default_rng`."""
+    return np.random.RandomState(zlib.crc32(name.encode()))
