@@ -1,10 +1,11 @@
-"""What a score is called, which way is better, and how it is written.
+"""What a score is called, which way is better, how it is written, and which rounds make it.
 
 A task declares its metrics, and a run records them. This module needs no JAX, so that the report
 ranks and labels the scores of any task, also a plug-in's, from the run's files alone.
 """
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 
@@ -53,3 +54,24 @@ class Metric(NamedTuple):
 
 
 ACCURACY = Metric("accuracy", "accuracy")
+
+
+def scored_rounds(rounds: int) -> range:
+    """The rounds whose mean is a run's score: up to ten, spread over the last fifth of the run.
+
+    >>> list(scored_rounds(60))
+    [52, 56, 60]
+    """
+    spacing = max(4, rounds // 50)
+    count = max(1, min(10, rounds // (5 * spacing)))
+    return range(rounds - (count - 1) * spacing, rounds + 1, spacing)
+
+
+def scored_evaluations(evaluated: Iterable[int]) -> list[int]:
+    """For each scored round of a run that was evaluated in these rounds, the nearest of them.
+
+    The run counts as ending with its last evaluation. Of two that are as near, the later is taken.
+    """
+    latest_first = sorted(evaluated, reverse=True)
+    wanted = scored_rounds(latest_first[0]) if latest_first else ()
+    return [min(latest_first, key=lambda round: abs(round - each)) for each in wanted]

@@ -16,6 +16,7 @@ from normfed.experiment.config import all_fields
 from normfed.experiment.unused import unused_fields
 from normfed.fields import by_dotted_name, nested
 from normfed.settings import Settings
+from normfed.tasks.trivial import trivial_score
 from normfed.workdir import checkpoints, diagnostics, files, metrics, models, partition, record
 from normfed.workdir.fingerprints import changed_code, describes
 
@@ -55,6 +56,7 @@ def next_record(folder: epath.Path, setup: Setup) -> dict[str, Any]:
         "planned_rounds": settings.planned_rounds,
         "traits": setup.programs.traits._asdict(),
         "metrics": [metric._asdict() for metric in setup.data.task.metrics],
+        "trivial": trivial_score(setup.data.task, setup.data.held_out["test"].y),
         "fingerprints": setup.fingerprints(),
         "launch": {
             "given": list(setup.given),

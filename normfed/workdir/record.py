@@ -12,6 +12,7 @@ A record has these keys:
     planned_rounds  the rounds of the first launch, which schedules keep when a run is extended
     traits          what a reader must know about the methods; see `Traits`
     metrics         the task's, the headline first; see `normfed.metric.Metric`
+    trivial         by the headline's name, the test score of the best constant prediction, if known
     fingerprints    of the data, the model and the user's code; see `normfed.workdir.fingerprints`
     launch          the `plugins` that its methods need, what was `given` in Python, and the fields
                     that are set but `unused`, as they can be in a sweep
