@@ -60,10 +60,10 @@ def scored_rounds(rounds: int) -> range:
     """The rounds whose mean is a run's score: up to ten, spread over the last fifth of the run.
 
     >>> list(scored_rounds(60))
-    [52, 56, 60]
+    [48, 52, 56, 60]
     """
     spacing = max(4, rounds // 50)
-    count = max(1, min(10, rounds // (5 * spacing)))
+    count = min(10, rounds // (5 * spacing) + 1)
     return range(rounds - (count - 1) * spacing, rounds + 1, spacing)
 
 

@@ -9,9 +9,9 @@ from tabulate import tabulate
 
 from normfed.errors import InputError
 from normfed.experiment import results, unseen_data
-from normfed.report import formats
-from normfed.report.grouping import group_seeds
-from normfed.report.names import printable
+from normfed.report import tables
+from normfed.report.scores import tidy
+from normfed.report.words import joined, printable
 from normfed.workdir import files
 from normfed.workdir.runs import find_runs
 
@@ -24,8 +24,8 @@ def evaluate(workdirs: Sequence[str], changes: Mapping[str, Any], out: str | Non
             "such as --config.data.name=PATH."
         )
     rows = []
-    labels = {run: group.label for group in group_seeds(find_runs(workdirs)) for run in group.runs}
-    for run, label in labels.items():
+    runs = tidy(find_runs(workdirs))
+    for run, label in zip(runs.run, map(joined, runs.label, runs.section), strict=True):
         if run.state != "finished":
             logging.warning("Leaving out %s, which is %s.", printable(run.name), run.state)
             continue
@@ -48,5 +48,5 @@ def evaluate(workdirs: Sequence[str], changes: Mapping[str, Any], out: str | Non
             f"{text}\n\nWith --workdir=FOLDER, all scores are also saved there as evaluation.csv."
         )
     path = files.as_path(out) / "evaluation.csv"
-    files.write(path, formats.safe_csv(table))
+    files.write(path, tables.safe_csv(table))
     return f"{text}\n\nAll scores: {path}"

@@ -3,7 +3,6 @@
 import io
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 from etils import epath
@@ -11,11 +10,13 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.markers import MarkerStyle
+from matplotlib.path import Path
+from matplotlib.transforms import Affine2D
 from PIL import Image
 
+from normfed.plotting.style import Line
 from normfed.workdir import files
-
-Legend = Mapping[str, Mapping[str, Any]]  # maps each label to the properties of its `Line2D`
 
 _DPI = 160
 # A panel's margins, and the height of one line of the legend, in inches.
@@ -41,7 +42,7 @@ class Sheet:
         self,
         panels: int,
         columns: int,
-        legend: Legend,
+        legend: Mapping[str, Line],
         size: tuple[float, float] = (3.5, 2.7),
         bottom: float = 0.5,
     ) -> None:
@@ -100,6 +101,18 @@ class Sheet:
             box = column * width, row * height, (column + 1) * width, (row + 1) * height
             text = f"{axes.get_title('left')}: {axes.get_ylabel()} by {axes.get_xlabel()}"
             yield text.replace("\n", ", "), _png(self._image.crop(box))
+
+
+def outline(marker: str) -> str:
+    """Converts a matplotlib marker to an SVG path. The page's legends are HTML, so they wrap."""
+    style = MarkerStyle(marker)
+    commands = {Path.MOVETO: "M", Path.LINETO: "L", Path.CURVE4: "C", Path.CLOSEPOLY: "Z"}
+    to_pixels = style.get_transform() + Affine2D().scale(8, -8)
+    segments = style.get_path().iter_segments(to_pixels, simplify=False)
+    return "".join(
+        commands[code] + ("" if code == Path.CLOSEPOLY else " ".join(f"{x:.1f}" for x in points))
+        for points, code in segments
+    )
 
 
 def _png(image: Image.Image) -> bytes:

@@ -3,14 +3,28 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypedDict
 
 import matplotlib.style
 
 from normfed.plotting.colours import GREY
 
-# The properties of a line that marks a value to compare with, such as the target accuracy.
-REFERENCE_LINE: dict[str, Any] = {"color": GREY, "linestyle": ":", "linewidth": 1.0}
+
+class Line(TypedDict, total=False):
+    """The properties of a `Line2D` that the figures use."""
+
+    color: str
+    linestyle: str
+    linewidth: float
+    marker: str
+    markerfacecolor: str
+    markersize: float
+    markevery: int
+
+
+# Lines that mark a value to compare with: any, such as the target, and the trivial score.
+REFERENCE_LINE = Line(color=GREY, linestyle=":", linewidth=1.0)
+TRIVIAL_LINE = Line(color=GREY, linestyle="--", linewidth=0.7)
 
 _STYLE: dict[Any, Any] = {
     "axes.edgecolor": "#555555",

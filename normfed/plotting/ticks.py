@@ -16,6 +16,21 @@ def log_scale_if_wide(axes: Axes) -> None:
         plain_ticks(axes.yaxis, (1.0,) if high > 200 * low else (1.0, 3.0))
 
 
+def swept_ticks(axes: Axes, names: dict[float, str]) -> None:
+    """Puts the x ticks at swept values, on a logarithmic axis if that spaces them more evenly."""
+    values = np.array(sorted(names))
+    positive = values[values > 0]
+    if values[0] >= 0 and len(positive) > 2:
+        gaps, log_gaps = np.diff(positive), np.diff(np.log(positive))
+        if log_gaps.max() / log_gaps.min() < gaps.max() / gaps.min():
+            # A logarithmic axis has no place for zero, so it is linear up to the next value.
+            options = {} if values[0] else {"linthresh": positive[0], "linscale": 0.4}
+            axes.set_xscale("symlog" if options else "log", **options)
+            axes.xaxis.set_minor_locator(ticker.NullLocator())
+    shown = values[:: math.ceil(len(values) / 8)]
+    axes.set_xticks(shown, [names[value] for value in shown])
+
+
 def plain_ticks(axis: Axis, subs: tuple[float, ...] = (1.0,)) -> None:
     """Labels a logarithmic axis with plain numbers, at `subs` times each power of ten.
 

@@ -1,85 +1,209 @@
-"""Writes the command for a comparison that follows on from a run."""
+"""Says how to repeat runs, in words and as a command, and writes the commands that follow on."""
 
+import itertools
 import shlex
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from normfed.fields import FIELDS
-from normfed.report import names
-from normfed.report.grouping import SeedGroup
+import pandas as pd
+
+from normfed.fields import FIELDS, Value
+from normfed.report import tables
+from normfed.report.grouping import Fields, data_name, effective_fields
+from normfed.report.words import describe, field_text, listed, printable, value_text
+from normfed.workdir import partition
 from normfed.workdir.runs import Run
 
 _LEAST_SEEDS = 3
 # A new variant that sets a field with one of these prefixes inherits no other such field.
 _REPLACED = "statistics.", "model.norm", "model.replace_norms", "privacy.statistics_share"
+_OF_PARTITION = {
+    "classes": "partition.classes_per_client",
+    "shards": "partition.classes_per_client",
+    "dirichlet": "partition.alpha",
+    "quantity": "partition.alpha",
+}
+
+
+def methods_paragraph(runs: pd.DataFrame) -> str:
+    """A section's resolved settings, its data and its software, in the words of a paper."""
+    configs = {run: effective_fields(run) for run in runs.run}
+    said = {"data.name", "partition.num_clients", "eval_every", "checkpoint_every"}
+
+    def either(values: Iterable[object]) -> str:
+        return listed(dict.fromkeys(values), "or")
+
+    def say(field: str, zero: str = "0") -> str:
+        said.add(field)
+        values = {run: own[field] for run, own in configs.items() if field in own}
+        texts = [
+            (zero if value_text(value) == "0" else value_text(value))
+            + " (derived)" * (field in run.record["origins"]["derived"])
+            for run, value in values.items()
+        ]
+        return either(texts or ["its own"])
+
+    def has(field: str, *values: Value) -> bool:
+        return any(own.get(field) in values for own in configs.values())
+
+    held = [each for run in runs.drop_duplicates("label").run if (each := run.partition())]
+    clients = either(map(partition.count_clients, held)) if held else say("partition.num_clients")
+    skews = dict.fromkeys(f for kind, f in _OF_PARTITION.items() if has("partition.kind", kind))
+    sentences = [
+        f"The data set is {either(printable(data_name(run)) for run in configs)} (fingerprint "
+        f"{either(each[:16] for each in runs.fingerprint)}). The task is {say('task.kind')}, the "
+        f"inputs' scaling is {say('data.scaling')}, and the share of the training split that is "
+        f"held out for validation is {say('data.validation_fraction')}.",
+        f"The training examples are divided among {clients} clients by the partition "
+        f"{say('partition.kind')}{''.join(f', with {field_text(f)} {say(f)}' for f in skews)}.",
+        f"The model is {say('model.name')}, the norm {say('model.norm')}, and the policy for any "
+        f"batch statistics {say('statistics.policy')}.",
+        f"Training takes {say('rounds')} rounds. In each, {say('server.clients_per_round', 'all')} "
+        f"clients train for {say('client.epochs')} local epoch{'s' * (say('client.epochs') != '1')} "
+        f"in batches of {say('client.batch_size', 'all their')} examples, with "
+        f"{say('client.optimizer')} at a learning rate of {say('client.learning_rate')}.",
+        f"The server aggregates by {say('server.aggregator')}, and steps with "
+        f"{say('server.optimizer')} at a rate of {say('server.learning_rate')}.",
+    ]
+    changed = {name for run in configs for name in _changes(run, ())}
+    changed |= {name for run in configs for name in run.record["origins"]["derived"]}
+    if rest := sorted(name for name in changed - said if any(name in c for c in configs.values())):
+        sentences.append(f"Further: {'; '.join(f'{field_text(n)} {say(n)}' for n in rest)}.")
+    sentences.append("All other fields have their defaults.")
+
+    firsts = runs.drop_duplicates("method")
+    variants = [
+        f"{row.method} has {describe(own)}"
+        for _, row in firsts[firsts.variant != ""].iterrows()
+        if (own := {name: row.run.config.get(name) for name in row.run.part.fields})
+    ]
+    sentences += [f"Of the methods, {'; '.join(variants)}."] * bool(variants)
+    grids = dict.fromkeys(
+        f"{field_text(name)} from {listed(map(value_text, values))}"
+        for run in configs
+        for name, values in _candidates(run).items()
+    )
+    if grids:
+        sentences.append(f"Tuning on the first seed's validation score chose the {listed(grids)}.")
+    seeds = sorted(set(runs.seed))
+    sentences.append(f"The seed{'s are' if seeds[1:] else ' is'} {listed(seeds)}.")
+    sentences.append(tables.definition(runs))
+    versions = pd.DataFrame([run.record.get("versions", {}) for run in configs])
+    used = [f"{n} {either(own.dropna())}" for n, own in versions.items() if own.notna().any()]
+    sentences += [f"The software is {printable(listed(used))}."] if used else []
+    if any(run.record["rules_off"] for run in configs):
+        sentences.append("Some runs began under earlier rules, so a new launch may differ.")
+    return " ".join(sentences)
+
+
+def rerun(runs: pd.DataFrame) -> list[str]:
+    """The commands that train a section's runs again: one, unless they differ in seeds or tuning."""
+    seeds = runs.groupby("label").seed.agg(list)
+    firsts = runs.drop_duplicates("label")
+    launches = [
+        repr((seeds[label], _candidates(run), run.record["launch"]["given"]))
+        for label, run in zip(firsts.label, firsts.run, strict=True)
+    ]
+    commands = []
+    for number, (_, rows) in enumerate(firsts.groupby(pd.Index(launches), sort=False), 1):
+        part = rows.run.iloc[0].part
+        # Values are tried on the seed that comes first.
+        own = sorted(seeds[rows.label.iloc[0]], key=lambda s: not part or s != part.tuning_seed)
+        variants, sweep = _as_grid(rows)
+        workdir = "runs/again" + f"-{number}" * (number > 1)
+        commands.append(_command(list(rows.run), variants, {**sweep, "seed": own}, workdir))
+    return commands
 
 
 def compare(
-    groups: Sequence[SeedGroup],
-    new: Mapping[str, Mapping[str, Any]] | None = None,
+    runs: pd.DataFrame,
+    labels: Sequence[str],
+    new: Mapping[str, Fields] | None = None,
     more_seeds: bool = False,
 ) -> str:
-    """Compares the groups' methods, and `new` variants of the first one, each with these fields.
-
-    A run whose model or data was passed in Python gets a call, as no flags can repeat it.
-    """
-    run, new = groups[0].runs[0], new or {}
-    launch, tune = run.record["launch"], run.part.candidates if run.part else {}
-    first, *others = changes = [_changes(group.runs[0], tune) for group in groups]
-    replaced = tuple(
-        prefix
-        for prefix in _REPLACED
-        if any(f.startswith(prefix) for fields in new.values() for f in fields)
-    )
-    changed = {
-        field: value
-        for field, value in first.items()
-        if all(other.get(field) == value for other in others) and not field.startswith(replaced)
-    }
-    variants = {
-        group.method.replace(":", " "): {f: v for f, v in own.items() if f not in changed}
-        for group, own in zip(groups, changes, strict=True)
-    }
-    kept = {f: v for f, v in first.items() if f not in changed and not f.startswith(replaced)}
-    variants |= {
-        f"new {n}" if n in variants else n: kept | dict(fields) for n, fields in new.items()
-    }
-    seeds = {each.config["seed"] for each in groups[0].runs}
+    """Compares the methods with these labels, and `new` variants of the first, with their fields."""
+    rows, new = runs.drop_duplicates("label").set_index("label").loc[list(labels)], new or {}
+    tune = _candidates(rows.run.iloc[0])
+    variants = {row.method: _changes(row.run, tune) for _, row in rows.iterrows()}
+    set_anew = [field for fields in new.values() for field in fields]
+    replaced = tuple(start for start in _REPLACED if any(f.startswith(start) for f in set_anew))
+    first = variants[rows.method.iloc[0]]
+    kept = {field: value for field, value in first.items() if not field.startswith(replaced)}
+    variants |= {f"new {n}" if n in variants else n: kept | fields for n, fields in new.items()}
+    seeds = set(runs.seed[runs.label == labels[0]])
     count = max(len(seeds) * (2 if more_seeds else 1), _LEAST_SEEDS)
     all_seeds = sorted([*seeds, *(s for s in range(2 * count) if s not in seeds)][:count])
     workdir = f"runs/try-{'-'.join(new) or 'more-seeds'}"
+    return _command(list(rows.run), variants, {"seed": all_seeds}, workdir)
 
-    if launch["given"]:
-        passed = "".join(f", {argument}={argument}" for argument in launch["given"])
+
+def _as_grid(rows: pd.DataFrame) -> tuple[dict[str, Fields], dict[str, list[Value]]]:
+    """Variants and swept values that give these experiments. Each is a variant if no grid does."""
+    tune = _candidates(rows.run.iloc[0])
+    swept = sorted(
+        {name for own in rows.setting_fields for name in own if name in FIELDS} - {*tune}
+    )
+    sweep = {name: list(dict.fromkeys(run.config[name] for run in rows.run)) for name in swept}
+    variants = {row.method: _changes(row.run, [*tune, *swept]) for _, row in rows.iterrows()}
+    grid = [
+        own | dict(zip(sweep, values, strict=True))
+        for own in variants.values()
+        for values in itertools.product(*sweep.values())
+    ]
+    wanted = [
+        _changes(run, [*tune, *swept]) | {n: run.config[n] for n in swept} for run in rows.run
+    ]
+    if len(grid) == len(wanted) and all(grid.count(each) == 1 for each in wanted):
+        return variants, sweep
+    # A launch refuses two variants with one config, which repeats of a run have.
+    distinct = {repr(own := _changes(r.run, tune)): (r.label, own) for _, r in rows.iterrows()}
+    return dict(distinct.values()), {}
+
+
+def _command(
+    runs: Sequence[Run],
+    variants: Mapping[str, Fields],
+    sweep: Mapping[str, Sequence[Value]],
+    workdir: str,
+) -> str:
+    """A run whose model or data was passed in Python gets a call, as no flags can repeat it."""
+    given, tune = runs[0].record["launch"]["given"], _candidates(runs[0])
+    if given:
+        passed = "".join(f", {argument}={argument}" for argument in given)
         tuned = f", tune={tune!r}" if tune else ""
-        return names.printable(
-            f"experiment.compare(config, {workdir!r}, {variants!r}{tuned}, "
-            f"sweep={ {'seed': all_seeds}!r}{passed})"
+        return printable(
+            f"experiment.compare(experiment.default_config(), {workdir!r}, {variants!r}{tuned}, "
+            f"sweep={sweep!r}{passed})"
         )
-    plugins = {path for group in groups for path in group.runs[0].record["launch"]["plugins"]}
+    first, *others = variants.values()
+    shared = {f: v for f, v in first.items() if all(f in o and o[f] == v for o in others)}
+    plugins = {path for run in runs for path in run.record["launch"]["plugins"]}
     words = [f"--plugin={path}" for path in sorted(plugins)]
-    words += [f"--config.{field}={value}" for field, value in sorted(changed.items())]
-    for variant, own in variants.items():
-        assignments = ",".join(f"{field}={value}" for field, value in own.items())
-        words.append(f"--variant={variant}:{assignments}".removesuffix(":"))
+    words += [f"--config.{field}={value}" for field, value in sorted(shared.items())]
+    for name, own in variants.items():
+        assignments = ",".join(f"{f}={v}" for f, v in own.items() if f not in shared)
+        words.append(f"--variant={name.replace(':', ' ')}:{assignments}".removesuffix(":"))
     words += [f"--tune={field}={_items(values)}" for field, values in tune.items()]
-    words += [f"--sweep=seed={_items(all_seeds)}", f"--workdir={workdir}"]
-    return names.printable(shlex.join(["python", "launch.py", *words]))
+    words += [f"--sweep={field}={_items(values)}" for field, values in sweep.items()]
+    return printable(shlex.join(["python", "launch.py", *words, f"--workdir={workdir}"]))
 
 
-def _changes(run: Run, tuned: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields that the run sets, but for the seed and those that are tuned or unused."""
-    defaults, origins = names.defaults(run), run.record["origins"]
+def _candidates(run: Run) -> dict[str, list[Value]]:
+    """The values among which the run's were chosen. Those of a run that lost count as fixed."""
+    return run.part.candidates if run.part and run.chosen else {}
+
+
+def _changes(run: Run, varied: Collection[str]) -> Fields:
+    """The fields that the run sets, but for the seed and those that are `varied` or unused."""
+    defaults, origins = run.defaults, run.record["origins"]
     # Left out, a value that equals the general default could be derived as another.
     explicit = [name for name in origins["chosen"] if name in FIELDS and FIELDS[name].follows]
-    own = {
+    left_out = "seed", *varied, *origins["derived"], *run.record["launch"]["unused"]
+    return {
         field: value
         for field, value in run.config.items()
-        if value != defaults.get(field, value) or field in explicit
+        if (value != defaults.get(field, value) or field in explicit) and field not in left_out
     }
-    left_out = "seed", *tuned, *origins["derived"], *run.record["launch"]["unused"]
-    return {field: value for field, value in own.items() if field not in left_out}
 
 
-def _items(values: list[Any]) -> str:
+def _items(values: Iterable[Value]) -> str:
     return ",".join(f'"{value}"' if "," in str(value) else str(value) for value in values)

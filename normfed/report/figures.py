@@ -1,30 +1,34 @@
-"""Draws the report's figures, one at a time."""
+"""Draws a section's figures, one at a time."""
 
 import functools
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 
+from normfed.plotting import colours, lines
 from normfed.plotting.colours import GREY
 from normfed.plotting.sheet import Sheet
-from normfed.plotting.style import REFERENCE_LINE
-from normfed.plotting.ticks import name_ticks, shorten
-from normfed.report import lines, topics, wording
-from normfed.report.diagnostics import CohortMeans
-from normfed.report.grouping import SeedGroup, fingerprint
-from normfed.report.names import describe, printable
-from normfed.report.run_scores import curve, score, uploaded_bytes
-from normfed.report.scores import Table
+from normfed.plotting.style import REFERENCE_LINE, TRIVIAL_LINE, Line
+from normfed.plotting.ticks import log_scale_if_wide, name_ticks, shorten, swept_ticks
+from normfed.report import scores, tables, topics
 from normfed.report.topics import Panel, Topic
+from normfed.report.words import axis, describe, field_text, joined, printable, value_text
 from normfed.workdir import partition as partition_file
-from normfed.workdir.runs import Run
 
-_MOST_PARTITIONS, _MOST_CLIENTS = 6, 100
+NAMES = [
+    *("accuracy", "score", "by_setting", "bytes", "loss", "other_scores", "clients"),
+    *(*topics.DIAGNOSTICS, "partition"),
+]
+
+_MOST_PARTITIONS, _MOST_CLIENTS, _MOST_PANELS = 6, 100, 12
 _MOST_NAMED_CLIENTS = 6  # More names would not fit side by side.
+# In these fields 0 lifts the limit, so it belongs beyond the largest number.
+_ZERO_IS_ALL = "client.batch_size", "client.max_steps", "server.clients_per_round"
 
 
 class Drawing(NamedTuple):
@@ -36,91 +40,155 @@ class Drawing(NamedTuple):
     sheet: Sheet
 
 
-def draw(table: Table, means: Mapping[Run, CohortMeans]) -> Iterator[Drawing]:
-    """Yields those of `topics.FIGURES` that the runs have data for."""
-    yield from _headline(table)
-    yield from _by_bytes(table)
-    for name, topic in (topics.of_scores(table.metrics) | topics.DIAGNOSTICS).items():
-        yield from _topic(name, topic, table.groups, means)
-    yield from _partitions(table.groups)
+def draw(runs: pd.DataFrame) -> Iterator[Drawing]:
+    """Yields the figures that the runs have data for. The diagnostics need the column `means`."""
+    yield from _headline(runs)
+    yield from _by_setting(runs)
+    yield from _by_bytes(runs)
+    for name, topic in (topics.of_scores(runs.metrics.iloc[0]) | topics.DIAGNOSTICS).items():
+        yield from _topic(name, topic, runs)
+    yield from _partitions(runs)
 
 
-def _headline(table: Table) -> Iterator[Drawing]:
-    metric = table.headline
+def _curve(row: pd.Series, suffix: str = "") -> pd.Series:
+    """The headline by round: the global model's, or without one the clients' mean."""
+    metric = row.metrics[0]
+    source = f"test/{metric.name}" if row.has_global_model else f"clients/{metric.name}_mean"
+    return metric.scale * row.run.metric(source + suffix)
 
-    def shown(column: str) -> lines.Values:
-        return lambda run: metric.scale * run.metric(table.columns[column].source)
 
-    running, test_batch = shown(metric.name), shown(f"{metric.name}_batch_statistics")
-    if not (groups := _having(running, table.groups)):
+def _by_owner(runs: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """The facets by title. Methods without a global model are scored on other data, so apart."""
+    return {
+        _title(_owner(is_global), title): facet
+        for is_global in (True, False)
+        if len(own := runs[runs.has_global_model == is_global])
+        for title, facet in lines.facets(own, _MOST_PANELS).items()
+    }
+
+
+def _legend(facets: Mapping[str, pd.DataFrame], ends: bool = True) -> dict[str, Line]:
+    return {
+        name: line
+        for title, facet in facets.items()
+        for name, line in lines.legend({title.partition("\n")[2]: facet}, ends).items()
+    }
+
+
+def _headline(all_runs: pd.DataFrame) -> Iterator[Drawing]:
+    if (runs := lines.having(all_runs, _curve)).empty:
         return
-    facets = lines.facets(groups, most=12)
-    legend = lines.legend(facets)
-    for group in table.groups:  # A method without a curve would otherwise seem not to have run.
-        if group not in groups and group.runs_that_are("diverged"):
-            legend[f"{group.label}: diverged"] = {
-                "color": group.colour,
-                "marker": "x",
-                "linestyle": "",
-            }
+    metric, target, facets = scores.headline(runs), runs.target.iloc[0], _by_owner(runs)
+    legend = _legend(facets)
+    # A method without a curve would otherwise seem not to have run.
+    for _, row in all_runs.drop(runs.index).query("state == 'diverged'").iterrows():
+        legend[f"{row.label}: diverged"] = Line(color=row.colour, marker="x", linestyle="")
+    test_batch = functools.partial(_curve, suffix="_batch_statistics")
     # With several methods that use batch norm, the second lines would hide the first.
-    if len({group.method for group in _having(test_batch, groups)}) == 1:
-        marker = "o" if lines.has_markers(facets, test_batch) else ""
-        legend["inference mode"] = {"color": GREY, "marker": marker}
-        legend["test-batch statistics"] = {"color": GREY, "marker": marker, **lines.SECOND_METRIC}
-    if not math.isnan(table.target):
-        legend[f"target, {wording.target(table)}"] = REFERENCE_LINE
+    if has_second := lines.having(runs, test_batch).method.nunique() == 1:
+        marker = "o" if lines.has_markers(pd.concat(facets.values()), test_batch) else ""
+        legend["inference mode"] = Line(color=GREY, marker=marker)
+        legend["test-batch statistics"] = Line(color=GREY, marker=marker) | lines.SECOND_METRIC
+    if not math.isnan(target):
+        legend[f"target, {tables.target(runs)}"] = REFERENCE_LINE
 
-    sheet = Sheet(len(facets), 3, legend, (5.4, 3.4) if len(facets) == 1 else (3.5, 3.0))
-    label = wording.axis(metric, "test")
-    panels = [sheet.panel(_title("Global model", facet), "round", label) for facet in facets]
-    for axes, facet in zip(panels, facets, strict=True):
-        lines.by_round(axes, facet, running)
-        if "test-batch statistics" in legend:
-            lines.by_round(axes, facet, test_batch, **lines.SECOND_METRIC)
-        if not math.isnan(table.target):
-            axes.axhline(metric.scale * table.target, **REFERENCE_LINE)
+    sheet = _sheet(len(facets), legend | _trivial_key(runs))
+    panels = [sheet.panel(title, "round", axis(metric, "test")) for title in facets]
+    for axes, facet in zip(panels, facets.values(), strict=True):
+        lines.by_round(axes, facet, _curve)
+        if has_second:
+            lines.by_round(axes, facet, test_batch, line=lines.SECOND_METRIC)
+        if not math.isnan(target) and facet.has_global_model.all():
+            axes.axhline(metric.scale * target, **REFERENCE_LINE)
+        _mark_trivial(axes, facet)
     limits = [limit for axes in panels for limit in axes.get_ylim()]
     low, high = min(limits), max(limits)
     for axes in panels:
         axes.set_ylim((max(low, -1), min(high, 101)) if metric.is_fraction else (low, high))
 
     caption = (
-        f"{'Higher' if metric.higher_is_better else 'Lower'} and further left is better. Here and "
-        "below, a line is the mean over seeds and its band runs from the lowest seed to the "
-        "highest."
+        f"{'Higher' if metric.higher_is_better else 'Lower'} and further left is better. In all "
+        "figures by round, a line is the mean over seeds and its band runs from the lowest seed to "
+        "the highest."
     )
-    if "test-batch statistics" in legend:
+    if has_second:
         caption += (
             " Dashed lines and hollow markers show the same model when batch norm uses each test "
             "batch's own statistics. The gap between the two is what the running statistics cost."
         )
-    if not all(group.traits.has_global_model for group in groups):
+    if not runs.has_global_model.all():
         caption += (
-            f" The runs marked {wording.NO_GLOBAL_MODEL} in the table have no global model, so "
-            "their curve is that of the clients' weighted mean."
+            " Methods that have no global model are tested on each client's own data, which is "
+            "another task."
         )
     name = "accuracy" if metric.name == "accuracy" else "score"
     yield Drawing(name, f"Test {metric.label}", caption, sheet)
 
 
-def _by_bytes(table: Table) -> Iterator[Drawing]:
-    metric = table.headline
-
-    def points(run: Run) -> pd.DataFrame:
-        sent = uploaded_bytes(run) / 1e6
-        return pd.concat(
-            [sent[sent > 0], metric.scale * curve(run)], axis=1, keys=["x", "y"]
-        ).dropna()
-
-    if not (groups := _having(lambda run: points(run)["y"], table.groups)):
+def _by_setting(runs: pd.DataFrame) -> Iterator[Drawing]:
+    """A panel for each swept number, and for each combination of the other settings."""
+    metric, points = scores.headline(runs), []
+    for _, seeds in (
+        runs[runs.state == "finished"].dropna(subset="score").groupby("label", sort=False)
+    ):
+        row, (mean, low, high, _) = seeds.iloc[0], scores.interval(metric.scale * seeds.score)
+        for field, value in (row.method_fields | row.setting_fields).items():
+            if (
+                type(value) in (int, float)
+                and field in row.run.config
+                and field not in row.run.tuned
+            ):
+                method, setting = (
+                    describe({name: each for name, each in own.items() if name != field})
+                    for own in (row.method_fields, row.setting_fields)
+                )
+                title = _title(_owner(row.has_global_model), shorten(setting, 36))
+                point = {"field": field, "title": title, "setting": setting, "x": value}
+                point |= {"line": joined(row.stem, method), "y": mean, "error": (high - low) / 2}
+                points.append({**row} | point)
+    if not points:
         return
-    facets = lines.facets(groups, most=12)
-    size = (5.4, 3.4) if len(facets) == 1 else (3.5, 3.0)
-    sheet = Sheet(len(facets), 3, lines.legend(facets, ends=False), size)
-    for facet in facets:
-        title, label = _title("Global model", facet), wording.axis(metric, "test")
-        lines.by_amount(sheet.panel(title, "uploaded by all clients (MB)", label), facet, points)
+    table, panel = pd.DataFrame(points), ["field", "title", "setting"]
+    table = table[table.groupby([*panel, "line"]).x.transform("nunique") > 1]
+    if not (panels := list(table.groupby(panel, sort=False))[:_MOST_PANELS]):
+        return
+    table = pd.concat(own for _, own in panels)
+    palette = colours.assign(table.groupby("line", sort=False).colour.first().to_dict())
+    legend = {name: Line(color=colour, marker="o") for name, colour in palette.items()}
+    sheet = _sheet(len(panels), legend | _trivial_key(table))
+    for (field, title, _), own in panels:
+        axes = sheet.panel(title, field_text(field), axis(metric, "test"))
+        names = {x: value_text(x) for x in own.x.astype(float)}
+        if field in _ZERO_IS_ALL and 0 in names:
+            beyond = 2 * max(names)
+            names[beyond], own = "all", own.assign(x=own.x.replace(0, beyond))
+            del names[0]
+        for name, line in own.sort_values("x").groupby("line"):
+            axes.errorbar(line.x, line.y, line.error, capsize=3, elinewidth=0.8, **legend[name])
+        swept_ticks(axes, names)
+        _mark_trivial(axes, own)
+        if metric.is_fraction:
+            low, high = axes.get_ylim()
+            axes.set_ylim(max(low, -1), min(high, 101))
+    caption = (
+        "A point is the mean score of the finished seeds, and its bar Student's 95% interval for "
+        "that mean. One seed has no bar. Bars can overlap although the paired lead is clear."
+    )
+    yield Drawing("by_setting", f"Test {metric.label} by setting", caption, sheet)
+
+
+def _by_bytes(all_runs: pd.DataFrame) -> Iterator[Drawing]:
+    def points(row: pd.Series) -> pd.DataFrame:
+        sent = scores.uploaded_bytes(row.run) / 1e6
+        return pd.concat([sent[sent > 0], _curve(row)], axis=1, keys=["x", "y"]).dropna()
+
+    if (runs := lines.having(all_runs, lambda row: points(row)["y"])).empty:
+        return
+    metric, facets = scores.headline(runs), _by_owner(runs)
+    sheet = _sheet(len(facets), _legend(facets, ends=False))
+    for title, facet in facets.items():
+        axes = sheet.panel(title, "uploaded by all clients (MB)", axis(metric, "test"))
+        lines.by_amount(axes, facet, points)
     caption = (
         "The same scores, against all that the clients have sent so far: updates, statistics, "
         "controls, and a policy's further exchanges. What the server sends is not counted."
@@ -128,89 +196,89 @@ def _by_bytes(table: Table) -> Iterator[Drawing]:
     yield Drawing("bytes", f"Test {metric.label} by bytes uploaded", caption, sheet)
 
 
-def _topic(
-    name: str, topic: Topic, groups: Sequence[SeedGroup], means: Mapping[Run, CohortMeans]
-) -> Iterator[Drawing]:
-    def values(panel: Panel, run: Run) -> pd.Series:
-        if panel.source == "metrics":
-            return run.metric(panel.column) * panel.scale
-        if panel.source == "by_class":
-            return _by_class(run, panel.column) * panel.scale
-        return getattr(means[run], panel.source).get(panel.column, pd.Series(dtype=float))
-
-    def lemma_applies(run: Run) -> pd.Series:
-        return means[run].lemma["lemma_applies"].astype(bool)
-
-    having = {panel: _having(functools.partial(values, panel), groups) for panel in topic.panels}
-    if not (panels := [panel for panel in topic.panels if having[panel]]):
+def _topic(name: str, topic: Topic, runs: pd.DataFrame) -> Iterator[Drawing]:
+    having = {
+        panel: lines.having(runs, functools.partial(_values, panel)) for panel in topic.panels
+    }
+    if not (panels := [panel for panel in topic.panels if len(having[panel])]):
         return
-    facets = lines.facets([g for g in groups if any(g in some for some in having.values())], most=3)
+    facets = lines.facets(runs[runs.index.isin(pd.concat(having.values()).index)], most=3)
     sources = {panel.source for panel in panels}
     legend = lines.legend(facets, ends=bool(sources & {"metrics", "by_round"}))
-    filled = lemma_applies if name == "orthogonality" else None
+    filled = _lemma_applies if name == "orthogonality" else None
     if filled:
-        hollow = {"marker": "o", "markerfacecolor": "white", "linestyle": ""}
-        legend["the lemma may not apply"] = {"color": GREY, **hollow}
+        hollow = Line(color=GREY, marker="o", markerfacecolor="white", linestyle="")
+        legend["the lemma may not apply"] = hollow
 
-    # With several facets, each row of panels compares them on one metric.
-    places = [(panel, facet) for panel in panels for facet in facets]
     # Slanted names need room below the axis, and those of classes may be longer than layers'.
     bottom = 0.95 if "by_class" in sources else 0.8 if "by_layer" in sources else 0.5
+    # With several facets, each row of panels compares them on one metric.
     columns = len(facets) if len(facets) > 1 else 3
-    sheet = Sheet(len(places), columns, legend, (3.5, 2.1 + bottom), bottom)
-    for panel, facet in places:
-        title, of_run = _title(panel.title, facet), functools.partial(values, panel)
-        if panel.source == "by_layer":
-            axes = sheet.panel(title, "layer, as last measured", panel.unit)
-            lines.by_name(axes, facet, of_run, panel.log, filled)
-        elif panel.source == "by_class":
-            axes = sheet.panel(title, "in the last evaluations", panel.unit)
-            lines.by_name(axes, facet, of_run, most_names=12, joined=False)
-        else:
-            over_layers = " (mean over layers)" if panel.source == "by_round" else ""
-            axes = sheet.panel(title, f"round{over_layers}", panel.unit)
-            lines.by_round(axes, facet, of_run, panel.log)
-        if not axes.lines:
-            axes.set(xticks=[], yticks=[])
-            axes.text(0.5, 0.5, "not measured", color=GREY, ha="center", transform=axes.transAxes)
-        elif panel.reference is not None:
-            axes.axhline(panel.reference, **REFERENCE_LINE)
+    sheet = Sheet(len(panels) * len(facets), columns, legend, (3.5, 2.1 + bottom), bottom)
+    for panel in panels:
+        values, of_layers = functools.partial(_values, panel), panel.source == "by_layer"
+        for title, facet in facets.items():
+            axes = sheet.panel(
+                _title(panel.title, title), topics.X_LABELS[panel.source], panel.unit
+            )
+            if panel.source in ("metrics", "by_round"):
+                lines.by_round(axes, facet, values, panel.log)
+            else:
+                names = list(map(printable, lines.by_name(axes, facet, values, of_layers, filled)))
+                if panel.log:
+                    log_scale_if_wide(axes)
+                name_ticks(axes.xaxis, names, *((8, 12) if of_layers else (12, 16)))
+                for label in axes.get_xticklabels():
+                    label.set(rotation=30, horizontalalignment="right", rotation_mode="anchor")
+            if not axes.lines:
+                axes.set(xticks=[], yticks=[])
+                axes.text(
+                    0.5, 0.5, "not measured", color=GREY, ha="center", transform=axes.transAxes
+                )
+            elif panel.reference is not None:
+                axes.axhline(panel.reference, **REFERENCE_LINE)
     yield Drawing(name, topic.title, topic.caption, sheet)
 
 
-def _by_class(run: Run, column: str) -> pd.Series:
-    """The run's score for each class, by the class's name."""
-    prefix = f"{column}/"
-    names = [name for name in run.metrics if name.startswith(prefix)]
-    scores = {name.removeprefix(prefix): score(run.metric(name)) for name in names}
-    return pd.Series(scores, dtype=float)
+def _values(panel: Panel, row: pd.Series) -> pd.Series:
+    if panel.source == "metrics":
+        return row.run.metric(panel.column) * panel.scale
+    if panel.source == "by_class":
+        prefix = f"{panel.column}/"
+        curves = {n: row.run.metric(n) for n in row.run.metrics if n.startswith(prefix)}
+        by_class = {n.removeprefix(prefix): scores.scored(own).mean() for n, own in curves.items()}
+        return pd.Series(by_class, dtype=float) * panel.scale
+    return getattr(row.means, panel.source).get(panel.column, pd.Series(dtype=float))
 
 
-def _partitions(groups: Sequence[SeedGroup]) -> Iterator[Drawing]:
+def _lemma_applies(row: pd.Series) -> pd.Series:
+    return row.means.lemma["lemma_applies"].astype(bool)
+
+
+def _partitions(runs: pd.DataFrame) -> Iterator[Drawing]:
     distinct: set[str] = set()
-    shown: list[tuple[SeedGroup, dict[str, Any]]] = []
-    for group in groups:
-        run = group.runs[0]
+    shown: list[tuple[pd.Series, dict[str, Any]]] = []
+    for _, row in runs.drop_duplicates("label").iterrows():
+        run = row.run
         fields = {k: v for k, v in run.config.items() if k.startswith("partition.")}
-        key = json.dumps([fingerprint(run, "data"), fields], sort_keys=True)
+        key = json.dumps([row.fingerprint, fields], sort_keys=True)
         if key not in distinct and (partition := run.partition()):
             distinct.add(key)
             if len(shown) < _MOST_PARTITIONS:
-                shown.append((group, partition))
+                shown.append((row, partition))
     if not shown:
         return
 
-    sheet = Sheet(len(shown), 3, {}, (5.4, 3.4) if len(shown) == 1 else (3.5, 3.0))
-    for group, partition in shown:
-        run = group.runs[0]
+    sheet = _sheet(len(shown), {})
+    for row, partition in shown:
         count, clients = partition_file.count_clients(partition), "client"
         ids = np.arange(count)
         if count > _MOST_CLIENTS:
             ids = np.linspace(0, count - 1, _MOST_CLIENTS).round().astype(int)
             clients = f"client ({len(ids)} of {count:,})"
         counts = partition_file.class_counts(partition, ids)
-        own = {k: v for k, v in group.fields.items() if k.startswith(("partition.", "data."))}
-        title = [f"Examples held, seed {run.config['seed']}", shorten(describe(own), 36)]
+        own = {k: v for k, v in row.fields.items() if k.startswith(("partition.", "data."))}
+        title = [f"Examples held, seed {row.seed}", shorten(describe(own), 36)]
         heading, names = "\n".join(filter(None, title)), partition["class_names"]
         if len(names) > 1:
             length = min(max(map(len, names)), 16 if len(shown) == 1 else 10)
@@ -238,16 +306,29 @@ def _partitions(groups: Sequence[SeedGroup]) -> Iterator[Drawing]:
         heading, caption = "Who holds how much", "A bar is a client, and its weight in the average."
     elif any("class_title" in partition for _, partition in shown):
         heading, caption = "Who holds which examples", caption.replace("that class", "that kind")
-    if any(group.runs[0].config["partition.kind"] != "natural" for group, _ in shown):
+    if any(row.run.config["partition.kind"] != "natural" for row, _ in shown):
         caption += " Each seed has its own partition."
     if len(distinct) > len(shown):
         caption += f" These are the first {len(shown)} of {len(distinct)} partitions."
     yield Drawing("partition", heading, caption, sheet)
 
 
-def _having(values: lines.Values, groups: Sequence[SeedGroup]) -> list[SeedGroup]:
-    return [group for group in groups if any(values(run).notna().any() for run in group.runs)]
+def _sheet(panels: int, legend: Mapping[str, Line]) -> Sheet:
+    return Sheet(panels, 3, legend, (5.4, 3.4) if panels == 1 else (3.5, 3.0))
 
 
-def _title(title: str, facet: lines.Facet) -> str:
-    return f"{title}\n{facet.title}" if facet.title else title
+def _trivial_key(runs: pd.DataFrame) -> dict[str, Line]:
+    return {tables.TRIVIAL: TRIVIAL_LINE} if runs.trivial[runs.has_global_model].count() else {}
+
+
+def _mark_trivial(axes: Axes, runs: pd.DataFrame) -> None:
+    for trivial in runs.trivial[runs.has_global_model].dropna().unique():
+        axes.axhline(scores.headline(runs).scale * trivial, **TRIVIAL_LINE)
+
+
+def _owner(has_global_model: bool) -> str:
+    return "Global model" if has_global_model else "Clients' own models, on their own data"
+
+
+def _title(*parts: str) -> str:
+    return "\n".join(filter(None, parts))

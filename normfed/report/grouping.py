@@ -1,281 +1,268 @@
-"""Groups the runs that differ only in their seed, and names each group's method and setting."""
+"""Decides which runs are seeds of one experiment, and names its section, method and setting."""
 
 import collections
-import dataclasses
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from pathlib import PurePath
 
+import pandas as pd
+
+from normfed.fields import Value
 from normfed.plotting import colours
-from normfed.report import names
-from normfed.report.names import printable
+from normfed.report.words import describe, joined, printable
 from normfed.workdir.fingerprints import describes, same_code
-from normfed.workdir.record import Traits
 from normfed.workdir.runs import Run
 
+Fields = dict[str, Value]
+
 OWN_MODEL = "own model"  # stands in for the norm of a model that normfed did not build
+# The value of each of these is the name of a method, and follows the norm's in a label.
+_CHOICES = "statistics.policy", "client.correction", "server.aggregator", "compression.kind"
+_OF_METHODS = (
+    *_CHOICES,
+    *("model.num_groups", "model.norm_momentum", "model.norm_epsilon"),
+    *("model.trainable", "model.private"),
+)
+_LONGEST_NAME = 40
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class SeedGroup:
-    """Runs that differ only in their seed. They make one row of `table.csv` and one curve.
+def sections(runs: Sequence[Run]) -> dict[str, list[Run]]:
+    """The runs of each data set and model, by a short title. A lone section has no title."""
+    # Where the variants differ in their models, those are what the user compares.
+    compared = {
+        run.folder.parent
+        for run in runs
+        if run.part and "model.name" in [*run.part.fields, *run.part.values]
+    }
 
-    Attributes:
-      norm: their `model.norm`, or `OWN_MODEL`.
-      fields: their values of the other fields that were tuned or differ between the groups.
-      runs: one run for each seed, in the order of the seeds.
-      trials: if their values were tuned, one run for each value that was tried, theirs included.
-      method: their variant's name, or one made of the norm and the other methods.
-      setting: what they are compared in, such as `local epochs 5`; empty if there is only one.
-      colour: the colour of their method in this report.
+    def subject(run: Run) -> tuple[str, ...]:
+        model = "" if run.folder.parent in compared else effective_fields(run)["model.name"]
+        return data_name(run), str(model), run.config["data.target"], run.headline.name
+
+    def source(run: Run) -> str:
+        return repr({k: v for k, v in run.config.items() if k.startswith(("data.", "privacy.pub"))})
+
+    found: dict[tuple[str, ...], list[Run]] = {}
+    for alike in _grouped(runs, subject):
+        # A fingerprint also changes with a swept field such as `data.resize`, which is a setting.
+        differ = any(len({r.fingerprint("data") for r in s}) > 1 for s in _grouped(alike, source))
+        for run in alike:
+            fingerprint = f"fingerprint {run.fingerprint('data')[:8]}" * differ
+            found.setdefault((*subject(run), fingerprint), []).append(run)
+    if len(found) == 1:
+        return {"": list(runs)}
+
+    def title(key: tuple[str, ...]) -> str:
+        data, model, *rest = key
+        namesakes = [other for other in found if other[:2] == key[:2]]
+        telling = [part for i, part in enumerate(rest, 2) if len({o[i] for o in namesakes}) > 1]
+        short = PurePath(data).name
+        is_clear = len({other[0] for other in found if PurePath(other[0]).name == short}) == 1
+        return printable(joined(short if is_clear else data, model.rpartition("/")[2], *telling))
+
+    return dict(zip(_numbered(map(title, found)), found.values(), strict=True))
+
+
+def name_runs(runs: Sequence[Run]) -> pd.DataFrame:
+    """A row for each of a section's runs, but for the values that lost in tuning.
+
+    Runs that differ only in their seed have the same `label`, which is their `method` and their
+    `setting`. The rows are in the order of the settings, the methods and the seeds.
     """
-
-    norm: str
-    fields: dict[str, Any]
-    runs: list[Run]
-    trials: list[Run]
-    method: str = ""
-    setting: str = ""
-    colour: str = ""
-
-    @property
-    def label(self) -> str:
-        return ", ".join(filter(None, [self.method, self.setting]))
-
-    @property
-    def traits(self) -> Traits:
-        return self.runs[0].traits
-
-    @property
-    def variant(self) -> str:
-        return variant_of(self.runs[0])
-
-    @property
-    def tuned(self) -> dict[str, Any]:
-        """The value of each field that was tuned for these runs."""
-        return part.values if (part := self.runs[0].part) else {}
-
-    @property
-    def is_undecided(self) -> bool:
-        """Whether these are values that are being tried, and may yet lose."""
-        return any(run.part and run.part.values and not run.part.chosen for run in self.runs)
-
-    def runs_that_are(self, state: str) -> list[Run]:
-        return [run for run in self.runs if run.state == state]
-
-
-def group_seeds(runs: Sequence[Run]) -> list[SeedGroup]:
-    """Returns the groups by setting and then by method. Values that lost in tuning form none."""
-    fields = _identifying_fields(_without_lost_trials(runs))
-    tuned = {name for run in fields if run.part for name in run.part.values}
-    shown = sorted({*_varying(list(fields.values())), *tuned} - {"model.norm", "variant"})
+    fields = _without_lost_trials(_identifying_fields(runs))
+    tuned = {name for run in fields for name in run.tuned}
+    shown = sorted({*_varying(fields.values()), *tuned} - {"model.norm", "variant", "tuned"})
     shown = _without_consequences(shown, fields)
-    groups = []
-    for seeds in _with_equal_fields(fields):
-        values, seeds = fields[seeds[0]], sorted(seeds, key=lambda run: run.config["seed"])
-        norm = printable(values.get("model.norm", OWN_MODEL))
-        own = {name: values[name] for name in shown if name in values}
-        groups.append(SeedGroup(norm, own, seeds, _trials(seeds[0], runs)))
+    seeds = [sorted(each, key=lambda run: run.config["seed"]) for each in _with_equal(fields)]
+    # From here on, an experiment's first run stands for all its seeds.
+    own = {run: {n: fields[run][n] for n in shown if n in fields[run]} for run, *_ in seeds}
+    of_setting = [name for name in shown if _is_setting(name, own)]
+    own = _sorted(own, [name for name in shown if name not in of_setting])
 
-    of_setting = _setting_fields(groups, shown)
-    groups = _sorted(groups, [name for name in shown if name not in of_setting])
-    groups = _named(groups, of_setting)
-    palette = _palette(groups)
-    groups.sort(key=lambda g: [_sort_key(g.fields.get(n)) for n in of_setting if g.setting])
-    return [dataclasses.replace(group, colour=palette[group.method]) for group in groups]
-
-
-def _without_consequences(shown: list[str], fields: dict[Run, dict[str, Any]]) -> list[str]:
-    """Leaves out the fields that only follow from others, such as each optimizer's own rate."""
-    origins = [run.record["origins"] for run in fields]
-    derived = {name for each in origins for name in each["derived"]}
-    derived -= {name for each in origins for name in each["chosen"]} | {"model.norm"}
-    count = len(_with_equal_fields(fields))
-    for name in sorted(derived.intersection(shown)):
-        rest = {run: {k: v for k, v in own.items() if k != name} for run, own in fields.items()}
-        if len(_with_equal_fields(rest)) == count:
-            fields, shown = rest, [other for other in shown if other != name]
-    return shown
-
-
-def _without_lost_trials(runs: Sequence[Run]) -> list[Run]:
-    """Leaves out the runs whose tuned values lost against others among these runs."""
-    decided = {_contest(run) for run in runs if run.part and run.part.chosen}
-    return [run for run in runs if _contest(run) not in decided or (run.part and run.part.chosen)]
-
-
-def method_colours(groups: Sequence[SeedGroup]) -> dict[str, str]:
-    """Returns the colour of each method among these groups, in the order of the table's rows."""
-    return {group.method: group.colour for group in groups}
-
-
-def variant_of(run: Run) -> str:
-    return run.part.variant if run.part else ""
-
-
-def _contest(run: Run) -> tuple[str, str] | None:
-    return (str(run.folder.parent), run.part.contest) if run.part else None
-
-
-def _trials(winner: Run, runs: Sequence[Run]) -> list[Run]:
-    part = winner.part
-    if not part or not part.values or not part.chosen:
-        return []
-    rivals = (run for run in runs if _contest(run) == _contest(winner))
-    # The values of earlier launches have not competed, unless the last launch named them too.
-    tried = [
-        run
-        for run in rivals
-        if run.config["seed"] == part.tuning_seed
-        and all(run.config.get(name) in values for name, values in part.candidates.items())
-    ]
-    return sorted(tried, key=lambda run: [_sort_key(run.config.get(name)) for name in part.values])
-
-
-def _setting_fields(groups: Sequence[SeedGroup], shown: Sequence[str]) -> list[str]:
-    """The fields that say where methods are compared. The others say what the methods are."""
-    runs = [group.runs[0] for group in groups]
-    of_variants = {name for run in runs if run.part for name in run.part.fields}
-    by_variant = collections.defaultdict(list)
-    for group in groups:
-        untuned = {name: value for name, value in group.fields.items() if name not in group.tuned}
-        by_variant[group.variant].append(untuned)
-
-    def is_setting(name: str) -> bool:
-        if names.is_of_method(name, runs):
-            return False
-        if name not in of_variants and not any(name in group.tuned for group in groups):
-            return True
-        # Two launches may have given one variant different values.
-        return any(
-            len({repr(f[name]) for f in own if name in f}) > 1 for own in by_variant.values()
-        )
-
-    return list(filter(is_setting, shown))
-
-
-def _sorted(groups: Sequence[SeedGroup], of_method: Sequence[str]) -> list[SeedGroup]:
-    """Variants keep the user's order. Other methods go by their norm, with the defaults first."""
-    order = colours.in_order(group.norm for group in groups)
-
-    def key(group: SeedGroup) -> Any:
-        run, values = group.runs[0], group.fields
-        changed = [
-            values.get(n) != names.defaults(run).get(n) for n in names.CHOICES if n in values
-        ]
-        position = run.part.position if run.part and group.variant else len(groups)
-        rest = [_sort_key(values.get(name)) for name in [*names.CHOICES, *of_method]]
-        return position, group.variant, order.index(group.norm), changed, rest, _by_value(values)
-
-    return sorted(groups, key=key)
-
-
-def _by_value(values: dict[str, Any]) -> list[Any]:
-    return [_sort_key(value) for value in values.values()]
-
-
-def _named(groups: Sequence[SeedGroup], of_setting: Sequence[str]) -> list[SeedGroup]:
-    """Gives each group a method and a setting, and no two groups the same pair."""
-    stems = {group: _stem(group) for group in groups}
-    methods, settings = {}, {}
-    for group, stem in stems.items():
-        alike = [other for other in groups if stems[other] == stem]
-        methods[group] = ", ".join(filter(None, [stem, _details(group, alike, of_setting)]))
-        settings[group] = names.describe(
-            {n: group.fields[n] for n in of_setting if n in group.fields}
-        )
+    details = {run: _details(run, own, of_setting) for run in own}
+    places = {run: {n: values[n] for n in of_setting if n in values} for run, values in own.items()}
+    methods = {run: joined(_stem(run), describe(details[run])) for run in own}
+    settings = {run: describe(places[run]) for run in own}
     # If no two methods meet in any setting, then the settings are what is being compared.
-    if len(set(settings.values())) == len(groups):
-        methods = {g: ", ".join(filter(None, [methods[g], settings[g]])) for g in groups}
-        settings = dict.fromkeys(groups, "")
-    named, seen = [], collections.Counter[tuple[str, str]]()
-    for group in groups:
-        method, setting = pair = methods[group], settings[group]
-        seen[pair] += 1
-        method = method if seen[pair] == 1 else f"{method} ({seen[pair]})"
-        named.append(dataclasses.replace(group, method=method, setting=setting))
-    return named
+    if len(set(settings.values())) == len(own):
+        methods = {run: joined(methods[run], settings[run]) for run in own}
+        settings = dict.fromkeys(own, "")
+    for alike in _grouped(own, settings.__getitem__):
+        methods |= zip(alike, _numbered(methods[run] for run in alike), strict=True)
+    # The first method with each norm gets the colour that this norm has in every report.
+    palette = colours.assign({methods[run]: colours.NORM_COLOURS.get(_norm(run)) for run in own})
+
+    all_seeds = {each[0]: each for each in seeds}
+    order = sorted(own, key=lambda r: [_order(own[r].get(n)) for n in of_setting if settings[r]])
+    return pd.DataFrame(
+        {
+            "run": run,
+            "label": joined(methods[first], settings[first]),
+            "method": methods[first],
+            "setting": settings[first],
+            "colour": palette[methods[first]],
+            "norm": _norm(first),
+            "variant": first.variant,
+            "stem": _stem(first),
+            "fields": own[first],
+            "method_fields": details[first],
+            "setting_fields": places[first],
+        }
+        for first in order
+        for run in all_seeds[first]
+    )
 
 
-def _stem(group: SeedGroup) -> str:
-    """The variant's name, or one such as `batch + freeze`."""
-    if group.variant:
-        return printable(group.variant)
-    run = group.runs[0]
-    chosen = [run.config[n] for n in names.CHOICES if run.config[n] != names.defaults(run)[n]]
-    return " + ".join([group.norm, *map(printable, chosen)])
-
-
-def _details(group: SeedGroup, alike: Sequence[SeedGroup], of_setting: Sequence[str]) -> str:
-    """The values that a method's name needs besides its stem, which it shares with `alike`."""
-    values = {"model.norm": group.norm} | group.fields
-    varying = _varying([{"model.norm": other.norm} | other.fields for other in alike])
-    defaults = names.defaults(group.runs[0])
-
-    def is_needed(name: str) -> bool:
-        if name in group.tuned:
-            return group.is_undecided
-        if group.variant:
-            return name in varying and name not in of_setting
-        is_named = name in ("model.norm", *names.CHOICES, *of_setting)
-        return not is_named and (
-            name in varying or values[name] != defaults.get(name, values[name])
-        )
-
-    return names.describe({name: value for name, value in values.items() if is_needed(name)})
-
-
-def _palette(groups: Sequence[SeedGroup]) -> dict[str, str]:
-    """The first method with each norm gets the colour that this norm has in every report."""
-    return colours.assign({group.method: colours.NORM_COLOURS.get(group.norm) for group in groups})
-
-
-def effective_fields(run: Run) -> dict[str, Any]:
+def effective_fields(run: Run) -> Fields:
     """Returns the config without the seed. Most of `model.*` has no effect on an own model."""
     fields = {name: value for name, value in run.config.items() if name != "seed"}
-    if own := fingerprint(run, "model"):
+    if own := run.fingerprint("model"):
         fields = {name: value for name, value in fields.items() if not describes(name, run.config)}
         fields["model.name"] = own.partition("(")[0]
     return fields
 
 
-def fingerprint(run: Run, part: str) -> str:
-    return run.fingerprints.get(part) or ""
+def data_name(run: Run) -> str:
+    """`data.name` says nothing about a data set that was passed in Python."""
+    return "own data" if "dataset" in run.record["launch"]["given"] else run.config["data.name"]
 
 
-def _identifying_fields(runs: Sequence[Run]) -> dict[Run, dict[str, Any]]:
+def rivals(run: Run, runs: Iterable[Run]) -> list[Run]:
+    """The runs in which values were tried for this run's variant and setting, by those values."""
+    tried = [other for other in runs if other.tuned and _tuning(other) == _tuning(run)]
+    return sorted(tried, key=lambda other: [_order(other.config.get(name)) for name in run.tuned])
+
+
+def _tuning(run: Run) -> tuple[str, str] | None:
+    return (str(run.folder.parent), run.part.contest) if run.part else None
+
+
+def _without_lost_trials(fields: Mapping[Run, Fields]) -> dict[Run, Fields]:
+    """Leaves out values that lost to others among these runs, unless more seeds have finished."""
+    decided = {_tuning(run) for run in fields if run.tuned and run.chosen}
+
+    def has_lost(run: Run) -> bool:
+        if not run.part or run.part.chosen is not False or not run.tuned:
+            return False
+        is_trial = run.config["seed"] == run.part.tuning_seed
+        return _tuning(run) in decided and (is_trial or run.state != "finished")
+
+    kept = (seeds for seeds in _with_equal(fields) if not all(map(has_lost, seeds)))
+    return {run: fields[run] for seeds in kept for run in seeds}
+
+
+def _without_consequences(shown: list[str], fields: dict[Run, Fields]) -> list[str]:
+    """Leaves out the fields that only follow from others, such as each optimizer's own rate."""
+    origins = [run.record["origins"] for run in fields]
+    derived = {name for each in origins for name in each["derived"]}
+    derived -= {name for each in origins for name in each["chosen"]} | {"model.norm"}
+    count = len(_with_equal(fields))
+    for name in sorted(derived.intersection(shown)):
+        rest = {run: {k: v for k, v in own.items() if k != name} for run, own in fields.items()}
+        if len(_with_equal(rest)) == count:
+            fields, shown = rest, [other for other in shown if other != name]
+    return shown
+
+
+def _is_setting(name: str, own: Mapping[Run, Fields]) -> bool:
+    """Whether the field says where methods are compared. The others say what the methods are."""
+    is_brought = any(name in run.record["defaults"] for run in own)
+    if name in _OF_METHODS or (is_brought and not name.startswith(("task.", "attack."))):
+        return False
+    if not any(run.part and name in [*run.part.fields, *run.tuned] for run in own):
+        return True
+    # Two launches may have given one variant different values.
+    fixed = [run for run in own if name in own[run] and name not in run.tuned]
+    by_variant = _grouped(fixed, lambda run: run.variant)
+    return any(len({repr(own[run][name]) for run in alike}) > 1 for alike in by_variant)
+
+
+def _sorted(own: Mapping[Run, Fields], of_method: Sequence[str]) -> dict[Run, Fields]:
+    """Variants keep the user's order. Other methods go by their norm, with the defaults first."""
+    norms = colours.in_order(map(_norm, own))
+
+    def key(run: Run) -> tuple[object, ...]:
+        values = own[run]
+        changed = [values[name] != run.defaults[name] for name in _CHOICES if name in values]
+        position = run.part.position if run.part and run.variant else len(own)
+        rest = [_order(values.get(name)) for name in [*_CHOICES, *of_method, *values]]
+        return position, run.variant, norms.index(_norm(run)), changed, rest
+
+    return {run: own[run] for run in sorted(own, key=key)}
+
+
+def _norm(run: Run) -> str:
+    is_own = run.fingerprint("model") and describes("model.norm", run.config)
+    return OWN_MODEL if is_own else printable(run.config["model.norm"])
+
+
+def _stem(run: Run) -> str:
+    """The variant's name, or one such as `batch + freeze`."""
+    chosen = [run.config[name] for name in _CHOICES if run.config[name] != run.defaults[name]]
+    return printable(run.variant or " + ".join([_norm(run), *chosen]))
+
+
+def _details(run: Run, own: Mapping[Run, Fields], of_setting: Sequence[str]) -> Fields:
+    """The values that a method's name needs besides its stem."""
+    stem = _stem(run)
+    alike = {
+        other: {"model.norm": _norm(other)} | own[other] for other in own if _stem(other) == stem
+    }
+    varying = _varying(alike.values())
+    winners = [other for other in rivals(run, alike) if other.chosen]
+
+    def is_needed(name: str, value: Value) -> bool:
+        if name in run.tuned:
+            return winners != [run]
+        if name in of_setting:
+            return False
+        if any(name in other.tuned for other in alike):
+            return True
+        if run.variant:
+            return name in varying
+        differs = name in varying or value != run.defaults.get(name, value)
+        return differs and name not in ("model.norm", *_CHOICES)
+
+    return {name: value for name, value in alike[run].items() if is_needed(name, value)}
+
+
+def _identifying_fields(runs: Sequence[Run]) -> dict[Run, Fields]:
     """Returns fields that are equal for two runs only if they are two seeds of one experiment.
 
     These are the config's fields. More are added only where the config fails to tell runs apart,
     so that the usual labels stay short.
     """
-    fields = {run: effective_fields(run) | {"variant": variant_of(run)} for run in runs}
-    for alike in _with_equal_fields(fields):
-        others = {run: _outside_the_config(run) for run in alike}
-        for name in _varying(list(others.values())):
+    fields = {
+        run: effective_fields(run) | {"variant": run.variant, "tuned": " ".join(run.tuned)}
+        for run in runs
+    }
+    models = list(dict.fromkeys(run.fingerprint("model") for run in runs))
+    for alike in _with_equal(fields):
+        others = {run: _outside_the_config(run, models) for run in alike}
+        for name in _varying(others.values()):
             for run in alike:
                 fields[run][name] = others[run][name]
-    for alike in _with_equal_fields(fields):
+    for alike in _with_equal(fields):
         versions = _code_versions(alike)
         if max(versions) > 1:
             for run, version in zip(alike, versions, strict=True):
                 fields[run]["code"] = version
     # A seed that was run twice is not a second sample, so it must not narrow the deviation.
-    for alike in _with_equal_fields(fields):
-        seen: collections.Counter = collections.Counter()
-        for run in alike:
-            seen[run.config["seed"]] += 1
-            fields[run]["repeat"] = seen[run.config["seed"]]
+    for alike in _with_equal(fields):
+        for repeats in _grouped(alike, lambda run: run.config["seed"]):
+            for number, run in enumerate(repeats, 1):
+                fields[run]["repeat"] = number
     return fields
 
 
-def _outside_the_config(run: Run) -> dict[str, Any]:
+def _outside_the_config(run: Run, models: Sequence[str]) -> Fields:
     """Returns what decides the training but is not a config field, apart from the user's code."""
-    planned_rounds = run.record.get("planned_rounds")
+    model, planned_rounds = run.fingerprint("model"), run.record.get("planned_rounds")
+    if len(model) > _LONGEST_NAME:
+        model = f"{model.partition('(')[0]} {models.index(model) + 1}"
     return {
-        "model": fingerprint(run, "model"),
-        "data.fingerprint": fingerprint(run, "data")[:8],
-        "initial_variables.fingerprint": fingerprint(run, "initial_variables")[:8],
+        "model": model,
+        "initial_variables.fingerprint": run.fingerprint("initial_variables")[:8],
         "without_rules": " ".join(run.record["rules_off"]),
         "planned_rounds": planned_rounds if run.traits.depends_on_planned_rounds else None,
     }
@@ -284,28 +271,33 @@ def _outside_the_config(run: Run) -> dict[str, Any]:
 def _code_versions(runs: Sequence[Run]) -> list[int]:
     """Numbers the versions of the user's model and plug-ins among runs of one config, from 1.
 
-    `same_code` is not transitive: an old run that recorded no code matches two runs that differ.
-    So two runs get the same number only if they match exactly the same runs.
+    `same_code` is not transitive: a run that recorded no code matches two runs that differ. So two
+    runs get the same number only if they match exactly the same runs.
     """
-    prints = [run.fingerprints for run in runs]
+    prints = [run.record["fingerprints"] for run in runs]
     matches = [tuple(same_code(a, b) and same_code(b, a) for b in prints) for a in prints]
     distinct = list(dict.fromkeys(matches))
     return [distinct.index(each) + 1 for each in matches]
 
 
-def _with_equal_fields(fields: dict[Run, dict[str, Any]]) -> list[list[Run]]:
+def _grouped(runs: Iterable[Run], key: Callable[[Run], Hashable]) -> list[list[Run]]:
     groups = collections.defaultdict(list)
-    for run, values in fields.items():
-        groups[json.dumps(values, sort_keys=True)].append(run)
+    for run in runs:
+        groups[key(run)].append(run)
     return list(groups.values())
 
 
-def _varying(rows: list[dict[str, Any]]) -> list[str]:
+def _with_equal(fields: Mapping[Run, Fields]) -> list[list[Run]]:
+    return _grouped(fields, lambda run: json.dumps(fields[run], sort_keys=True))
+
+
+def _varying(rows: Iterable[Fields]) -> list[str]:
     """Returns the names whose values differ between the rows.
 
     A missing value counts as a different one, except under `model.`. Runs of the user's own model
     lack those fields, and `model.name` already tells them from the others.
     """
+    rows = list(rows)
 
     def values(name: str) -> set[str]:
         return {repr(row.get(name)) for row in rows if name in row or not name.startswith("model.")}
@@ -313,8 +305,17 @@ def _varying(rows: list[dict[str, Any]]) -> list[str]:
     return [name for name in sorted(set().union(*rows)) if len(values(name)) > 1]
 
 
-def _sort_key(value: Any) -> tuple[int, float, str]:
+def _numbered(names: Iterable[str]) -> list[str]:
+    """Tells equal names apart, as `a`, `a (2)` and so on."""
+    seen, result = collections.Counter[str](), []
+    for name in names:
+        seen[name] += 1
+        result.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return result
+
+
+def _order(value: Value) -> tuple[int, float, str]:
     """Puts None first, then numbers by their size, then all other values by their text."""
     if isinstance(value, int | float):
         return 1, value, ""
-    return (0, 0, "") if value is None else (2, 0, str(value))
+    return (0, 0, "") if value is None else (2, 0, value)

@@ -1,25 +1,16 @@
-"""Fills in the HTML template."""
+"""Renders all the report's files, and fills in the page's template."""
 
 import base64
 import importlib.resources
-import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
 
 import jinja2
-from matplotlib.markers import MarkerStyle
-from matplotlib.path import Path
-from matplotlib.transforms import Affine2D
+import pandas as pd
 
-from normfed.plotting.sheet import Legend
-from normfed.report import findings, verdicts, wording
-from normfed.report.diagnostics import CohortMeans
-from normfed.report.figures import Drawing
-from normfed.report.findings import faults
-from normfed.report.grouping import SeedGroup, effective_fields, method_colours
-from normfed.report.names import printable
-from normfed.report.run_scores import curve, score
-from normfed.report.scores import Table
+from normfed.plotting.sheet import outline
+from normfed.plotting.style import styled
+from normfed.report import commands, figures, findings, scores, tables
+from normfed.report.grouping import data_name, effective_fields
+from normfed.report.words import describe, printable
 from normfed.workdir.runs import Run
 
 _SUBTITLE = {
@@ -32,83 +23,109 @@ _SUBTITLE = {
 }
 
 
-class Picture(NamedTuple):
-    """What the page needs of a `Drawing`. It takes far less memory than the matplotlib figure."""
+def render(runs: pd.DataFrame) -> dict[str, bytes]:
+    """Returns the content of each file by its path, in the order in which to write them."""
+    contents, sections = {}, []
+    for number, own in enumerate(scores.sections(runs), 1):
+        suffix, pictures = f"-section{number}" * (number > 1), {}
+        with styled():
+            for name, title, caption, sheet in figures.draw(own):
+                for kind, content in sheet.render().items():
+                    contents[f"figures/{name}{suffix}.{kind}"] = content
+                # Only the images are kept, as matplotlib's figure takes far more memory.
+                images = list(sheet.panel_images())
+                pictures[name] = {
+                    "title": title,
+                    "caption": caption,
+                    "legend": sheet.legend,
+                    "images": images,
+                }
+        sections.append(_section(own) | {"suffix": suffix, "pictures": pictures})
+    contents["table.csv"] = tables.as_csv(runs).encode()
+    contents["table.tex"] = tables.as_latex(runs).encode()
 
-    title: str
-    caption: str
-    legend: Legend
-    panel_images: list[tuple[str, bytes]]
-
-
-def picture(drawing: Drawing) -> Picture:
-    sheet = drawing.sheet
-    return Picture(drawing.title, drawing.caption, sheet.legend, list(sheet.panel_images()))
-
-
-def render(
-    table: Table,
-    means: Mapping[Run, CohortMeans],
-    pictures: Mapping[str, Picture],
-    downloads: Mapping[str, str],
-) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters.update(
-        base64=_base64, outline=_outline, printable=printable, state=wording.state
+        base64=lambda content: base64.b64encode(content).decode(),
+        outline=outline,
+        printable=printable,
+        spans=tables.spans,
     )
+    environment.tests["bold"] = lambda text: isinstance(text, tables.Bold)
     source = importlib.resources.files("normfed.report").joinpath("report.html.jinja")
-    shared, details = _shared_fields(table.groups), wording.details(table)
-    overview = wording.overview(table)
-    return environment.from_string(source.read_text("utf-8")).render(
-        subtitle=[
-            form.format(shared[name])
-            for name, form in _SUBTITLE.items()
-            if shared.get(name, "none") != "none"
-        ],
-        compresses=any(g.runs[0].config["compression.kind"] != "none" for g in table.groups),
-        headlines=verdicts.headlines(table),
-        findings=findings.find(table, means),
-        overview=overview,
-        settings=_spans(overview.columns),
-        trials=wording.trials(table),
-        details=details,
-        sections=_spans(details.columns),
-        notes=wording.notes(table),
-        metric=table.headline.label,
-        colours=method_colours(table.groups),
-        downloads=downloads,
-        pictures=pictures,
-        exceptions=_lemma_exceptions(table.groups, means),
-        scores={run: _score(run) for group in table.groups for run in group.runs},
-        faulty={run: faults.named(run) for group in table.groups for run in group.runs},
-        shared=shared,
+    page = environment.from_string(source.read_text("utf-8")).render(
+        sections=sections, downloads={name: contents[name] for name in ("table.csv", "table.tex")}
     )
+    return contents | {"report.html": page.encode()}
 
 
-def _spans(columns: Sequence[tuple[str, str]]) -> list[tuple[str, int]]:
-    """Each upper heading, with the number of columns below it."""
-    upper = itertools.groupby(heading for heading, _ in columns)
-    return [(heading, len(list(members))) for heading, members in upper]
-
-
-def _shared_fields(groups: Sequence[SeedGroup]) -> dict[str, str]:
-    first, *others = (effective_fields(group.runs[0]) for group in groups)
-    return {
+def _section(runs: pd.DataFrame) -> dict[str, object]:
+    first, *others = (effective_fields(run) | {"data.name": data_name(run)} for run in runs.run)
+    shared = {
         name: printable(value)
         for name, value in sorted(first.items())
         if all(name in other and other[name] == value for other in others)
     }
+    named = {name: form for name, form in _SUBTITLE.items() if shared.get(name, "none") != "none"}
+    labelled = runs.drop_duplicates("label").set_index("label")
+    metric = scores.headline(runs)
+    scored = runs.score.where(runs.state != "diverged").map(metric.format, na_action="ignore")
+    listing = runs.assign(
+        score=scored.astype(object).fillna(tables.MISSING),
+        progress=runs.run.map(_progress),
+        faulty=runs.run.map(findings.faulty_clients),
+    )
+    return {
+        "title": runs.section.iloc[0],
+        "subtitle": [form.format(shared[name]) for name, form in named.items()],
+        "metric": metric.label,
+        "headlines": findings.headlines(runs),
+        "findings": findings.find(runs),
+        "comparisons": tables.comparisons(runs),
+        "details": tables.details(runs),
+        "notes": tables.notes(runs),
+        "labelled": labelled.to_dict("index"),
+        "colours": dict(zip(runs.method, runs.colour, strict=True)),
+        "trials": {label: _trials(row) for label, row in labelled.iterrows() if row.trials},
+        "methods": commands.methods_paragraph(runs),
+        "commands": commands.rerun(runs),
+        "compresses": any(run.config["compression.kind"] != "none" for run in runs.run),
+        "exceptions": _lemma_exceptions(runs),
+        "runs": listing.to_dict("records"),
+        "shared": shared,
+    }
 
 
-def _lemma_exceptions(
-    groups: Sequence[SeedGroup], means: Mapping[Run, CohortMeans]
-) -> dict[str, list[str]]:
-    """Maps each text on where and why the lemma may not apply to the groups that it is about."""
+def _trials(row: pd.Series) -> list[str]:
+    """Every value that was tried for a method, with its validation score."""
+
+    def entry(run: Run) -> str:
+        score = scores.validation_score(run)
+        text = (
+            f"{describe(run.tuned)}: {run.state if pd.isna(score) else run.headline.format(score)}"
+        )
+        return tables.Bold(text) if run.chosen and run.state == "finished" else text
+
+    return list(map(entry, row.trials))
+
+
+def _progress(run: Run) -> str:
+    if run.state == "diverged":
+        client = run.status.get("client")
+        where = "the server" if client is None else f"client {client}"
+        return f"diverged in round {run.status['round']} on {where}"
+    if run.state == "finished":
+        return "finished"
+    return f"unfinished, at round {run.reached} of {run.config['rounds']}"
+
+
+def _lemma_exceptions(runs: pd.DataFrame) -> dict[str, list[str]]:
+    """Maps each text on where and why the lemma may not apply to the labels that it is about."""
     exceptions: dict[str, list[str]] = {}
-    for group in groups:
-        layers = max((means[run].lemma for run in group.runs), key=len).astype(bool)
+    for label, seeds in runs.groupby("label", sort=False):
+        layers = max((means.lemma for means in seeds.means), key=len).astype(bool)
         reasons = {
             "not known to be scale-invariant": ~layers["scale_invariant"],
             "the update is not plain SGD": layers["scale_invariant"] & ~layers["lemma_applies"],
@@ -119,26 +136,5 @@ def _lemma_exceptions(
             if where.any()
         ]
         if parts:
-            exceptions.setdefault(printable("; ".join(parts)), []).append(group.label)
+            exceptions.setdefault(printable("; ".join(parts)), []).append(label)
     return exceptions
-
-
-def _score(run: Run) -> str:
-    scored = run.state != "diverged" and len(curve(run))
-    return run.headline.format(score(curve(run))) if scored else wording.MISSING
-
-
-def _outline(marker: Any) -> str:
-    """Converts a matplotlib marker to an SVG path. The page's legends are HTML, so they wrap."""
-    style = MarkerStyle(marker)
-    commands = {Path.MOVETO: "M", Path.LINETO: "L", Path.CURVE4: "C", Path.CLOSEPOLY: "Z"}
-    to_pixels = style.get_transform() + Affine2D().scale(8, -8)
-    segments = style.get_path().iter_segments(to_pixels, simplify=False)
-    return "".join(
-        commands[code] + ("" if code == Path.CLOSEPOLY else " ".join(f"{x:.1f}" for x in points))
-        for points, code in segments
-    )
-
-
-def _base64(content: bytes | str) -> str:
-    return base64.b64encode(content.encode() if isinstance(content, str) else content).decode()

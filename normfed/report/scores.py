@@ -1,210 +1,361 @@
-"""Computes the numbers of the table, and decides which metric ranks the runs."""
+"""The DataFrame of runs, of which every table, figure and sentence is a function.
 
-import collections
-import dataclasses
+`tidy` gives it a row for each run, with these columns:
+
+    run                 the `Run`, for its curves and its record
+    section             its data set and model; empty if all runs have the same
+    method, setting     what is compared, and where; `label` is both, and joins the seeds
+    stem, *_fields      what those names are made of; `fields` has all that differ or were tuned
+    seed, state         `state` is finished, unfinished or diverged
+    metrics             those of the section's task; the first is the headline
+    accuracy, ...       the scores, under the names that `columns` lists
+    score               the headline: the global model's, or without one the clients' mean
+    trivial             the headline of the best constant prediction
+    target, baseline    what `rounds_to_target` and the leads are measured against
+    trials, edges       if its values won a tuning, the runs that took part, and any warnings
+
+All other functions here take the rows of one section.
+"""
+
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
+from scipy import special
 
 from normfed.errors import InputError, look_up
-from normfed.metric import Metric
-from normfed.report import leads
-from normfed.report.grouping import SeedGroup
-from normfed.report.leads import Lead
-from normfed.report.names import printable
-from normfed.report.run_scores import curve, last_evaluations, score_of, uploaded_bytes
+from normfed.fields import FIELDS
+from normfed.metric import Metric, scored_evaluations
+from normfed.report import grouping
+from normfed.report.words import amount, printable
 from normfed.workdir.runs import Run
 
 GLOBAL, PER_CLIENT = "Global model", "Per client"
+STATES = ["finished", "unfinished", "diverged"]
 
 
-class Column(NamedTuple):
-    """A score in the table.
+class Lead(NamedTuple):
+    """A mean over seeds with Student's 95% interval, whose ends are NaN for fewer than two."""
 
-    Attributes:
-      source: its name in `metrics.jsonl`.
-      metric: what it measures.
-      section: whose score it is: `GLOBAL` or `PER_CLIENT`.
-      heading: its name within that section.
-    """
+    mean: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
+    seeds: int = 0
 
-    source: str
-    metric: Metric
-    section: str
-    heading: str
+    def __neg__(self) -> "Lead":
+        return Lead(-self.mean, -self.high, -self.low, self.seeds)
 
+    def in_sentence(self, metric: Metric) -> str:
+        """Such as `2.10 points (95% interval 0.90 to 3.30)`."""
+        ends = " to ".join(metric.format(end + 0.0) for end in (self.low, self.high))
+        basis = "one seed" if self.seeds < 2 else f"95% interval {ends}"
+        return f"{amount(metric, self.mean)} ({basis})"
 
-@dataclasses.dataclass(frozen=True)
-class Table:
-    """The scores of all the runs in a report.
-
-    Attributes:
-      groups: the runs, grouped with their other seeds.
-      metrics: those of the runs' tasks. The first is the `headline`.
-      columns: the scores, under the names that `table.csv` gives them.
-      rows: the numbers of each group, under those names.
-      target: the headline's value for `rounds_to_target`; NaN if no run has been evaluated.
-      target_is_default: whether the target was derived from the best score.
-      baseline: the method that leads are measured from.
-    """
-
-    groups: Sequence[SeedGroup]
-    metrics: Sequence[Metric]
-    columns: dict[str, Column]
-    rows: dict[SeedGroup, dict[str, Any]]
-    target: float
-    target_is_default: bool
-    baseline: str
-
-    @property
-    def headline(self) -> Metric:
-        """The metric that ranks the groups."""
-        return self.metrics[0]
-
-    @property
-    def settings(self) -> list[str]:
-        return list(dict.fromkeys(group.setting for group in self.groups))
-
-    def in_setting(self, setting: str) -> list[SeedGroup]:
-        return [group for group in self.groups if group.setting == setting]
-
-    def is_ranked(self, group: SeedGroup) -> bool:
-        """Whether the group can win: all its seeds have finished, and it has a global model."""
-        row = self.rows[group]
-        finished = row["finished"] == len(group.runs) and not math.isnan(row[self.headline.name])
-        return finished and group.traits.has_global_model and not group.is_undecided
-
-    def lead(self, group: SeedGroup, suffix: str = "") -> Lead:
-        """The group's lead over the baseline in its setting. `suffix` may be `_averaged`."""
-        for other in self.in_setting(group.setting):
-            comparable = other.traits.has_global_model and group.traits.has_global_model
-            if other.method == self.baseline and other is not group and comparable:
-                return leads.paired(group, other, suffix, suffix)
-        return Lead()
+    def as_change(self, metric: Metric) -> str:
+        """Such as `gains 2.10 points (one seed)`, or `loses` if it is negative."""
+        if self.mean < 0:
+            return f"loses {(-self).in_sentence(metric)}"
+        return f"gains {self.in_sentence(metric)}"
 
 
-def make_table(
-    groups: Sequence[SeedGroup], target: float | None = None, baseline: str | None = None
-) -> Table:
-    metrics = _metrics([run for group in groups for run in group.runs])
-    headline, columns = metrics[0], _columns(metrics)
-    rows = {group: _scores(group, columns) for group in groups}
-    goal = _default_target(headline, rows) if target is None else _checked_target(headline, target)
-    rows = {group: row | _rounds_to(goal, group) | _costs(group) for group, row in rows.items()}
-    return Table(groups, metrics, columns, rows, goal, target is None, _baseline(groups, baseline))
+def tidy(
+    runs: Sequence[Run], target: float | None = None, baseline: str | None = None
+) -> pd.DataFrame:
+    """Returns the DataFrame of these runs. The other arguments are those of `report.build`."""
+    if target is not None and len({run.headline.name for run in runs}) > 1:
+        raise InputError("One target cannot serve these runs, as their tasks have other metrics.")
+    frames = [
+        _section(own, target, baseline).assign(section=title)
+        for title, own in grouping.sections(runs).items()
+    ]
+    frame = pd.concat(frames, ignore_index=True)
+    if baseline is not None:
+        look_up("baseline", printable(baseline), dict.fromkeys(frame.method))
+    return frame
 
 
-def _baseline(groups: Sequence[SeedGroup], asked: str | None) -> str:
-    """By default the one that the launch named, or else the first that has a global model."""
-    methods = {group.method: group for group in groups}
-    if asked is not None:
-        return look_up("baseline", printable(asked), methods).method
-    named = collections.Counter(
-        printable(g.runs[0].part.baseline) for g in groups if g.runs[0].part
-    )
-    candidates = [*(name for name, _ in named.most_common()), *methods]
-    usable = (
-        name for name in candidates if name in methods and methods[name].traits.has_global_model
-    )
-    return next(usable, groups[0].method)
+def sections(runs: pd.DataFrame) -> list[pd.DataFrame]:
+    return [own for _, own in runs.groupby("section", sort=False)]
 
 
-def _metrics(runs: Sequence[Run]) -> list[Metric]:
-    """The metrics of all the runs, which must agree in the first."""
-    first = runs[0]
-    metrics: dict[str, Metric] = {}
-    for run in runs:
-        if run.headline._replace(label="") != first.headline._replace(label=""):
-            one, other = (f"{r.name} is scored by {r.headline.label}" for r in (first, run))
-            raise InputError(
-                printable(f"One report cannot rank these runs: {one}, and {other}. ")
-                + "Report on the runs of each task separately."
-            )
-        metrics |= {metric.name: metric for metric in run.task_metrics}
-    return [m._replace(label=printable(m.label), unit=printable(m.unit)) for m in metrics.values()]
+def headline(runs: pd.DataFrame) -> Metric:
+    """The metric by which the runs are ranked."""
+    return runs.metrics.iloc[0][0]
 
 
-def _columns(metrics: Sequence[Metric]) -> dict[str, Column]:
-    headline, *others = metrics
-    name, label = headline.name, headline.label
-    of_headline = {
-        name: (f"test/{name}", GLOBAL, f"test {label}"),
+def columns(metrics: Sequence[Metric]) -> pd.DataFrame:
+    """For each score: its `source` in `metrics.jsonl`, `whose` it is, its `heading`, its `metric`."""
+    first, *others = metrics
+    name, label = first.name, first.label
+    test = f"test/{name}"
+    rows = {
+        name: (test, GLOBAL, f"test {label}", first),
         f"{name}_batch_statistics": (
-            f"test/{name}_batch_statistics",
+            f"{test}_batch_statistics",
             GLOBAL,
             "with test-batch statistics",
+            first,
         ),
-        f"{name}_true_statistics": (f"test/{name}_true_statistics", GLOBAL, "with true statistics"),
-        f"{name}_averaged": (f"test/{name}_averaged", GLOBAL, "averaged"),
-        f"validation_{name}": (f"validation/{name}", GLOBAL, f"validation {label}"),
-        "client_mean": (f"clients/{name}_mean", PER_CLIENT, "mean"),
-        "client_worst_tenth": (f"clients/{name}_worst_tenth", PER_CLIENT, "worst tenth"),
-        "client_spread": (f"clients/{name}_std", PER_CLIENT, "spread"),
+        f"{name}_true_statistics": (
+            f"{test}_true_statistics",
+            GLOBAL,
+            "with true statistics",
+            first,
+        ),
+        f"{name}_averaged": (f"{test}_averaged", GLOBAL, "averaged", first),
+        f"validation_{name}": (f"validation/{name}", GLOBAL, f"validation {label}", first),
+        "client_mean": (f"clients/{name}_mean", PER_CLIENT, "mean", first),
+        "client_worst_tenth": (f"clients/{name}_worst_tenth", PER_CLIENT, "worst tenth", first),
+        "client_spread": (f"clients/{name}_std", PER_CLIENT, "spread", first),
     }
-    columns = {key: Column(source, headline, *rest) for key, (source, *rest) in of_headline.items()}
-    for metric in others:
-        if not metric.by_class:
-            columns[metric.name] = Column(f"test/{metric.name}", metric, GLOBAL, metric.label)
-    return columns
+    rows |= {m.name: (f"test/{m.name}", GLOBAL, m.label, m) for m in others if not m.by_class}
+    return pd.DataFrame(rows.values(), list(rows), ["source", "whose", "heading", "metric"])
 
 
-def _scored_runs(group: SeedGroup) -> list[Run]:
-    """Unfinished runs count only while no seed has finished. Diverged runs never count."""
-    runs = group.runs_that_are("finished") or group.runs_that_are("unfinished")
-    return [run for run in runs if len(curve(run))]
+def scored(curve: pd.Series) -> pd.Series:
+    """The values of a curve by round whose mean is its score. See `metric.scored_rounds`."""
+    return curve.loc[scored_evaluations(curve.dropna().index)]
 
 
-def _scores(group: SeedGroup, columns: dict[str, Column]) -> dict[str, Any]:
-    runs = _scored_runs(group)
-    row: dict[str, Any] = {}
-    for name, column in columns.items():
-        values = pd.Series([score_of(run, column.source) for run in runs], dtype=float)
-        row |= {name: values.mean(), f"{name}_std": values.std(ddof=1)}
-    row["seeds"] = len(runs)
-    row["evaluations"] = max((len(last_evaluations(curve(run))) for run in runs), default=0)
-    return row | {s: len(group.runs_that_are(s)) for s in ("finished", "unfinished", "diverged")}
+def measure(curves: pd.DataFrame, metrics: Sequence[Metric]) -> dict[str, float]:
+    """A run's scores, from its metrics by round. One that the last evaluation lacks is NaN."""
+    sources = columns(metrics).source
+    curves = curves.reindex(columns=list(sources)).astype(float).set_axis(sources.index, axis=1)
+    rounds = scored(curves[metrics[0].name]).index
+    means = curves.loc[rounds].mean().where(curves.loc[rounds[-1:]].notna().any())
+    return {**means, "evaluations": rounds.nunique()}
 
 
-def _costs(group: SeedGroup) -> dict[str, float]:
-    """The seeds' mean of the bytes uploaded, and their largest epsilon."""
-    runs = _scored_runs(group)
-    sent = pd.Series([uploaded_bytes(run).max() for run in runs], dtype=float)
-    spent = pd.Series([run.metric("privacy/epsilon").max() for run in runs], dtype=float)
-    return {"upload_bytes": sent.mean(), "epsilon": spent.max()}
+def uploaded_bytes(run: Run) -> pd.Series:
+    """The total so far, by round. It is empty if a round lacks its count."""
+    sent = run.metric("upload/bytes")
+    return sent.cumsum() if len(sent) == len(run.metrics) else sent[:0]
 
 
-def _checked_target(headline: Metric, target: float) -> float:
-    if headline.is_fraction and not 0 < target <= 1:
+def summarize(runs: pd.DataFrame) -> pd.DataFrame:
+    """A row for each label, with the seeds' means, their deviations and the leads.
+
+    Unfinished runs count only while no seed has finished, and diverged runs never. The columns that
+    are no numbers are those of the first seed. A row is `ranked` if it can win.
+    """
+    name = headline(runs).name
+    table = runs.drop_duplicates("label").set_index("label", drop=False).rename_axis(None)
+    has_finished = runs.label.isin(runs.label[runs.state == "finished"])
+    counts = runs.state.eq(np.where(has_finished, "finished", "unfinished")) & (
+        runs.evaluations > 0
+    )
+    averaged = [*columns(runs.metrics.iloc[0]).index, "score", "rounds_to_target", "upload_bytes"]
+    numbers = runs.reindex(columns=[*averaged, "epsilon", "evaluations"])[counts]
+    seeds = numbers.groupby(runs.label[counts])
+    tallies = {
+        "seeds": seeds.size(),
+        "seeds_at_target": seeds["rounds_to_target"].count(),
+        "evaluations": seeds["evaluations"].max(),
+    } | {state: runs.state.eq(state).groupby(runs.label).sum() for state in STATES}
+    parts = [
+        table.drop(columns=numbers.columns, errors="ignore"),
+        seeds[averaged].mean(),
+        seeds[averaged].std().add_suffix("_std"),
+        seeds["epsilon"].max(),
+        pd.DataFrame(tallies, table.index).fillna(0).astype(int),
+    ]
+    shared = table[table.has_global_model]
+    baselines = shared[shared.method == shared.baseline].set_index("setting").label
+    others = shared[shared.method != shared.baseline].setting.map(baselines).dropna()
+    for prefix, column in ("lead", name), ("lead_averaged", f"{name}_averaged"):
+        names = [prefix, f"{prefix}_low", f"{prefix}_high", f"{prefix}_seeds"]
+        parts.append(pd.DataFrame(leads(runs, others.items(), column), others.index, names, float))
+    table = pd.concat([part.reindex(table.index) for part in parts], axis=1)
+    complete = table.unfinished + table.diverged == 0
+    can_win = table[name].notna() & table.has_global_model & ~table.undecided
+    return table.assign(complete=complete, ranked=complete & can_win)
+
+
+def by_seed(runs: pd.DataFrame, column: str) -> pd.DataFrame:
+    """The finished runs' scores, with a row for each seed and a column for each label."""
+    finished = runs.assign(value=runs[column].where(runs.state == "finished"))
+    return finished.pivot(index="seed", columns="label", values="value")
+
+
+def interval(values: pd.Series) -> Lead:
+    """The mean of one value for each seed."""
+    count, mean = int(values.count()), float(values.mean())
+    if count < 2:
+        return Lead(mean, seeds=count)
+    # `stdtrit` is the quantile function of `scipy.stats.t`, which takes a second to import.
+    half_width = float(special.stdtrit(count - 1, 0.975) * values.sem())
+    return Lead(mean, mean - half_width, mean + half_width, count)
+
+
+def leads(
+    runs: pd.DataFrame, pairs: Iterable[tuple[str, str]], column: str, other_column: str = ""
+) -> list[Lead]:
+    """For each pair of labels, the first one's lead, signed so that more is better.
+
+    A seed gives every method the same partition, cohorts and batches. So the differences are taken
+    seed by seed, and what a seed does to both methods alike drops out.
+    """
+    ours, theirs = by_seed(runs, column), by_seed(runs, other_column or column)
+    sign, data = headline(runs).sign, dict(zip(runs.label, runs.fingerprint, strict=True))
+    return [
+        interval(sign * (ours[a] - theirs[b])) if data[a] == data[b] else Lead() for a, b in pairs
+    ]
+
+
+def lead(runs: pd.DataFrame, label: str, other: str, suffix: str = "") -> Lead:
+    """The lead in the test score. A suffix such as `_averaged` picks another form for `label`."""
+    name = headline(runs).name
+    return leads(runs, [(label, other)], name + suffix, name)[0]
+
+
+def is_trivial(table: pd.DataFrame) -> pd.Series:
+    """For each row of a summary, whether its global model does not beat the trivial score."""
+    metric = headline(table)
+    margin = metric.sign * (table[metric.name] - table.trivial)
+    return table.has_global_model & (margin <= 1e-6 * table.trivial.abs())
+
+
+def judge(runs: pd.DataFrame) -> dict[str, tuple[str, dict[str, Lead]]]:
+    """By setting: the label that is best on validation, and its leads on the test set.
+
+    Without a validation split it is the best on the test set. A setting is left out unless at least
+    two of its methods have finished, all on the same data.
+    """
+    metric, table, verdicts = headline(runs), summarize(runs), {}
+    for setting, ranked in table[table.ranked].groupby("setting", sort=False):
+        if len(ranked) > 1 and ranked.fingerprint.nunique() == 1:
+            merits = ranked[f"validation_{metric.name}"]
+            front = (metric.sign * (ranked[metric.name] if merits.hasnans else merits)).idxmax()
+            others = ranked.index.drop(front)
+            margins = leads(runs, [(front, other) for other in others], metric.name)
+            verdicts[setting] = front, dict(zip(others, margins, strict=True))
+    return verdicts
+
+
+def winners(runs: pd.DataFrame) -> set[str]:
+    """The labels that beat the trivial score, and lead every other in their setting for sure."""
+    trivial = is_trivial(summarize(runs))
+    return {
+        front
+        for front, margins in judge(runs).values()
+        if all(each.low > 0 for each in margins.values()) and not trivial[front]
+    }
+
+
+def validation_score(run: Run) -> float:
+    """What tuning chooses by. It is NaN for a run that has not finished, which therefore loses."""
+    source = f"validation/{run.headline.name}"
+    # The decay of the server's average shows in no other score.
+    if "server.average_decay" in run.tuned and f"{source}_averaged" in run.metrics:
+        source += "_averaged"
+    return float(scored(run.metric(source)).mean()) if run.state == "finished" else math.nan
+
+
+def edge_warnings(winner: Run, rivals: Sequence[Run] = ()) -> list[str]:
+    """A sentence for each number that won as the lowest or the highest of those tried."""
+    if not winner.part or winner.state == "diverged":
+        return []
+    warnings = []
+    for field, value in winner.tuned.items():
+        values = [*winner.part.candidates[field], *(run.tuned.get(field) for run in rivals)]
+        tried = {each for each in values if type(each) in (int, float)}
+        least = FIELDS[field].least if field in FIELDS else 0
+        if len(tried) > 1 and value in (min(tried), max(tried)) and value != least:
+            edge, beyond = ("lowest", "lower") if value == min(tried) else ("highest", "higher")
+            warnings.append(
+                f"{printable(field)}={value:g} is at the edge of its range: it is the {edge} value "
+                f"of --tune. Launch again with these values and a {beyond} one; finished runs are "
+                "not repeated."
+            )
+    return warnings
+
+
+def _section(found: Sequence[Run], target: float | None, baseline: str | None) -> pd.DataFrame:
+    by_name = {metric.name: metric for run in found for metric in run.task_metrics}
+    metrics = [
+        m._replace(label=printable(m.label), unit=printable(m.unit)) for m in by_name.values()
+    ]
+    runs = grouping.name_runs(found)
+    runs = runs.join(pd.DataFrame(_row(run, metrics, found) for run in runs.run))
+    metric = metrics[0]
+    runs = runs.assign(
+        score=runs[metric.name].where(runs.has_global_model, runs.client_mean),
+        # A run that recorded none has that of any other run on the same data.
+        trivial=runs.trivial.fillna(runs.groupby("fingerprint").trivial.transform("first")),
+        baseline=_baseline(runs, baseline),
+    )
+    goal = _default_target(runs) if target is None else _checked_target(metric, target)
+
+    def rounds_to_goal(run: Run) -> float:
+        curve = run.metric(f"test/{metric.name}")
+        # float32 can round a score that equals the target to just short of it.
+        return min(curve.index[metric.sign * (curve - goal) >= -1e-7 * abs(goal)], default=math.nan)
+
+    reached = runs.run.map(rounds_to_goal).astype(float)
+    return runs.assign(target=goal, target_is_default=target is None, rounds_to_target=reached)
+
+
+def _row(run: Run, metrics: Sequence[Metric], found: Sequence[Run]) -> dict[str, object]:
+    rivals, trials = [], []
+    if run.part and run.tuned and run.chosen:
+        rivals, candidates = grouping.rivals(run, found), run.part.candidates
+        # The values of other launches have not competed, unless this one named them too.
+        trials = [
+            each
+            for each in rivals
+            if each.config["seed"] == run.part.tuning_seed
+            and all(each.config.get(name) in values for name, values in candidates.items())
+        ]
+    return {
+        "seed": run.config["seed"],
+        "state": run.state,
+        "fingerprint": run.fingerprint("data"),
+        "has_global_model": run.traits.has_global_model,
+        "undecided": bool(run.tuned) and run.chosen is None,
+        "trials": trials,
+        "edges": edge_warnings(run, rivals) if trials else [],
+        "metrics": metrics,
+        **measure(run.metrics, metrics),
+        "trivial": run.record.get("trivial", {}).get(run.headline.name, math.nan),
+        "upload_bytes": uploaded_bytes(run).max(),
+        "epsilon": run.metric("privacy/epsilon").max(),
+    }
+
+
+def _baseline(runs: pd.DataFrame, asked: str | None) -> str:
+    """By default the one that the launch named, or else the first that has a global model."""
+    if asked is not None and printable(asked) in set(runs.method):
+        return printable(asked)
+    shared = runs[runs.has_global_model]
+    named = pd.Series([printable(run.part.baseline) for run in runs.run if run.part], dtype=object)
+    candidates = [
+        method
+        for name in named.value_counts().index
+        for column in ("method", "stem")
+        for method in shared.method[shared[column] == name]
+    ]
+    return [*candidates, *shared.method, *runs.method][0]
+
+
+def _checked_target(metric: Metric, target: float) -> float:
+    if metric.is_fraction and not 0 < target <= 1:
         raise InputError(
-            f"target={target} must be the {headline.label} as a fraction, above 0 and at most 1, "
+            f"target={target} must be the {metric.label} as a fraction, above 0 and at most 1, "
             "such as 0.9."
         )
     if not math.isfinite(target):
-        raise InputError(f"target={target} must be a finite {headline.label}.")
+        raise InputError(f"target={target} must be a finite {metric.label}.")
     return target
 
 
-def _default_target(headline: Metric, rows: dict[SeedGroup, dict[str, Any]]) -> float:
-    """Returns a value that is a tenth worse than the best score, and short to write."""
-    merits = [headline.sign * row[headline.name] for row in rows.values() if row["seeds"]]
-    if not merits:
+def _default_target(runs: pd.DataFrame) -> float:
+    """Returns a value that is a tenth worse than the best global model's, and short to write."""
+    metric, table = headline(runs), summarize(runs)
+    best = (metric.sign * table[metric.name][table.has_global_model]).max()
+    if math.isnan(best):
         return math.nan
-    best = max(merits)
-    if headline.is_fraction and headline.higher_is_better:
+    if metric.is_fraction and metric.higher_is_better:
         return max(math.floor(90 * best + 1e-9), 1) / 100
-    return float(f"{headline.sign * (best - abs(best) / 10):.3g}")
-
-
-def _rounds_to(target: float, group: SeedGroup) -> dict[str, Any]:
-    sign, curves = group.runs[0].headline.sign, map(curve, _scored_runs(group))
-    # float32 can round a score that equals the target to just short of it.
-    hits = [each.index[sign * (each - target) >= -1e-7 * abs(target)] for each in curves]
-    rounds = pd.Series([hit[0] for hit in hits if len(hit)], dtype=float)
-    return {
-        "target": target,
-        "rounds_to_target": rounds.mean(),
-        "rounds_to_target_std": rounds.std(ddof=1),
-        "seeds_at_target": len(rounds),
-    }
+    return float(f"{metric.sign * (best - abs(best) / 10):.3g}")

@@ -4,7 +4,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from normfed.metric import Metric
-from normfed.report import wording
+from normfed.report.words import axis, capitalized
+
+
+X_LABELS = {
+    "metrics": "round",
+    "by_class": "in the scored rounds",
+    "by_round": "round (mean over layers)",
+    "by_layer": "layer, as last measured",
+}
 
 
 class Panel(NamedTuple):
@@ -47,11 +55,11 @@ def of_scores(metrics: Sequence[Metric]) -> dict[str, Topic]:
 
     def of_other(metric: Metric) -> Panel:
         source, title = "by_class" if metric.by_class else "metrics", metric.label
-        column, unit = f"test/{metric.name}", wording.axis(metric)
-        return Panel(source, column, wording.capitalized(title), unit, scale=metric.scale)
+        column, unit = f"test/{metric.name}", axis(metric)
+        return Panel(source, column, capitalized(title), unit, scale=metric.scale)
 
-    own, validation = wording.axis(headline), wording.axis(headline, "validation")
-    spread = wording.axis(headline._replace(label="standard deviation"))
+    own, validation = axis(headline), axis(headline, "validation")
+    spread = axis(headline._replace(label="standard deviation"))
     return {
         "loss": Topic(
             "Loss",
@@ -71,7 +79,7 @@ def of_scores(metrics: Sequence[Metric]) -> dict[str, Topic]:
             [of_other(metric) for metric in others],
         ),
         "clients": Topic(
-            f"{wording.capitalized(headline.label)} per client",
+            f"{capitalized(headline.label)} per client",
             "Each client is tested on data like its own, with whatever it keeps to itself. That "
             "is another task than the global test, so compare these curves only with each other.",
             [
@@ -175,15 +183,3 @@ DIAGNOSTICS = {
     ),
 }
 # fmt: on
-
-# The names of all the figures that a report can have.
-FIGURES = [
-    "accuracy",
-    "score",
-    "bytes",
-    "loss",
-    "other_scores",
-    "clients",
-    *DIAGNOSTICS,
-    "partition",
-]

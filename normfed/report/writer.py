@@ -1,12 +1,25 @@
-"""Builds the report from workdirs, and writes its files."""
+"""Builds the report from workdirs, writes its files, and knows when they are out of date.
 
+A build ends by writing a manifest, with a hash of all that it read from the runs and a hash of each
+file that it wrote. The hashes are of the content, because a copy changes a file's time and a quick
+rewrite may not.
+"""
+
+import hashlib
+import json
+import re
+import textwrap
 from collections.abc import Sequence
 
+import pandas as pd
 from etils import epath
 
-from normfed.report import diagnostics, findings, formats, grouping, manifest, scores, topics
-from normfed.workdir import files
+from normfed.report import findings, scores, tables
+from normfed.report.loading import with_diagnostics
+from normfed.workdir import diagnostics, files, metrics
 from normfed.workdir.runs import Run, Workdirs, find_runs
+
+_MANIFEST = ".report.json"
 
 
 def build(
@@ -27,83 +40,100 @@ def build(
         the one that the launch named, or else the first.
 
     Raises:
-      InputError: if a workdir holds no run, a run's file is damaged, or the runs differ in their
-        headline metric.
+      InputError: if a workdir holds no run, or a run's file is damaged.
     """
-    runs = find_runs(workdirs)
-    _build(runs, manifest.hash_runs(runs), files.as_path(out), target, baseline)
+    found = find_runs(workdirs)
+    runs_hash = _hash_runs(found)
+    _write(files.as_path(out), with_diagnostics(scores.tidy(found, target, baseline)), runs_hash)
 
 
 def update(folder: files.PathLike) -> None:
     """Builds the report on the runs in `folder`, unless the one there is complete and current."""
     root = files.as_path(folder)
-    runs = find_runs(root)
-    runs_hash = manifest.hash_runs(runs)
-    if not manifest.is_current(root, runs_hash):
+    found = find_runs(root)
+    if not _is_current(root, runs_hash := _hash_runs(found)):
         _remove_report(root)  # It is out of date even if the build fails.
-        _build(runs, runs_hash, root, target=None, baseline=None)
+        _write(root, with_diagnostics(scores.tidy(found)), runs_hash)
 
 
 def format_table(
     workdirs: Workdirs, *, target: float | None = None, baseline: str | None = None
 ) -> str:
     """Returns the report's tables as text for a terminal. The arguments are those of `build`."""
-    return formats.as_text(_table(find_runs(workdirs), target, baseline))
+    runs = scores.tidy(find_runs(workdirs), target, baseline)
+    return "\n\n".join(map(tables.as_text, scores.sections(runs)))
 
 
 def format_summary(
     workdirs: Workdirs, *, target: float | None = None, baseline: str | None = None
 ) -> str:
     """Like `format_table`, and adds the sentences that the report opens with."""
-    table = _table(find_runs(workdirs), target, baseline)
-    return formats.as_summary(table, findings.find(table, _cohort_means(table)))
+    paragraphs = []
+    for runs in scores.sections(scores.tidy(find_runs(workdirs), target, baseline)):
+        # The sentences come last, where a terminal leaves them in view.
+        paragraphs.append(tables.as_text(runs))
+        paragraphs += [textwrap.fill(line, 100) for line in findings.headlines(runs)]
+        for text, _, command in findings.find(with_diagnostics(runs)):
+            paragraphs.append(textwrap.fill(text, 100) + f"\n    {command}" * bool(command))
+    return "\n\n".join(paragraphs)
 
 
-def _table(runs: Sequence[Run], target: float | None, baseline: str | None) -> scores.Table:
-    return scores.make_table(grouping.group_seeds(runs), target, baseline)
+def _write(folder: epath.Path, runs: pd.DataFrame, runs_hash: str) -> None:
+    from normfed.report import page  # matplotlib is slow to import, and the tables do not need it.
 
-
-def _cohort_means(table: scores.Table) -> dict[Run, diagnostics.CohortMeans]:
-    return {run: diagnostics.cohort_means(run) for group in table.groups for run in group.runs}
-
-
-def _build(
-    runs: Sequence[Run],
-    runs_hash: str,
-    folder: epath.Path,
-    target: float | None,
-    baseline: str | None,
-) -> None:
-    table = _table(runs, target, baseline)
-    means = _cohort_means(table)
     # The input has now been checked. If the build is killed from here on, no old file may remain
     # beside the new ones. The page is written after the other files, and the manifest after it.
     _remove_report(folder)
-    contents = _render(table, means)
+    contents = page.render(runs)
     for name, content in contents.items():
         files.write(folder / name, content)
-    manifest.write(folder, runs_hash, contents)
-
-
-def _render(table: scores.Table, means: dict[Run, diagnostics.CohortMeans]) -> dict[str, bytes]:
-    """Returns the content of each file, by its path below the report's folder."""
-    # These import matplotlib, which is slow, and which `format_table` does not need.
-    from normfed.plotting.style import styled
-    from normfed.report import figures, page
-
-    contents, pictures = {}, {}
-    with styled():
-        for drawing in figures.draw(table, means):
-            for suffix, content in drawing.sheet.render().items():
-                contents[f"figures/{drawing.name}.{suffix}"] = content
-            pictures[drawing.name] = page.picture(drawing)
-    tables = {"table.csv": formats.as_csv(table), "table.tex": formats.as_latex(table)}
-    texts = tables | {"report.html": page.render(table, means, pictures, tables)}
-    return contents | {name: text.encode() for name, text in texts.items()}
+    hashes = {name: _hash(content) for name, content in contents.items()}
+    files.write_json(folder / _MANIFEST, {"runs": runs_hash, "files": hashes})
 
 
 def _remove_report(folder: epath.Path) -> None:
     """Deletes every file that a report can have, and none of the user's own."""
-    figures = [f"figures/{name}.{kind}" for name in topics.FIGURES for kind in ("png", "pdf")]
-    for name in ["report.html", manifest.FILE_NAME, "table.csv", "table.tex", *figures]:
+    from normfed.report import figures
+
+    for name in "report.html", _MANIFEST, "table.csv", "table.tex":
         (folder / name).unlink(missing_ok=True)
+    for path in list((folder / "figures").glob("*")):
+        if re.fullmatch(rf"({'|'.join(figures.NAMES)})(-section\d+)?\.(png|pdf)", path.name):
+            path.unlink(missing_ok=True)
+
+
+def _is_current(folder: epath.Path, runs_hash: str) -> bool:
+    """Whether the report was built from runs with this hash, and none of its files has changed."""
+    try:
+        manifest = files.read_json(folder / _MANIFEST)
+    except files.DamagedError:
+        return False
+    match manifest:
+        case {"runs": built_from, "files": dict(hashes)} if built_from == runs_hash:
+            return all(_hash_file(folder / name) == expected for name, expected in hashes.items())
+    return False
+
+
+def _hash_runs(runs: Sequence[Run]) -> str:
+    """Returns a hash of everything in these runs that a report shows.
+
+    Call it before the runs' metrics and diagnostics are read. If a run writes more in between, the
+    report then counts as out of date, whereas the other order would make it count as current.
+    """
+    contents = {}
+    for run in runs:
+        logs = [run.folder / metrics.FILE_NAME, *diagnostics.paths(run.folder)]
+        hashes = {path.name: _hash_file(path) for path in logs}
+        contents[run.name] = [run.record, run.status, run.part, run.partition(), hashes]
+    return _hash(json.dumps(contents, sort_keys=True).encode())
+
+
+def _hash_file(path: epath.Path) -> str | None:
+    try:
+        return _hash(path.read_bytes()) if path.exists() else None
+    except FileNotFoundError:  # A run that resumes deletes the diagnostics past its checkpoint.
+        return None
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

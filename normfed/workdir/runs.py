@@ -11,7 +11,7 @@ import pyarrow as pa
 from etils import epath
 
 from normfed.errors import InputError
-from normfed.fields import by_dotted_name
+from normfed.fields import FIELDS, Value, by_dotted_name
 from normfed.metric import Metric
 from normfed.workdir import comparison, diagnostics, files, metrics, partition
 from normfed.workdir import record as records
@@ -58,15 +58,33 @@ class Run:
         """The metric by which the run is compared with others."""
         return self.task_metrics[0]
 
-    @property
-    def fingerprints(self) -> dict[str, Any]:
-        """See `normfed.workdir.fingerprints`."""
-        return self.record["fingerprints"]
+    @functools.cached_property
+    def defaults(self) -> dict[str, Value]:
+        """The default of each field that the run knows."""
+        return {name: field.default for name, field in FIELDS.items()} | self.record["defaults"]
+
+    def fingerprint(self, part: str) -> str:
+        """It is empty if the run has none. See `normfed.workdir.fingerprints`."""
+        return self.record["fingerprints"].get(part) or ""
 
     @functools.cached_property
     def part(self) -> comparison.Part | None:
         """Its part in a comparison of variants or of tuned values, if it has one."""
         return comparison.read(self.folder)
+
+    @property
+    def variant(self) -> str:
+        return self.part.variant if self.part else ""
+
+    @property
+    def tuned(self) -> dict[str, Any]:
+        """The run's value of each field that is tuned."""
+        return self.part.values if self.part else {}
+
+    @property
+    def chosen(self) -> bool | None:
+        """False if its values lost in tuning, and None until that has ended."""
+        return self.part.chosen if self.part else True
 
     @functools.cached_property
     def metrics(self) -> pd.DataFrame:
@@ -105,7 +123,7 @@ def find_runs(workdirs: Workdirs) -> list[Run]:
     if not found:
         raise InputError("There is no run to read: the list of workdirs is empty.")
 
-    defaults: dict[str, Any] = {}
+    defaults: dict[str, Value] = {}
     for record in found.values():
         defaults |= record["defaults"]
     parents = [folder.parts[:-1] for folder in found]

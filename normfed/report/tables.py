@@ -1,0 +1,393 @@
+"""The tables and their notes, as text for the page, the terminal and LaTeX, and as CSV."""
+
+import itertools
+import math
+import re
+import textwrap
+
+import pandas as pd
+from tabulate import tabulate
+
+from normfed.metric import Metric, scored_rounds
+from normfed.report import grouping, scores
+from normfed.report.scores import GLOBAL, PER_CLIENT, STATES
+from normfed.report.words import capitalized, field_text, listed, printable, score_text, value_text
+
+MISSING, TRIVIAL = "-", "trivial score"
+NO_GLOBAL_MODEL, INCOMPLETE, TEST_BATCH = "†", "*", "‡"
+
+_ROUNDS = "rounds_to_target"
+# pandas and tabulate escape too few characters: under LaTeX's default font encoding, < > and | come
+# out as other signs. The braces keep a row's closing \\ from taking [ or * as its argument, and
+# keep -- from becoming a dash.
+_LATEX_ESCAPES = str.maketrans(
+    {c: f"\\{c}" for c in "&%$#_{}"}
+    | {c: f"{{{c}}}" for c in "[]*-`"}
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "±": r"$\pm$",
+        "†": r"$^\dagger$",
+        "‡": r"$^\ddagger$",
+    }
+)
+_NEEDS = r"% Needs \usepackage{booktabs,adjustbox}"
+_NEEDS_FOR_UNICODE = (
+    r"% Needs XeLaTeX, \usepackage{booktabs,adjustbox,fontspec}, "
+    r"and a \setmainfont that has these characters: "
+)
+
+
+class Bold(str):
+    """The text of a winner's cell."""
+
+
+def comparisons(runs: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """By their titles, tables of text with a row for each method and columns for each setting.
+
+    The first ranks the global models. Methods without one are in the second, where all methods are
+    scored on the clients' own test data.
+    """
+    table, metric, tables = scores.summarize(runs), scores.headline(runs), {}
+    if len(shared := table[table.has_global_model]):
+        best = scores.winners(runs)
+        cells = [_global_cells(row, table, row.label in best) for _, row in shared.iterrows()]
+        wide = _by_setting(shared, cells)
+        for setting, trivial in shared.groupby("setting").trivial.first().dropna().items():
+            wide.loc[TRIVIAL, (setting, f"test {metric.label}")] = metric.format(trivial)
+        tables[f"Test {metric.label} of the global model"] = wide.fillna("")
+    if not table.has_global_model.all():
+        headings = {"client_mean": "clients' mean", "client_worst_tenth": "worst tenth"}
+        cells = [
+            {heading: _cell(row, name, metric) for name, heading in headings.items()}
+            | _tuned_cells(row, table)
+            for _, row in table.iterrows()
+        ]
+        title = f"{capitalized(metric.label)} on each client's own test data"
+        tables[title] = _by_setting(table, cells)
+    return tables
+
+
+def details(runs: pd.DataFrame) -> pd.DataFrame:
+    """Every score as text, with a row for each label. A column is whose score, and its name."""
+    table, columns = scores.summarize(runs), scores.columns(runs.metrics.iloc[0])
+    rows, texts = [row for _, row in table.iterrows()], {}
+    for whose in GLOBAL, PER_CLIENT:
+        for name, column in columns[columns.whose == whose].iterrows():
+            texts[whose, column.heading] = [_cell(row, name, column.metric) for row in rows]
+        if whose == GLOBAL and table.target.notna().all():
+            texts[whose, f"rounds to {target(runs)}"] = [_rounds_cell(row) for row in rows]
+    texts["", "seeds"] = [_seeds(runs[runs.label == label]) for label in table.index]
+    return _without_empty(pd.DataFrame(texts, table.index, dtype=object))
+
+
+def notes(runs: pd.DataFrame) -> list[str]:
+    """The notes below the tables, which say how their numbers were computed."""
+    table, metric = scores.summarize(runs), scores.headline(runs)
+    if not table.seeds.any():
+        return ["There is no score: no run has been evaluated, or those that were have diverged."]
+    spread = "There is one seed, so no deviation is given."
+    if table.seeds.max() > 1:
+        spread = "± is the standard deviation over seeds."
+    lines = [f"{_units(runs)} {definition(runs)} {spread}"]
+    if table.target.notna().all():
+        higher = metric.higher_is_better
+        origin = " (nine tenths of the best score)" if higher else " (a tenth above the best score)"
+        lines.append(
+            f"The target is {target(runs)}{origin * bool(runs.target_is_default.all())}. Rounds are "
+            f"counted to the first evaluation at or {'above' if higher else 'below'} it."
+        )
+    if len(trivial := table.trivial.dropna().unique()):
+        values = listed((score_text(metric, value) for value in trivial), "or")
+        lines.append(
+            f"The trivial score, {values}, is that of the best constant prediction on the test set."
+        )
+    if table.lead_seeds.max() > 1:
+        lines.append(
+            "A lead is the mean difference over the seeds that both methods finished, signed so "
+            "that more is better, with Student's 95% interval in brackets. A score is bold if the "
+            "interval of its lead over every other method lies above zero."
+        )
+    if len(private := table.run[table.epsilon.notna()]):
+        deltas = dict.fromkeys(f"{run.config['privacy.delta']:g}" for run in private)
+        lines.append(
+            f"Epsilon is for one client's data in one run, at delta {listed(deltas)}. "
+            "It covers the released files: the global model with its statistics, its average and "
+            "its preprocessing. These scores, the diagnostics and tuning are the simulator's view, "
+            "which it does not cover. The noise comes from a known seed: this is a simulation."
+        )
+    if any(table.trials):
+        lines.append(
+            "Tuned values were chosen for each method by their validation score on the first seed."
+        )
+    lines += [f"{label}: {text}" for label, edges in table.edges.items() for text in edges]
+    if table.undecided.any():
+        lines.append("Tuning has not ended, so each value that was tried has a row. Launch again.")
+    if any(run.traits.tests_with_batch_statistics for run in table.run):
+        lines.append(f"{TEST_BATCH} The model normalizes each test batch with its own statistics.")
+    if not table.has_global_model.all():
+        lines.append(
+            f"{NO_GLOBAL_MODEL} These runs have no global model, as the clients keep part of it to "
+            "themselves, and are judged by the clients' scores. This one is that of their weighted "
+            "mean, a model that no client uses."
+        )
+    if ((table.seeds > 0) & ~table.complete).any():
+        lines.append(
+            f"{INCOMPLETE} Not every seed finished. The score is that of the finished runs. If "
+            "none has finished, it is that of the unfinished runs so far. Diverged runs never "
+            "count."
+        )
+    return lines
+
+
+def definition(runs: pd.DataFrame) -> str:
+    """The sentence that says what a run's score is."""
+    scored = runs.run[(runs.evaluations > 0) & (runs.state != "diverged")]
+    curves = [run.metric(f"test/{run.headline.name}") for run in scored]
+    wanted = [scored_rounds(curve.index[-1]) for curve in curves]
+    if wanted and all(len(rounds) == 1 for rounds in wanted):
+        return "A run's score is its last evaluation."
+    which = "up to ten rounds in its last fifth"
+    if len(set(wanted)) == 1:
+        first, second, *more = rounds = wanted[0]
+        which = "rounds " + (f"{first}, {second}, ..., {more[-1]}" if more[1:] else listed(rounds))
+    pairs = zip(curves, wanted, strict=True)
+    is_exact = all(set(rounds) <= set(curve.index) for curve, rounds in pairs)
+    nearest = "" if is_exact else ", with the nearest evaluation in place of a missing one"
+    return f"A run's score is its mean over {which}{nearest}."
+
+
+def target(runs: pd.DataFrame) -> str:
+    metric = scores.headline(runs)
+    return f"{metric.scale * runs.target.iloc[0]:g}{'%' * metric.is_fraction}"
+
+
+def spans(table: pd.DataFrame) -> list[tuple[str, int]]:
+    """Each upper heading, with the number of columns below it."""
+    upper = itertools.groupby(heading for heading, _ in table.columns)
+    return [(heading, len(list(members))) for heading, members in upper]
+
+
+def as_text(runs: pd.DataFrame) -> str:
+    """A section's tables and notes. Only the user's own names can be other than ASCII."""
+    section, parts = runs.section.iloc[0], []
+    if section:
+        parts.append(f"{section}\n{'=' * len(section)}")
+    has_personal = not runs.has_global_model.all()
+    for title, table in (
+        comparisons(runs).items() if has_personal or runs.label.nunique() > 1 else ()
+    ):
+        parts += [f"{title}:"] * has_personal
+        # A terminal is too narrow for several settings side by side, so each gets a table.
+        for setting, _ in spans(table):
+            own = table[setting]
+            parts.append(_text_table(own[own.ne("").any(axis=1)], [setting or "method", *own]))
+    table = details(runs)
+    upper = [text for whose, count in spans(table) for text in [whose] + [""] * (count - 1)]
+    lower = [name.removeprefix("with ") for _, name in table.columns]
+    parts.append(_text_table(table, ["\nmethod", *map("{}\n{}".format, upper, lower)]))
+    return "\n\n".join([*parts, "\n".join(textwrap.fill(_ascii(n), 100) for n in notes(runs))])
+
+
+def as_csv(runs: pd.DataFrame) -> str:
+    """A row for each label of every section, with what the page shows in percent as fractions."""
+    tables = [scores.summarize(own) for own in scores.sections(runs)]
+    subjects = pd.DataFrame(map(grouping.effective_fields, runs.run), runs.run)
+    differing = [name for name in ("data.name", "model.name") if subjects[name].nunique() > 1]
+    fields = sorted({*differing, *(name for own in runs.fields for name in own)})
+    names = [name for table in tables for name in scores.columns(table.metrics.iloc[0]).index]
+    numbers = [
+        *(name + ending for name in dict.fromkeys(names) for ending in ("", "_std")),
+        *("seeds", "evaluations", *STATES, "target", _ROUNDS, f"{_ROUNDS}_std", "seeds_at_target"),
+        *("upload_bytes", "epsilon", "has_global_model", "runs", "method", "baseline"),
+        *(name + end for name in ("lead", "lead_averaged") for end in ("", "_low", "_high")),
+        *("trivial", "section"),
+    ]
+    folders = runs.run.map(lambda run: run.name).groupby([runs.section, runs.label]).agg("; ".join)
+    rows = [
+        {
+            name: row.fields.get(name, grouping.effective_fields(row.run).get(name))
+            for name in fields
+        }
+        | {**row, "runs": folders[row.section, label]}
+        for table in tables
+        for label, row in table.iterrows()
+    ]
+    leading = ["norm", *["variant"] * any(runs.variant), *fields]
+    return safe_csv(pd.DataFrame(rows, columns=[*leading, *numbers], dtype=object))
+
+
+def safe_csv(frame: pd.DataFrame) -> str:
+    """Returns CSV in which a spreadsheet takes no text for a formula."""
+    safe = frame.rename(columns=_no_formula).map(_no_formula)
+    return safe.to_csv(index=False, lineterminator="\n")
+
+
+def as_latex(runs: pd.DataFrame) -> str:
+    """The tables of every section, for `\\input`.
+
+    The first line is a comment that says what they need. pdfLaTeX stops at most characters beyond
+    ASCII unless the document loads a package for their script, so these need another engine.
+    """
+    tables = []
+    for own in scores.sections(runs):
+        prefix = f"{section}: " if (section := own.section.iloc[0]) else ""
+        remarks, metric = notes(own), scores.headline(own).label
+        for title, table in comparisons(own).items():
+            tables.append(_latex_table(table, " ".join([f"{prefix}{title}.", *remarks])))
+            remarks = []
+        caption = f"All scores. Global and per-client {metric} are taken on different test data."
+        tables.append(_latex_table(details(own), prefix + caption))
+    text = "\n".join(tables)
+    beyond_ascii = "".join(sorted({c for c in text if not c.isascii()}))
+    return f"{_NEEDS_FOR_UNICODE + beyond_ascii if beyond_ascii else _NEEDS}\n{text}"
+
+
+def _global_cells(row: pd.Series, table: pd.DataFrame, wins: bool) -> dict[str, str]:
+    metric = scores.headline(table)
+
+    def lead(name: str) -> str:
+        if math.isnan(row[name]):
+            return "baseline" if row.method == row.baseline else MISSING
+        mean, low, high = (metric.format(row[name + end] + 0.0) for end in ("", "_low", "_high"))
+        return f"{'+' if row[name] > 0 else ''}{mean}" + f" [{low}, {high}]" * int(
+            row[f"{name}_seeds"] > 1
+        )
+
+    cells = {
+        f"test {metric.label}": (Bold if wins else str)(_cell(row, metric.name, metric)),
+        f"lead over {row.baseline}": lead("lead"),
+        "averaged": _cell(row, f"{metric.name}_averaged", metric),
+        "lead, both averaged": lead("lead_averaged"),
+        **_tuned_cells(row, table),
+        "epsilon": MISSING if math.isnan(row.epsilon) else f"{row.epsilon:.3g}",
+    }
+    if any(run.config["compression.kind"] != "none" for run in table.run):
+        sent = row.upload_bytes / 1e6
+        cells["MB uploaded"] = (
+            MISSING if math.isnan(sent) else f"{sent:,.{1 if sent >= 10 else 3}f}"
+        )
+    if table.setting.nunique() == 1 and not math.isnan(row.target):
+        cells[f"rounds to {target(table)}"] = _rounds_cell(row)
+    return cells
+
+
+def _tuned_cells(row: pd.Series, table: pd.DataFrame) -> dict[str, str]:
+    return {
+        field_text(name): value_text(row.fields[name]) if name in row.fields else MISSING
+        for name in dict.fromkeys(name for run in table.run for name in run.tuned)
+    }
+
+
+def _by_setting(table: pd.DataFrame, cells: list[dict[str, str]]) -> pd.DataFrame:
+    texts = pd.DataFrame(cells, table.method, dtype=object)
+    by_setting = texts.groupby(table.setting.to_numpy(), sort=False)
+    wide = pd.concat({name: _without_empty(own) for name, own in by_setting}, axis=1, sort=False)
+    return wide.fillna("")
+
+
+def _without_empty(texts: pd.DataFrame) -> pd.DataFrame:
+    """Leaves out the columns that say nothing, but never the first."""
+    says = ~texts.isin([MISSING, "baseline"]).all()
+    return texts.loc[:, [True, *says.iloc[1:]]]
+
+
+def _cell(row: pd.Series, column: str, metric: Metric) -> str:
+    is_headline = column in (metric.name, "client_mean") and metric == row.metrics[0]
+    is_own_headline = is_headline and (column == metric.name or not row.has_global_model)
+    if is_own_headline and not row.seeds and not row.finished:
+        return "unfinished" if row.unfinished else "diverged"
+    if math.isnan(row[column]):
+        return MISSING
+    text = metric.format(row[column], row[f"{column}_std"])
+    if not row.has_global_model and not column.startswith("client_"):
+        text += NO_GLOBAL_MODEL
+    if is_own_headline and row.run.traits.tests_with_batch_statistics:
+        text += TEST_BATCH
+    return text if row.complete else text + INCOMPLETE
+
+
+def _rounds_cell(row: pd.Series) -> str:
+    if not row.seeds or not row.has_global_model:
+        return MISSING
+    spread = "" if math.isnan(row.rounds_to_target_std) else f" ± {row.rounds_to_target_std:.0f}"
+    text = f"{row.rounds_to_target:.0f}{spread}" if row.seeds_at_target else "not reached"
+    if 0 < row.seeds_at_target < row.seeds:
+        text += f" ({row.seeds_at_target} of {row.seeds} seeds)"
+    return text if row.complete else text + INCOMPLETE
+
+
+def _seeds(seeds: pd.DataFrame) -> str:
+    if seeds.state.eq("finished").all():
+        return str(len(seeds))
+    parts = []
+    for state in STATES:
+        if runs := list(seeds.run[seeds.state == state]):
+            rounds = [run.status["round"] if state == "diverged" else run.reached for run in runs]
+            span = " to ".join(map(str, sorted({min(rounds), max(rounds)})))
+            parts.append(f"{len(runs)} {state}" + f" (round {span})" * (state != "finished"))
+    return ", ".join(parts)
+
+
+def _units(runs: pd.DataFrame) -> str:
+    """Sentences on the units of the scores, and on those where lower is better."""
+    metrics = [metric for metric in runs.metrics.iloc[0] if not metric.by_class]
+    sentences = []
+    for unit in dict.fromkeys(metric.unit for metric in metrics if metric.unit):
+        labels = [metric.label for metric in metrics if metric.unit == unit]
+        verb, name = "are" if labels[1:] else "is", "percent" if unit == "%" else unit
+        sentences.append(f"{capitalized(listed(labels))} {verb} in {name}.")
+    if errors := [metric.label for metric in metrics if not metric.higher_is_better]:
+        sentences.append(f"For {listed(errors)}, lower is better.")
+    return " ".join(sentences)
+
+
+def _text_table(table: pd.DataFrame, header: list[str]) -> str:
+    body = [[label, *map(_ascii, texts)] for label, *texts in table.itertuples(name=None)]
+    return tabulate(body, header, "plain", disable_numparse=True)
+
+
+def _ascii(text: str) -> str:
+    return text.replace("±", "+-").replace(NO_GLOBAL_MODEL, "^").replace(TEST_BATCH, "~")
+
+
+def _latex_table(table: pd.DataFrame, caption: str) -> str:
+    upper = [rf"\multicolumn{{{n}}}{{c}}{{{_latex(text)}}}" for text, n in spans(table)]
+    head = [["", *upper]] if any(text for text, _ in table.columns) else []
+    head.append(["method", *(_latex(name) for _, name in table.columns)])
+    body = [map(_latex, row) for row in table.itertuples(name=None)]
+    lines = [
+        r"\begin{table}",
+        r"\centering",
+        rf"\caption{{{_latex(caption)}}}",
+        r"\begin{adjustbox}{max width=\linewidth}",
+        rf"\begin{{tabular}}{{l{'c' * len(table.columns)}}}",
+        r"\toprule",
+        *(" & ".join(row) + r" \\" for row in head),
+        r"\midrule",
+        *(" & ".join(row) + r" \\" for row in body),
+        r"\bottomrule",
+        r"\end{tabular}",
+        r"\end{adjustbox}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _latex(text: str) -> str:
+    # A hyphen before a number is its sign.
+    safe = re.sub(r"(?:^|(?<= )|(?<=\{\[\}))\{-\}(?=\d)", "$-$", text.translate(_LATEX_ESCAPES))
+    return rf"\textbf{{{safe}}}" if isinstance(text, Bold) else safe
+
+
+def _no_formula(value: object) -> object:
+    """Puts a quote before text that starts with one of =+-@, which a spreadsheet would run."""
+    if not isinstance(value, str):
+        return value
+    # Where the decimal mark is a comma, a spreadsheet starts a new field at each semicolon.
+    parts = printable(value).split(";")
+    return ";".join(f"'{p}" if p.lstrip().startswith(tuple("=+-@")) else p for p in parts)
