@@ -3,8 +3,6 @@
 results/run.sh failure_map --config.data.name=FOLDER_OR_TFDS_NAME
 """
 
-from typing import Any
-
 from ml_collections import ConfigDict
 
 from normfed import experiment
@@ -27,7 +25,7 @@ def get_config() -> ConfigDict:
     return config
 
 
-def get_comparison() -> dict[str, Any]:
+def get_comparison() -> dict[str, object]:
     return {
         "variants": {"layer": {"model.norm": "layer"}, "batch": {"model.norm": "batch"}},
         "tune": {"client.learning_rate": [0.02, 0.08, 0.32]},

@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # The real federations of docs/results.md:  results/federations.sh NAME --config.data.name=PATH [FLAGS]
-# It leaves the table in results/federations_NAME.csv. Each preset says where to get its data.
+# With PUBLISH=1 it replaces results/federations_NAME.csv. Each preset says where to get its data.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+source results/common.sh
 
 batch=model.norm=batch,statistics.policy
 common=(--variant=layer:model.norm=layer --variant=batch:model.norm=batch)
@@ -35,11 +36,9 @@ case "${1-}" in
     exit 2 ;;
 esac
 
-workdir="${RUNS:-runs}/federations_$1"
-python launch.py "${common[@]}" "${flags[@]}" --config.diagnostics.every=0 \
-  --config.server.average_decay=0.8 --sweep=seed=0,1,2 --workdir="$workdir" "${@:2}"
-cp "$workdir/table.csv" "results/federations_$1.csv"
-if [[ "${flags[*]}" = *fedbn* ]]; then
-  # The table has only the means of the clients' scores, and a paired lead needs each seed's.
-  python results/summarize.py "$workdir" "results/federations_$1_runs.csv"
-fi
+flags=("${common[@]}" "${flags[@]}" --config.diagnostics.every=0 --config.server.average_decay=0.8
+  --sweep=seed=0,1,2)
+train "federations_$1" "${@:2}"
+cp "$workdir/table.csv" "$summaries/federations_$1.csv"
+# The table has only the means of the clients' scores, and a paired lead needs each seed's.
+python results/summarize.py "$workdir" "$summaries/federations_$1_runs.csv"

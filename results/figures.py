@@ -1,14 +1,12 @@
 """The figures of docs/results.md."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from matplotlib.ticker import MultipleLocator
 
 from normfed.plotting.colours import NORM_COLOURS, palette
 from normfed.plotting.sheet import Sheet
-from normfed.plotting.style import styled
+from normfed.plotting.style import Line, styled
 from results.summaries import (
     ACCURACY,
     FAST_HYBRID,
@@ -16,7 +14,7 @@ from results.summaries import (
     PUBLISHED,
     cnn_curves,
     curves,
-    interval,
+    load,
     over_seeds,
     read,
     read_policies,
@@ -28,7 +26,7 @@ def draw(
     name: str,
     title: str,
     runs: pd.DataFrame,
-    styles: dict[str, dict[str, Any]],
+    styles: dict[str, Line],
     seeds: str = "one seed",
 ) -> None:
     with styled():
@@ -45,7 +43,7 @@ def draw(
 
 
 def draw_norms() -> None:
-    styles: dict[str, dict[str, Any]] = {n: {"color": NORM_COLOURS[n]} for n in PUBLISHED}
+    styles: dict[str, Line] = {n: {"color": NORM_COLOURS[n]} for n in PUBLISHED}
     styles["batch, test-batch statistics"] = styles["batch"] | {"linestyle": "--"}
     draw("cnn", "Six norms in the CNN of Du et al.", cnn_curves(), styles)
 
@@ -60,7 +58,7 @@ def draw_policies() -> None:
         "shared": "v",
         "hybrid": "s",
     }
-    styles: dict[str, dict[str, Any]] = {"layer": {"color": NORM_COLOURS["layer"]}}
+    styles: dict[str, Line] = {"layer": {"color": NORM_COLOURS["layer"]}}
     for policy, mark in marks.items():
         styles[policy] = {"color": NORM_COLOURS["batch"], "marker": mark, "markevery": 3}
     styles[FAST_HYBRID] = styles["hybrid"] | {"linestyle": "--"}
@@ -69,7 +67,7 @@ def draw_policies() -> None:
 
 
 def draw_rivals() -> None:
-    table = pd.read_csv(HERE / "rivals.csv")
+    table = load("rivals")
     table["run"] = table["run"].str.extract("variant=(.*),", expand=False)
     means = table.groupby(["run", "round"], as_index=False).mean()
     draw("rivals", "whitened beside layer norm", *_with_and_without_averaging(means), "three seeds")
@@ -84,7 +82,7 @@ def draw_full_length() -> None:
 
 def _with_and_without_averaging(
     table: pd.DataFrame,
-) -> tuple[pd.DataFrame, dict[str, dict[str, Any]]]:
+) -> tuple[pd.DataFrame, dict[str, Line]]:
     """Returns the curves of layer norm and whitened, as far as the table has them, and styles."""
     runs, styles = {}, {}
     for norm, colour in palette(["layer", "whitened"]).items():
@@ -114,7 +112,7 @@ def draw_failure_map() -> None:
             for cell, value in np.ndenumerate(lead):
                 axes.text(
                     *reversed(cell),
-                    f"{value:+z.1f}\n{interval(low.iat[cell], high.iat[cell])}",
+                    f"{value:+z.1f}\n[{low.iat[cell]:z.1f}, {high.iat[cell]:z.1f}]",
                     ha="center",
                     va="center",
                     color="white" if abs(value) > 18 else "black",

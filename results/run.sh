@@ -1,9 +1,11 @@
 #!/usr/bin/env bash
 # Trains one experiment of docs/results.md, and writes its summary to results/NAME.csv:
 #   results/run.sh NAME [more flags, such as --config.data.name=PATH]
+# With more flags the summary stays in the workdir, unless PUBLISH=1 is set.
 # Repeating the command resumes the experiment. A larger --config.rounds extends it.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+source results/common.sh
 
 validated=(--config=paper_cnn --config.rounds=500 --config.data.validation_fraction=0.1)
 case "${1-}" in
@@ -50,10 +52,9 @@ case "${1-}" in
     exit 2 ;;
 esac
 
-workdir="${RUNS:-runs}/$1"
-python launch.py "${flags[@]}" --workdir="$workdir" "${@:2}"
+train "$@"
 if [ "$1" = failure_map ]; then  # The report's table has the scores at the tuned rates.
-  cp "$workdir/table.csv" "results/$1.csv"
+  cp "$workdir/table.csv" "$summaries/$1.csv"
 else
-  python results/summarize.py "$workdir" "results/$1.csv"
+  python results/summarize.py "$workdir" "$summaries/$1.csv"
 fi

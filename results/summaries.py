@@ -1,10 +1,11 @@
-"""Reads the summaries in this folder, and turns their curves into scores."""
+"""Reads the summaries in this folder into the report's DataFrame of runs, which scores them."""
 
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
-from scipy import stats
+
+from normfed.metric import ACCURACY as METRIC
+from normfed.report import scores
 
 HERE = Path(__file__).parent
 
@@ -21,9 +22,13 @@ PUBLISHED = {
 FAST_HYBRID = "hybrid, rate 0.1"
 
 
+def load(summary: str) -> pd.DataFrame:
+    return pd.read_csv(HERE / f"{summary}.csv", keep_default_na=False, na_values=[""])
+
+
 def read(summary: str) -> pd.DataFrame:
-    """Reads a summary, and names each run by its value of the swept field."""
-    table = pd.read_csv(HERE / f"{summary}.csv")
+    """Reads a summary of one seed, and names each run by its value of the swept field."""
+    table = load(summary)
     return table.assign(run=table["run"].str.split("=").str[-1])
 
 
@@ -37,29 +42,9 @@ def curves(table: pd.DataFrame, metric: str = ACCURACY) -> pd.DataFrame:
     return 100 * table.pivot(index="round", columns="run", values=metric)
 
 
-def rounds_to(percent: float, curve: pd.Series) -> str:
-    reached = curve.index[curve >= percent]
-    return f"{reached[0]:,}" if len(reached) else "not reached"
-
-
 def smoothed(curve: pd.Series) -> pd.Series:
-    """Averages five evaluations, since a single one depends on the classes of its cohort."""
+    """Averages five evaluations, since a single one depends on the classes of its clients."""
     return curve.dropna().rolling(5, center=True).mean()
-
-
-def score(curve: pd.Series) -> str:
-    """Returns the mean and the standard deviation of the last ten evaluations."""
-    last = curve.dropna().tail(10)
-    return f"{last.mean():z.1f} ± {last.std():.1f}"
-
-
-def paired_difference(curve: pd.Series, baseline: pd.Series) -> str:
-    """Returns the score of `curve - baseline`, over the last ten evaluations that both have."""
-    return "" if curve.name == baseline.name else score(curve - baseline)
-
-
-def rounds_trained(curve: pd.Series) -> str:
-    return f"{curve.last_valid_index():,}"
 
 
 def cnn_curves() -> pd.DataFrame:
@@ -69,51 +54,31 @@ def cnn_curves() -> pd.DataFrame:
     return runs
 
 
-def by_seed(table: pd.DataFrame, metric: str) -> pd.DataFrame:
-    """Returns each run's mean of ten last evaluations, with a row a seed and a column a variant."""
-    scores = curves(table, metric).tail(10).mean(skipna=False)  # An unfinished run has no score.
-    names = scores.index.str.extract(r"variant=(?P<variant>.*),seed=(?P<seed>\d+)")
-    return scores.set_axis(pd.MultiIndex.from_frame(names)).unstack("variant")
+def tidy(table: pd.DataFrame) -> pd.DataFrame:
+    """The DataFrame of a comparison's runs, from their metrics by round. Leads are over `layer`."""
+    rows = []
+    for name, own in table.groupby("run", sort=False):
+        fields = dict(part.split("=") for part in name.replace("%20", " ").split(","))
+        state = "finished" if own["round"].max() == table["round"].max() else "unfinished"
+        names = {"label": fields["variant"], "method": fields["variant"], "state": state}
+        measured = scores.measure(own.set_index("round"), [METRIC])
+        rows.append(names | {"seed": int(fields["seed"]), "metrics": [METRIC]} | measured)
+    same = {"setting": "", "fingerprint": "", "has_global_model": True, "undecided": False}
+    return pd.DataFrame(rows).assign(baseline="layer", **same)
 
 
-def interval(low: float, high: float) -> str:
-    return f"[{low:z.1f}, {high:z.1f}]"
-
-
-def paired_lead(scores: pd.Series, baseline: pd.Series) -> str:
-    """Returns the mean difference over the seeds that both have, with any 95% interval."""
-    differences = (scores - baseline).dropna()
-    text = f"{differences.mean():z.1f}"
-    if len(differences) < 2:
-        return text
-    return f"{text} {interval(*stats.ttest_1samp(differences, 0).confidence_interval())}"
+def runs_of(summary: str) -> pd.DataFrame:
+    """The DataFrame of the runs that a comparison's `table.csv` names, so no lost trials."""
+    names = [name for own in load(summary).runs for name in own.split("; ")]
+    return tidy(load(f"{summary}_runs").set_index("run").loc[names].reset_index())
 
 
 def over_seeds(summary: str) -> pd.DataFrame:
-    """Reads a comparison's `table.csv`, and adds its scores as text, in percent."""
-    table = pd.read_csv(HERE / f"{summary}.csv", keep_default_na=False, na_values=[""])
-    return table.assign(score=[_score_over_seeds(row) for row in table.itertuples()])
-
-
-def own_data_by_seed(summary: str) -> pd.DataFrame:
-    """Returns the clients' mean accuracy, with a row for each seed and a column for each variant.
-
-    It takes the runs and the evaluations that the comparison's table took.
-    """
-    runs = curves(pd.read_csv(HERE / f"{summary}_runs.csv"), "clients/accuracy_mean")
-    scores = {
-        row.variant: runs[row.runs.split("; ")].tail(row.evaluations).mean().rename(_seed_of)
-        for row in over_seeds(summary).itertuples()
-    }
-    return pd.DataFrame(scores)
-
-
-def _seed_of(run: str) -> str:
-    return run.rpartition("seed=")[2]
-
-
-def _score_over_seeds(row: Any) -> str:
-    if not row.finished:
-        return "diverged" if row.diverged else "unfinished"
-    text = f"{100 * row.accuracy:.1f} ± {100 * row.accuracy_std:.1f}"
-    return f"{text}, {row.diverged} diverged" if row.diverged else text
+    """A comparison's `table.csv`. Where its runs' curves are kept, they are scored anew."""
+    table = load(summary)
+    if (HERE / f"{summary}_runs.csv").exists():
+        anew = (
+            scores.summarize(runs_of(summary)).loc[table.variant].filter(regex="^(accuracy|lead)")
+        )
+        table = table.assign(**anew.reset_index(drop=True))
+    return table

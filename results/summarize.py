@@ -22,7 +22,7 @@ ACCURACIES = [
     "test/accuracy_averaged",
     "validation/accuracy_averaged",
 ]
-COSTLY = [
+DIAGNOSTICS = [
     "gradient_cosine",
     "probe_mean_shift",
     "own_mean_shift",
@@ -36,9 +36,9 @@ def accuracies(metrics: pd.DataFrame) -> pd.DataFrame:
 
 
 def layers(diagnostics: pd.DataFrame) -> pd.DataFrame:
-    """Returns the cohort's means of the costly diagnostics, and the smallest share until then."""
+    """Returns the diagnostics' means over a round's clients, and the smallest share until then."""
     groups = diagnostics.groupby(["run", "round", "layer"], observed=True)
-    means = groups[diagnostics.columns.intersection(COSTLY)].mean().dropna(how="all")
+    means = groups[diagnostics.columns.intersection(DIAGNOSTICS)].mean().dropna(how="all")
     least = groups["weight_share"].min().groupby(["run", "layer"], observed=True).cummin()
     return means.join(least.rename("least_weight_share")).reset_index()
 

@@ -1,29 +1,22 @@
 """The docs' tables. `BY_NAME` has the functions that return them as Markdown."""
 
-from typing import Any
-
 import pandas as pd
 from tabulate import DataRow, Line, TableFormat, tabulate
 
+from normfed.report import scores
 from results.summaries import (
     ACCURACY,
     FAST_HYBRID,
-    HERE,
     PUBLISHED,
-    by_seed,
     cnn_curves,
     curves,
-    interval,
+    load,
     over_seeds,
-    own_data_by_seed,
-    paired_difference,
-    paired_lead,
     read,
     read_policies,
-    rounds_to,
-    rounds_trained,
-    score,
+    runs_of,
     smoothed,
+    tidy,
 )
 
 POLICIES = [
@@ -76,6 +69,40 @@ def markdown(header: list[str], rows: list[list[str]]) -> str:
     return tabulate(rows, header, MARKDOWN, stralign=None, disable_numparse=True)
 
 
+def score(curve: pd.Series) -> str:
+    """A run's score, and its standard deviation over the scored rounds."""
+    values = scores.scored(curve)
+    return f"{values.mean():z.1f} ± {values.std():.1f}"
+
+
+def difference(curve: pd.Series, baseline: pd.Series) -> str:
+    """The score of `curve - baseline`, as far as both runs go."""
+    return "" if curve.name == baseline.name else score(curve - baseline)
+
+
+def lead(mean: float, low: float, high: float) -> str:
+    """A paired lead in points, with any 95% interval."""
+    ends = "" if pd.isna(low) else f" [{100 * low:z.1f}, {100 * high:z.1f}]"
+    return "" if pd.isna(mean) else f"{100 * mean:z.1f}{ends}"
+
+
+def lead_in(row: pd.Series, column: str = "lead") -> str:
+    return lead(row[column], row[f"{column}_low"], row[f"{column}_high"])
+
+
+def with_spread(row: pd.Series) -> str:
+    """The mean and the standard deviation over seeds, from a row of `table.csv`."""
+    if not row.finished:
+        return "diverged" if row.diverged else "unfinished"
+    text = f"{100 * row.accuracy:.1f} ± {100 * row.accuracy_std:.1f}"
+    return f"{text}, {row.diverged:.0f} diverged" if row.diverged else text
+
+
+def rounds_to(percent: float, curve: pd.Series) -> str:
+    reached = curve.index[curve >= percent]
+    return f"{reached[0]:,}" if len(reached) else "not reached"
+
+
 def mcmahan() -> str:
     rows = []
     for name, label, published in ("iid", "IID", "87 or 92"), ("shards", "shards", "664 or 831"):
@@ -92,47 +119,42 @@ def niid_bench() -> str:
     ):
         curve = curves(read(f"niid_{name}")).squeeze()
         rows.append([label, published, f"{curve.iloc[-1]:.1f}", f"{curve.max():.1f}", score(curve)])
-    return markdown(["Partition", "Published", "Last round", "Best round", "Last ten"], rows)
+    return markdown(["Partition", "Published", "Last round", "Best round", "Score"], rows)
 
 
 def cnn() -> str:
     runs = cnn_curves()
     rows = []
     for name, curve in runs.items():
-        figures = [rounds_trained(curve), score(curve), paired_difference(curve, runs["layer"])]
+        figures = [score(curve), difference(curve, runs["layer"])]
         reached = rounds_to(40, smoothed(curve))
         rows.append([row_name(name), PUBLISHED[name.split(",")[0]], *figures, reached])
-    header = ["Norm", "Published", "Rounds", "normfed", "Lead over `layer`", "Rounds to 40%"]
+    header = ["Norm", "Published", "normfed", "Lead over `layer`", "Rounds to 40%"]
     return markdown(header, rows)
 
 
-def _scores(kind: str, table: pd.DataFrame, names: list[str]) -> str:
+def _one_seed(kind: str, table: pd.DataFrame, names: list[str]) -> str:
     """Compares the runs `names` with the first of them."""
     validation = curves(table, "validation/accuracy")
     test, own_classes = curves(table), curves(table, "clients/accuracy_mean")
     rows = []
     for name in names:
-        curve = validation[name]
-        figures = [
-            rounds_trained(curve),
-            score(curve),
-            paired_difference(curve, validation[names[0]]),
-        ]
-        rows.append([row_name(name), *figures, score(test[name]), score(own_classes[name])])
-    header = [kind, "Rounds", "Validation", f"Lead over `{names[0]}`", "Test"]
-    return markdown([*header, "Test, each client's own classes"], rows)
+        gain = difference(validation[name], validation[names[0]])
+        rows.append([row_name(name), gain, score(test[name]), score(own_classes[name])])
+    header = [kind, f"Validation lead over `{names[0]}`", "Test", "Test, own classes"]
+    return markdown(header, rows)
 
 
 def policies() -> str:
-    return _scores("Policy", read_policies(), POLICIES)
+    return _one_seed("Policy", read_policies(), POLICIES)
 
 
 def other_norms() -> str:
-    return _scores("Norm", read("other_norms"), OTHER_NORMS)
+    return _one_seed("Norm", read("other_norms"), OTHER_NORMS)
 
 
 def causes() -> str:
-    frozen = pd.read_csv(HERE / "rivals_layers.csv").query("run == 'variant=freeze,seed=0'")
+    frozen = load("rivals_layers").query("run == 'variant=freeze,seed=0'")
     table = pd.concat(
         [read_policies("_layers"), read("other_norms_layers"), frozen.assign(run=EARLY_FREEZE)]
     )
@@ -149,13 +171,13 @@ def causes() -> str:
             run["least_weight_share"].min(),
         ]
         texts = ["" if pd.isna(x) else f"{x:.3f}" for x in figures]
-        rows.append([row_name(name), f"{run['round'].max():,}", *texts])
+        rows.append([row_name(name), *texts])
     header = ["Statistics gap", "Own-data shift", "Probe shift", "Cosine", "Smallest share"]
-    return markdown(["Run", "Round", *header], rows)
+    return markdown(["Run", *header], rows)
 
 
 def parts() -> str:
-    table, rivals = pd.read_csv(HERE / "parts.csv"), pd.read_csv(HERE / "rivals.csv")
+    table, rivals = load("parts"), load("rivals")
     # The two experiments have the same settings, so layer norm is trained once for both.
     is_baseline = rivals["run"].str.startswith("variant=layer,") & (rivals["round"] <= 200)
     rows = _beside_layer_norm(pd.concat([table, rivals[is_baseline]]), PARTS)
@@ -163,34 +185,28 @@ def parts() -> str:
 
 
 def _beside_layer_norm(table: pd.DataFrame, labels: dict[str, str]) -> list[list[str]]:
-    """Returns a row for each variant of `labels` that has run, with the columns below."""
-    last, averaged = by_seed(table, ACCURACY), by_seed(table, f"{ACCURACY}_averaged")
-    rows = []
-    for name in (name for name in labels if name in last and last[name].count()):
-        row = [labels[name], str(last[name].count())]
-        for scores in last, averaged:
-            lead = "" if name == "layer" else paired_lead(scores[name], scores["layer"])
-            row += [f"{scores[name].mean():.1f}", lead]
-        rows.append(row)
-    return rows
+    """Returns a row for each variant of `labels` that has finished, with the columns below."""
+    summary = scores.summarize(tidy(table)).reindex(list(labels)).query("finished > 0")
+    return [
+        [
+            *(labels[name], f"{row.seeds:.0f}", f"{100 * row.accuracy:.1f}", lead_in(row)),
+            *(f"{100 * row.accuracy_averaged:.1f}", lead_in(row, "lead_averaged")),
+        ]
+        for name, row in summary.iterrows()
+    ]
 
 
 _BESIDE_LAYER_NORM = ["Seeds", "Test", "Lead", "Averaged", "Averaged lead"]
 
 
-def _rivals(last_round: int) -> list[list[str]]:
-    table = pd.read_csv(HERE / "rivals.csv").query(f"round <= {last_round}")
-    return _beside_layer_norm(table, {variant: row_name(run) for variant, run in RIVALS.items()})
+def rivals(last_round: int = 500) -> str:
+    table = load("rivals").query(f"round <= {last_round}")
+    labels = {variant: row_name(run) for variant, run in RIVALS.items()}
+    return markdown(["Method", *_BESIDE_LAYER_NORM], _beside_layer_norm(table, labels))
 
 
-def rivals() -> str:
-    spans = {200: "110 to 200", 500: "410 to 500"}
-    rows = [[name, span, *rest] for end, span in spans.items() for name, *rest in _rivals(end)]
-    return markdown(["Method", "Rounds", *_BESIDE_LAYER_NORM], rows)
-
-
-def headline() -> str:
-    return markdown(["Method", *_BESIDE_LAYER_NORM], _rivals(500))
+def early_rivals() -> str:
+    return rivals(200)
 
 
 def full_length() -> str:
@@ -199,8 +215,8 @@ def full_length() -> str:
     rows = []
     for norm in last:
         for end in last[norm].dropna().index.intersection([1000, 2500, 5000]):
-            scores = [score(runs[norm].loc[:end]) for runs in (last, averaged)]
-            rows.append([row_name(norm), f"{end:,}", *scores])
+            texts = [score(runs[norm].loc[:end]) for runs in (last, averaged)]
+            rows.append([row_name(norm), f"{end:,}", *texts])
     return markdown(["Norm", "Round", "Test", "Averaged"], rows)
 
 
@@ -208,46 +224,40 @@ def federations() -> str:
     columns = {}
     for name, label in FEDERATIONS.items():
         table = over_seeds(f"federations_{name}").query("has_global_model")
-        columns[label] = {
-            row_name(row.variant): _federation_cell(row) for row in table.itertuples()
-        }
+        columns[label] = {row_name(row.variant): _federation(row) for _, row in table.iterrows()}
     wide = pd.DataFrame(columns).fillna("")
     return markdown(["Method", *wide], wide.reset_index().values.tolist())
 
 
-def _federation_cell(row: Any) -> str:
+def _federation(row: pd.Series) -> str:
     if row.finished < row.seeds:
-        return row.score
-    scores = f"{100 * row.accuracy:.1f} ({100 * row.accuracy_averaged:.1f})"
-    if pd.isna(row.lead):
-        return scores
-    is_clear = row.lead_low > 0 or row.lead_high < 0
-    return f"{scores}<br>**{_lead(row)}**" if is_clear else f"{scores}<br>{_lead(row)}"
+        return with_spread(row)
+    text = f"{100 * row.accuracy:.1f} ({100 * row.accuracy_averaged:.1f})"
+    mark = "**" if row.lead_low > 0 or row.lead_high < 0 else ""
+    return text if pd.isna(row.lead) else f"{text}<br>{mark}{lead_in(row)}{mark}"
 
 
 def personal() -> str:
     rows, variants = [], ["layer", "batch", "hybrid", "fedwon", "fedbn", "private head"]
     for name in "hospitals", "office":
-        scores = own_data_by_seed(f"federations_{name}")
-        means = [f"{scores[variant].mean():.1f}" for variant in variants]
-        rows.append(
-            [FEDERATIONS[name], *means, paired_lead(scores["fedbn"], scores["private head"])]
-        )
+        runs = runs_of(f"federations_{name}")
+        means = [f"{100 * mean:.1f}" for mean in scores.summarize(runs).client_mean[variants]]
+        (gain,) = scores.leads(runs, [("fedbn", "private head")], "client_mean")
+        rows.append([FEDERATIONS[name], *means, lead(*gain[:3])])
     header = [*map(row_name, variants[:-1]), "`batch`, private head", "`fedbn`'s lead over that"]
     return markdown(["Federation", *header], rows)
 
 
-def _by_variant(table: pd.DataFrame, field: str, text: str = "score") -> pd.DataFrame:
-    wide = table.pivot(index="variant", columns=field, values=text)
-    return wide.loc[table["variant"].unique()]
+def _by_variant(table: pd.DataFrame, field: str, remark: pd.Series | str = "") -> pd.DataFrame:
+    texts = table.assign(text=table.apply(with_spread, axis=1) + remark)
+    return texts.pivot(index="variant", columns=field, values="text").loc[table.variant.unique()]
 
 
 def private() -> str:
     table = over_seeds("uploads_private")
-    table["text"] = table["score"] + table["privacy.clip_norm"].map(" ({:g})".format)
-    wide = _by_variant(table, "privacy.epsilon", "text")
+    wide = _by_variant(table, "privacy.epsilon", table["privacy.clip_norm"].map(" ({:g})".format))
     header = ["Norm", *(f"Epsilon {epsilon:g}" for epsilon in wide), "No privacy"]
-    wide["public"] = over_seeds("uploads_public").set_index("variant")["score"]
+    wide["public"] = over_seeds("uploads_public").set_index("variant").apply(with_spread, axis=1)
     return markdown(header, wide.reset_index().values.tolist())
 
 
@@ -259,17 +269,12 @@ def faulty() -> str:
 
 def compressed() -> str:
     rows = [
-        [row.variant, f"{row.upload_bytes / 1e6:.1f}", row.score, _lead(row)]
-        for row in over_seeds("uploads_compressed").itertuples()
+        [row.variant, f"{row.upload_bytes / 1e6:.1f}", with_spread(row), lead_in(row)]
+        for _, row in over_seeds("uploads_compressed").iterrows()
     ]
     return markdown(["Upload", "MB", "Test accuracy", "Lead, with its 95% interval"], rows)
 
 
-def _lead(row: Any) -> str:
-    lead, low, high = 100 * row.lead, 100 * row.lead_low, 100 * row.lead_high
-    return "" if pd.isna(lead) else f"{lead:z.1f} {interval(low, high)}"
-
-
-_TABLES = [mcmahan, niid_bench, cnn, policies, other_norms, causes, parts, rivals, headline]
+_TABLES = [mcmahan, niid_bench, cnn, policies, other_norms, causes, parts, rivals, early_rivals]
 _TABLES += [full_length, federations, personal, private, faulty, compressed]
-BY_NAME = {table.__name__: table for table in _TABLES}
+BY_NAME = {table.__name__: table for table in _TABLES} | {"headline": rivals}

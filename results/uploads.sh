@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # The comparisons of docs/uploads.md:  results/uploads.sh NAME --config.data.name=MNIST_FOLDER [FLAGS]
-# NAME is private, public, faulty or compressed. It leaves the table in results/uploads_NAME.csv.
+# NAME is private, public, faulty or compressed. With PUBLISH=1 it replaces results/uploads_NAME.csv.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+source results/common.sh
 name=$1
 shift
 
@@ -29,7 +30,7 @@ case $name in
   *) echo "Unknown comparison: $name" >&2 && exit 2 ;;
 esac
 
-python launch.py --config=mnist_writers --config.model.name=cnn --config.client.learning_rate=0.05 \
-  --config.data.validation_fraction=0.05 --config.diagnostics.every=0 --sweep=seed=0,1,2 \
-  --workdir="runs/uploads_$name" "${flags[@]}" "$@"
-cp "runs/uploads_$name/table.csv" "results/uploads_$name.csv"
+flags=(--config=mnist_writers --config.model.name=cnn --config.client.learning_rate=0.05
+  --config.data.validation_fraction=0.05 --config.diagnostics.every=0 --sweep=seed=0,1,2 "${flags[@]}")
+train "uploads_$name" "$@"
+cp "$workdir/table.csv" "$summaries/uploads_$name.csv"

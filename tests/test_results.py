@@ -1,8 +1,13 @@
 """The scripts behind docs/results.md."""
 
+import os
+import shutil
+import subprocess
+
 import pandas as pd
 import pytest
 
+from normfed.report import scores
 from results import page, summaries, summarize, tables
 from tests.report.workdirs import write_diagnostics, write_run
 
@@ -14,19 +19,19 @@ def test_the_tables_are_those_of_the_summaries(path):
     assert page.fill(text) == text
 
 
-def test_a_score_takes_the_last_ten_evaluations_that_a_run_has():
-    curve = pd.Series([99.0] + [40.0, 46.0] * 5 + [None])
-    assert summaries.score(curve) == "43.0 ± 3.2"  # the root of 10 * 9 / 9
+def test_a_score_takes_the_last_fifth_of_what_a_run_has():
+    curve = pd.Series([99.0] + [40.0, 46.0] * 5 + [None], range(400, 520, 10))
+    assert tables.score(curve) == "43.0 ± 3.2"  # the root of 10 * 9 / 9
 
 
 def test_a_paired_difference_compares_the_same_rounds_when_one_run_is_longer():
-    runs = pd.DataFrame({"long": [30.0, 40.0, 90.0], "short": [31.0, 43.0, None]})
-    assert summaries.paired_difference(runs["short"], runs["long"]) == "2.0 ± 1.4"  # of 1 and 3
-    assert summaries.paired_difference(runs["long"], runs["short"]) == "-2.0 ± 1.4"
+    runs = pd.DataFrame({"long": [30.0, 40.0, 90.0], "short": [31.0, 43.0, None]}, [16, 20, 24])
+    assert tables.difference(runs["short"], runs["long"]) == "2.0 ± 1.4"  # of 1 and 3
+    assert tables.difference(runs["long"], runs["short"]) == "-2.0 ± 1.4"
 
 
 def test_a_score_that_rounds_to_zero_has_no_sign():
-    assert summaries.score(pd.Series([-0.04, -0.04])) == "0.0 ± 0.0"
+    assert tables.score(pd.Series([-0.04, -0.04], [16, 20])) == "0.0 ± 0.0"
 
 
 def test_markdown_keeps_text_as_it_is():
@@ -36,14 +41,14 @@ def test_markdown_keeps_text_as_it_is():
 
 def test_rounds_to_a_target():
     curve = pd.Series({10: 30.0, 20: 40.0, 30: 35.0, 1000: 45.0, 1010: None})
-    assert summaries.rounds_to(40, curve) == "20"
-    assert summaries.rounds_to(50, curve) == "not reached"
+    assert tables.rounds_to(40, curve) == "20"
+    assert tables.rounds_to(50, curve) == "not reached"
 
 
 def test_one_lucky_evaluation_does_not_reach_a_target_once_smoothed():
     curve = pd.Series([30.0, 45, 30, 40, 40, 40, 50, 50], index=range(10, 90, 10))
     assert (
-        summaries.rounds_to(40, summaries.smoothed(curve)) == "50"
+        tables.rounds_to(40, summaries.smoothed(curve)) == "50"
     )  # the means are 37, 39, 40 and 44
 
 
@@ -81,31 +86,66 @@ def test_a_score_over_seeds_says_how_many_diverged(tmp_path, monkeypatch):
     rows = ["accuracy,accuracy_std,finished,diverged", "0.5,0.01,3,0", "0.1,0.002,2,1", ",,0,3"]
     (tmp_path / "made.csv").write_text("\n".join(rows))
     monkeypatch.setattr(summaries, "HERE", tmp_path)
-    scores = summaries.over_seeds("made")["score"].tolist()
-    assert scores == ["50.0 ± 1.0", "10.0 ± 0.2, 1 diverged", "diverged"]
+    texts = summaries.over_seeds("made").apply(tables.with_spread, axis=1).tolist()
+    assert texts == ["50.0 ± 1.0", "10.0 ± 0.2, 1 diverged", "diverged"]
 
 
-def test_scores_by_seed_take_the_last_ten_evaluations_of_finished_runs():
+def test_scores_by_seed_take_the_last_fifth_of_finished_runs():
     runs = {"variant=a,seed=0": [0.9] + [0.4, 0.5] * 5, "variant=a,seed=1": [0.3] * 5}
-    rows = [(run, *row) for run, scores in runs.items() for row in enumerate(scores)]
-    scores = summaries.by_seed(pd.DataFrame(rows, columns=["run", "round", "score"]), "score")
-    assert scores["a"].dropna().to_dict() == {"0": pytest.approx(45)}
+    rows = [(run, 400 + 10 * i, x) for run, curve in runs.items() for i, x in enumerate(curve)]
+    frame = summaries.tidy(pd.DataFrame(rows, columns=["run", "round", "test/accuracy"]))
+    assert scores.by_seed(frame, "accuracy")["a"].dropna().to_dict() == {0: pytest.approx(0.45)}
 
 
 def test_a_lead_pairs_the_seeds_that_both_have():
-    baseline = pd.Series([10.0, 20.0, 30.0, 40.0])
+    runs = {"layer": [0.1, 0.2, 0.3, 0.4], "a": [0.11, 0.22, 0.33], "b": [0.07]}
+    rows = [(f"variant={v},seed={i}", 1, x) for v, own in runs.items() for i, x in enumerate(own)]
+    frame = summaries.tidy(pd.DataFrame(rows, columns=["run", "round", "test/accuracy"]))
     # The differences 1, 2 and 3 have a standard error of 0.577, and Student's factor is 4.303.
-    assert summaries.paired_lead(pd.Series([11.0, 22.0, 33.0]), baseline) == "2.0 [-0.5, 4.5]"
-    assert summaries.paired_lead(pd.Series([7.0]), baseline) == "-3.0"
+    leads = scores.summarize(frame).apply(tables.lead_in, axis=1)
+    assert leads.tolist() == ["", "2.0 [-0.5, 4.5]", "-3.0"]
 
 
-def test_the_clients_scores_come_from_the_runs_and_evaluations_of_the_table(tmp_path, monkeypatch):
-    table = "variant,runs,evaluations,finished,diverged,accuracy,accuracy_std\n"
-    table += 'a,"rate=2,seed=1; rate=2,seed=0",2,2,0,0.5,0.1'
-    (tmp_path / "made.csv").write_text(table)
-    runs = {"rate=1,seed=0": [1, 1, 1], "rate=2,seed=0": [0, 0.2, 0.4], "rate=2,seed=1": [0, 0, 1]}
-    rows = [(run, *row) for run, scores in runs.items() for row in enumerate(scores)]
-    columns = ["run", "round", "clients/accuracy_mean"]
+def test_the_clients_scores_come_from_the_runs_that_the_table_names(tmp_path, monkeypatch):
+    runs = {(1, 0): [1, 1, 1], (2, 0): [0, 0.2, 0.4], (2, 1): [0, 0, 1]}
+    name = "variant=a,rate={},seed={}".format
+    (tmp_path / "made.csv").write_text(f'variant,runs\na,"{name(2, 1)}; {name(2, 0)}"')
+    rows = [(name(*run), 12 + 4 * i, x, 0.5) for run in runs for i, x in enumerate(runs[run])]
+    columns = ["run", "round", "clients/accuracy_mean", "test/accuracy"]
     pd.DataFrame(rows, columns=columns).to_csv(tmp_path / "made_runs.csv")
     monkeypatch.setattr(summaries, "HERE", tmp_path)
-    assert summaries.own_data_by_seed("made")["a"].to_dict() == pytest.approx({"0": 30, "1": 50})
+    by_seed = scores.by_seed(summaries.runs_of("made"), "client_mean")
+    assert by_seed["a"].to_dict() == pytest.approx({0: 0.3, 1: 0.5})
+
+
+@pytest.mark.parametrize(
+    "script, name, summary",
+    [
+        ("run.sh", "failure_map", "failure_map.csv"),
+        ("run.sh", "cnn", "cnn.csv"),
+        ("federations.sh", "office", "federations_office.csv"),
+        ("uploads.sh", "faulty", "uploads_faulty.csv"),
+    ],
+)
+def test_other_flags_replace_a_published_summary_only_if_asked(tmp_path, script, name, summary):
+    shutil.copytree(summaries.HERE, tmp_path / "results", ignore=shutil.ignore_patterns("*.csv"))
+    # In Python's place, this writes the table of a launch, or the file that is to be summarized.
+    (tmp_path / "python").write_text(
+        '#!/bin/sh\nif [ "$1" = launch.py ]\n'
+        'then for each in "$RUNS"/*; do touch "$each/table.csv"; done\n'
+        'else touch "$3"; fi\n'
+    )
+    (tmp_path / "python").chmod(0o755)
+
+    def publishes(*flags, runs="runs", **variables):
+        variables |= {"PATH": f"{tmp_path}:{os.environ['PATH']}", "RUNS": runs}
+        subprocess.run(
+            ["bash", tmp_path / "results" / script, name, *flags], env=variables, check=True
+        )
+        found = (tmp_path / "results" / summary).exists()
+        (tmp_path / "results" / summary).unlink(missing_ok=True)
+        return found
+
+    assert not publishes("--config.rounds=1") and list(tmp_path.glob(f"runs/*/{summary}"))
+    assert not publishes()  # The workdir still holds the other experiment.
+    assert publishes("--config.rounds=1", PUBLISH="1") and publishes(runs="fresh")

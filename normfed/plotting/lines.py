@@ -152,7 +152,7 @@ def by_name(
 
 
 def _seeds_to_show(runs: pd.DataFrame) -> list[pd.DataFrame]:
-    """For each label its finished runs, or else its unfinished ones, or else those that diverged."""
+    """For each label its finished runs, or else its unfinished ones, or else the diverged ones."""
     rank = runs.state.map({"finished": 0, "unfinished": 1, "diverged": 2})
     best = runs[rank == rank.groupby(runs.label).transform("min")]
     return [seeds for _, seeds in best.groupby("label", sort=False)]

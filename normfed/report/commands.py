@@ -48,17 +48,18 @@ def methods_paragraph(runs: pd.DataFrame) -> str:
     held = [each for run in runs.drop_duplicates("label").run if (each := run.partition())]
     clients = either(map(partition.count_clients, held)) if held else say("partition.num_clients")
     skews = dict.fromkeys(f for kind, f in _OF_PARTITION.items() if has("partition.kind", kind))
+    epochs = say("client.epochs")
     sentences = [
         f"The data set is {either(printable(data_name(run)) for run in configs)} (fingerprint "
         f"{either(each[:16] for each in runs.fingerprint)}). The task is {say('task.kind')}, the "
         f"inputs' scaling is {say('data.scaling')}, and the share of the training split that is "
         f"held out for validation is {say('data.validation_fraction')}.",
         f"The training examples are divided among {clients} clients by the partition "
-        f"{say('partition.kind')}{''.join(f', with {field_text(f)} {say(f)}' for f in skews)}.",
+        f"{say('partition.kind')}{''.join(f' ({field_text(f)}: {say(f)})' for f in skews)}.",
         f"The model is {say('model.name')}, the norm {say('model.norm')}, and the policy for any "
         f"batch statistics {say('statistics.policy')}.",
         f"Training takes {say('rounds')} rounds. In each, {say('server.clients_per_round', 'all')} "
-        f"clients train for {say('client.epochs')} local epoch{'s' * (say('client.epochs') != '1')} "
+        f"clients train for {epochs} local epoch{'s' * (epochs != '1')} "
         f"in batches of {say('client.batch_size', 'all their')} examples, with "
         f"{say('client.optimizer')} at a learning rate of {say('client.learning_rate')}.",
         f"The server aggregates by {say('server.aggregator')}, and steps with "
@@ -67,16 +68,15 @@ def methods_paragraph(runs: pd.DataFrame) -> str:
     changed = {name for run in configs for name in _changes(run, ())}
     changed |= {name for run in configs for name in run.record["origins"]["derived"]}
     if rest := sorted(name for name in changed - said if any(name in c for c in configs.values())):
-        sentences.append(f"Further: {'; '.join(f'{field_text(n)} {say(n)}' for n in rest)}.")
+        sentences.append(f"Other settings: {'; '.join(f'{field_text(n)} {say(n)}' for n in rest)}.")
     sentences.append("All other fields have their defaults.")
 
-    firsts = runs.drop_duplicates("method")
-    variants = [
-        f"{row.method} has {describe(own)}"
-        for _, row in firsts[firsts.variant != ""].iterrows()
-        if (own := {name: row.run.config.get(name) for name in row.run.part.fields})
-    ]
-    sentences += [f"Of the methods, {'; '.join(variants)}."] * bool(variants)
+    variants = {}
+    for method, own in runs[runs.variant != ""].groupby("method", sort=False):
+        run = own.run.iloc[0]
+        tuned = [n for n in run.tuned if len({each.config[n] for each in own.run}) == 1]
+        variants[method] = describe({n: run.config.get(n) for n in [*run.part.fields, *tuned]})
+    sentences += [f"The method {name} has {text}." for name, text in variants.items() if text]
     grids = dict.fromkeys(
         f"{field_text(name)} from {listed(map(value_text, values))}"
         for run in configs
@@ -96,7 +96,7 @@ def methods_paragraph(runs: pd.DataFrame) -> str:
 
 
 def rerun(runs: pd.DataFrame) -> list[str]:
-    """The commands that train a section's runs again: one, unless they differ in seeds or tuning."""
+    """The commands that train a section's runs again. Other seeds or tuning need another."""
     seeds = runs.groupby("label").seed.agg(list)
     firsts = runs.drop_duplicates("label")
     launches = [
@@ -120,7 +120,7 @@ def compare(
     new: Mapping[str, Fields] | None = None,
     more_seeds: bool = False,
 ) -> str:
-    """Compares the methods with these labels, and `new` variants of the first, with their fields."""
+    """Compares the methods with these labels, and `new` variants of the first by their fields."""
     rows, new = runs.drop_duplicates("label").set_index("label").loc[list(labels)], new or {}
     tune = _candidates(rows.run.iloc[0])
     variants = {row.method: _changes(row.run, tune) for _, row in rows.iterrows()}
@@ -194,14 +194,25 @@ def _candidates(run: Run) -> dict[str, list[Value]]:
 
 def _changes(run: Run, varied: Collection[str]) -> Fields:
     """The fields that the run sets, but for the seed and those that are `varied` or unused."""
-    defaults, origins = run.defaults, run.record["origins"]
-    # Left out, a value that equals the general default could be derived as another.
-    explicit = [name for name in origins["chosen"] if name in FIELDS and FIELDS[name].follows]
+    config, origins, in_use = run.config, run.record["origins"], effective_fields(run)
+    changed = {name for name, value in config.items() if value != run.defaults.get(name, value)}
+
+    def could_move(name: str) -> bool:
+        """Whether a launch that left the field unset might now derive or take another value."""
+        if name in origins["chosen"]:
+            return name in FIELDS and bool(FIELDS[name].follows)
+        if name not in origins["kept"] or name not in in_use:
+            return False
+        if name not in FIELDS:  # A method's field starts with the method's name.
+            return name.rpartition(".")[2].partition("_")[0] in config.values()
+        is_idle = name.startswith("privacy.") and not config["privacy.clip_norm"]
+        return not is_idle and not changed.isdisjoint(FIELDS[name].follows)
+
     left_out = "seed", *varied, *origins["derived"], *run.record["launch"]["unused"]
     return {
-        field: value
-        for field, value in run.config.items()
-        if (value != defaults.get(field, value) or field in explicit) and field not in left_out
+        name: value
+        for name, value in config.items()
+        if (name in changed or could_move(name)) and name not in left_out
     }
 
 

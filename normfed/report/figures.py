@@ -57,29 +57,22 @@ def _curve(row: pd.Series, suffix: str = "") -> pd.Series:
     return metric.scale * row.run.metric(source + suffix)
 
 
-def _by_owner(runs: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    """The facets by title. Methods without a global model are scored on other data, so apart."""
+def _by_owner(facets: Mapping[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
+    """Methods without a global model are scored on other data, so they get panels of their own."""
     return {
-        _title(_owner(is_global), title): facet
+        _title(_owner(is_global), title): own
         for is_global in (True, False)
-        if len(own := runs[runs.has_global_model == is_global])
-        for title, facet in lines.facets(own, _MOST_PANELS).items()
-    }
-
-
-def _legend(facets: Mapping[str, pd.DataFrame], ends: bool = True) -> dict[str, Line]:
-    return {
-        name: line
         for title, facet in facets.items()
-        for name, line in lines.legend({title.partition("\n")[2]: facet}, ends).items()
+        if len(own := facet[facet.has_global_model == is_global])
     }
 
 
 def _headline(all_runs: pd.DataFrame) -> Iterator[Drawing]:
     if (runs := lines.having(all_runs, _curve)).empty:
         return
-    metric, target, facets = scores.headline(runs), runs.target.iloc[0], _by_owner(runs)
-    legend = _legend(facets)
+    metric, target = scores.headline(runs), runs.target.iloc[0]
+    by_setting = lines.facets(runs, _MOST_PANELS)
+    legend, facets = lines.legend(by_setting), _by_owner(by_setting)
     # A method without a curve would otherwise seem not to have run.
     for _, row in all_runs.drop(runs.index).query("state == 'diverged'").iterrows():
         legend[f"{row.label}: diverged"] = Line(color=row.colour, marker="x", linestyle="")
@@ -184,8 +177,9 @@ def _by_bytes(all_runs: pd.DataFrame) -> Iterator[Drawing]:
 
     if (runs := lines.having(all_runs, lambda row: points(row)["y"])).empty:
         return
-    metric, facets = scores.headline(runs), _by_owner(runs)
-    sheet = _sheet(len(facets), _legend(facets, ends=False))
+    metric, by_setting = scores.headline(runs), lines.facets(runs, _MOST_PANELS)
+    facets = _by_owner(by_setting)
+    sheet = _sheet(len(facets), lines.legend(by_setting, ends=False))
     for title, facet in facets.items():
         axes = sheet.panel(title, "uploaded by all clients (MB)", axis(metric, "test"))
         lines.by_amount(axes, facet, points)

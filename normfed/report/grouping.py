@@ -129,12 +129,14 @@ def data_name(run: Run) -> str:
 
 def rivals(run: Run, runs: Iterable[Run]) -> list[Run]:
     """The runs in which values were tried for this run's variant and setting, by those values."""
-    tried = [other for other in runs if other.tuned and _tuning(other) == _tuning(run)]
+    ours = _tuning(run)
+    tried = [other for other in runs if other.tuned and _tuning(other) == ours]
     return sorted(tried, key=lambda other: [_order(other.config.get(name)) for name in run.tuned])
 
 
 def _tuning(run: Run) -> tuple[str, str] | None:
-    return (str(run.folder.parent), run.part.contest) if run.part else None
+    """It is equal for the runs among which one choice is made."""
+    return (run.name.rpartition("/")[0], run.part.contest) if run.part else None
 
 
 def _without_lost_trials(fields: Mapping[Run, Fields]) -> dict[Run, Fields]:

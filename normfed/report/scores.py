@@ -86,25 +86,17 @@ def headline(runs: pd.DataFrame) -> Metric:
 
 
 def columns(metrics: Sequence[Metric]) -> pd.DataFrame:
-    """For each score: its `source` in `metrics.jsonl`, `whose` it is, its `heading`, its `metric`."""
+    """For each score: its `source` in `metrics.jsonl`, `whose` it is, `heading` and `metric`."""
     first, *others = metrics
     name, label = first.name, first.label
-    test = f"test/{name}"
-    rows = {
-        name: (test, GLOBAL, f"test {label}", first),
-        f"{name}_batch_statistics": (
-            f"{test}_batch_statistics",
-            GLOBAL,
-            "with test-batch statistics",
-            first,
-        ),
-        f"{name}_true_statistics": (
-            f"{test}_true_statistics",
-            GLOBAL,
-            "with true statistics",
-            first,
-        ),
-        f"{name}_averaged": (f"{test}_averaged", GLOBAL, "averaged", first),
+    forms = {
+        "": f"test {label}",
+        "_batch_statistics": "with test-batch statistics",
+        "_true_statistics": "with true statistics",
+        "_averaged": "averaged",
+    }
+    rows = {name + end: (f"test/{name}{end}", GLOBAL, text, first) for end, text in forms.items()}
+    rows |= {
         f"validation_{name}": (f"validation/{name}", GLOBAL, f"validation {label}", first),
         "client_mean": (f"clients/{name}_mean", PER_CLIENT, "mean", first),
         "client_worst_tenth": (f"clients/{name}_worst_tenth", PER_CLIENT, "worst tenth", first),

@@ -98,8 +98,8 @@ def notes(runs: pd.DataFrame) -> list[str]:
         higher = metric.higher_is_better
         origin = " (nine tenths of the best score)" if higher else " (a tenth above the best score)"
         lines.append(
-            f"The target is {target(runs)}{origin * bool(runs.target_is_default.all())}. Rounds are "
-            f"counted to the first evaluation at or {'above' if higher else 'below'} it."
+            f"The target is {target(runs)}{origin * bool(runs.target_is_default.all())}. "
+            f"Rounds are counted to the first evaluation at or {'above' if higher else 'below'} it."
         )
     if len(trivial := table.trivial.dropna().unique()):
         values = listed((score_text(metric, value) for value in trivial), "or")

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from normfed.metric import Metric
 from normfed.report.words import axis, capitalized
 
-
 X_LABELS = {
     "metrics": "round",
     "by_class": "in the scored rounds",

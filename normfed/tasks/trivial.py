@@ -16,7 +16,7 @@ def trivial_score(task: Task, y: np.ndarray) -> dict[str, float]:
             # Token 0 is padding, which is never scored.
             scored = y[y != 0] if task.labels == "tokens" else y.ravel()
             counts = np.unique(scored, return_counts=True)[1]
-            values = counts.max(initial=0) / counts.sum(keepdims=True).clip(1)
+            values = np.sort(counts)[-1:] / counts.sum()
         case "flags", "macro_f1":
             # Always predicting a label gives it a recall of 1, and its frequency as the precision.
             frequency = (y > 0).mean(0)

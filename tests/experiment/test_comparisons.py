@@ -1,4 +1,3 @@
-import io
 import json
 import logging
 
@@ -8,9 +7,9 @@ import pytest
 from normfed import experiment, report
 from normfed.errors import InputError
 from normfed.experiment import scoring
-from normfed.report import formats, grouping, scores
 from normfed.workdir.runs import find_runs
 from tests.experiment import tiny
+from tests.report.workdirs import csv, tidy
 
 RATE = "client.learning_rate"
 VARIANTS = {"plain": {}, "half step": {"server.learning_rate": 0.5}}
@@ -21,11 +20,6 @@ def compare(folder, variants=VARIANTS, changes=None, **options):
     config = tiny.config({"data.validation_fraction": 0.2, "rounds": 2} | (changes or {}))
     with tiny.shared_programs():
         return experiment.compare(config, folder, variants, report=False, **options)
-
-
-def csv(folder):
-    table = scores.make_table(grouping.group_seeds(find_runs(folder)))
-    return pd.read_csv(io.StringIO(formats.as_csv(table)))
 
 
 @pytest.fixture
@@ -65,10 +59,9 @@ def test_a_wider_range_keeps_the_finished_runs_and_replaces_the_winner(rigged, t
     before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("model.msgpack")}
     compare(tmp_path, {"a": {}}, tune={RATE: [0.01, 0.1, 0.3]}, sweep=SEEDS)
     assert before == {path: path.stat().st_mtime_ns for path in before}
-    assert csv(tmp_path)[[RATE, "seeds"]].values.tolist() == [[0.1, 2]]
+    assert csv(tmp_path)[[RATE, "seeds"]].values.tolist() == [[0.03, 2], [0.1, 2]]
     assert "edge" not in report.format_table(tmp_path)
-    (group,) = grouping.group_seeds(find_runs(tmp_path))
-    assert [run.config[RATE] for run in group.trials] == [0.01, 0.1, 0.3]
+    assert [run.config[RATE] for run in tidy(tmp_path).trials.iloc[-1]] == [0.01, 0.1, 0.3]
 
 
 def test_a_later_launch_at_a_fixed_rate_takes_nothing_from_the_tuned_seeds(rigged, tmp_path):

@@ -8,17 +8,14 @@ import shlex
 import pytest
 
 from normfed import report
-from normfed.report import diagnostics, findings, grouping, scores
-from normfed.workdir.runs import find_runs
-from tests.report.workdirs import write_diagnostics, write_run, write_seeds
+from normfed.report import findings, loading
+from tests.report.workdirs import tidy, write_diagnostics, write_run, write_seeds
 
 BATCH, LAYER = {"model.norm": "batch"}, [0.80, 0.81, 0.82]
 
 
 def find(folder):
-    runs = find_runs(folder)
-    table = scores.make_table(grouping.group_seeds(runs))
-    return findings.find(table, {run: diagnostics.cohort_means(run) for run in runs})
+    return findings.find(loading.with_diagnostics(tidy(folder)))
 
 
 def compared(root, batch, true, fields=None):
@@ -31,7 +28,7 @@ def test_a_loss_that_true_statistics_bring_back(tmp_path):
     split, remedy = find(tmp_path)
     assert split.text.startswith("batch trails layer by 20.00 points")
     assert "gains 18.00 points" in split.text and "90% of it. The other 2.00 points" in split.text
-    assert "--variant=recompute:statistics.policy=recompute" in remedy.command
+    assert "--variant=recompute:model.norm=batch,statistics.policy=recompute" in remedy.command
 
 
 def test_a_loss_that_lies_in_the_weights(tmp_path):
@@ -40,9 +37,9 @@ def test_a_loss_that_lies_in_the_weights(tmp_path):
     assert "loses 1.00 points" in split.text and "none of it comes back" in split.text
     variants = [word for word in shlex.split(remedy.command) if word.startswith("--variant")]
     assert variants == [
-        "--variant=batch",
+        "--variant=batch:model.norm=batch",
         "--variant=layer:model.norm=layer",
-        "--variant=freeze:statistics.policy=freeze",
+        "--variant=freeze:model.norm=batch,statistics.policy=freeze",
     ]
 
 
@@ -113,7 +110,8 @@ def test_the_gain_of_server_averaging(tmp_path):
 
 
 def with_layers(folder, norm, **layers):
-    """Each layer has its shift, and its kernel's norm in rounds 1, 2, 3 and 4."""
+    """Each layer has its shift, and its kernel's norm in rounds 1, 2, 3 and 4. A head follows."""
+    layers |= {"head": (9.0, [1, 1, 1, 1])}
     run = write_run(folder / norm, [0.5] * 4, {"model.norm": norm})
     rows = [
         {"round": round, "layer": name, "client": 0, "examples": 1}
@@ -131,6 +129,7 @@ def test_the_layer_of_most_drift_is_named_and_none_where_there_is_none(tmp_path)
     drift, growth = find(tmp_path)
     assert "most at the layer first, by 0.70 for group" in drift.text
     assert "For layer the clients stay together" in drift.text and "second" not in drift.text
+    assert "head" not in drift.text
     assert growth.text.startswith("No weights run away")
 
 

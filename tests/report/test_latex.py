@@ -6,9 +6,8 @@ import subprocess
 import pandas as pd
 import pytest
 
-from normfed.report import formats, grouping, scores
-from normfed.workdir.runs import find_runs
-from tests.report.workdirs import write_run
+from normfed.report import tables
+from tests.report.workdirs import tidy, write_run
 
 SYMBOLS = r"[a]*--\x{y}_50%&$#~^<>|"
 FONT = "WenQuanYi Micro Hei"  # has Latin, Cyrillic and Chinese; Debian's fonts-wqy-microhei
@@ -18,9 +17,9 @@ def latex(folder, *names):
     extra = {"test/accuracy_batch_statistics": 0.9}
     for i, name in enumerate(["digits", *names]):
         for seed in range(2):
-            fields = {"data.name": name, "seed": seed, "statistics.policy": "fedbn"}
+            fields = {"data.directory": name, "seed": seed, "statistics.policy": "fedbn"}
             write_run(folder / f"{i}-{seed}", [0.5 + seed / 10], fields, extra=extra)
-    return formats.as_latex(scores.make_table(grouping.group_seeds(find_runs(folder))))
+    return tables.as_latex(tidy(folder))
 
 
 def output_of(*command, folder=None):
@@ -56,8 +55,8 @@ def test_a_heading_spans_its_columns_whatever_the_users_pandas_options(tmp_path)
     with pd.option_context(*options):
         table = latex(tmp_path / "styled", "a_b")
     assert table == latex(tmp_path / "plain", "a_b")
-    assert r" & \multicolumn{3}{c}{Global model} & " in table
-    assert r"layer + fedbn, data a\_b & 55.00 $\pm$ 7.07$^\dagger$ & 90.00" in table
+    assert r" & \multicolumn{2}{c}{Global model} & " in table
+    assert r"layer + fedbn, data directory a\_b & 55.00 $\pm$ 7.07$^\dagger$ & 90.00" in table
 
 
 def test_a_plain_table_compiles_with_pdflatex(tmp_path):
@@ -71,4 +70,17 @@ def test_a_table_with_other_scripts_compiles_as_its_first_line_says(tmp_path):
         pytest.skip(f"the font {FONT} is not installed")
     preamble = rf"\usepackage{{booktabs,adjustbox,fontspec}}\setmainfont{{{FONT}}}"
     text = typeset("xelatex", preamble, latex(tmp_path / "runs", "данные", "数据"), tmp_path)
-    assert "data данные" in text and "data 数据" in text
+    assert "directory данные" in text and "directory 数据" in text
+
+
+def test_the_headings_are_words_also_with_one_setting_and_several_sections(tmp_path):
+    for name in "a", "b":
+        for norm, score in ("batch", 0.2), ("layer", 0.5):
+            fields = {"model.norm": norm, "data.name": name}
+            record = {"trivial": {"accuracy": 0.1}}
+            write_run(tmp_path / "runs" / name / norm, [score], fields, record=record)
+    table = tables.as_latex(tidy(tmp_path / "runs"))
+    assert r"method & test accuracy & lead over batch & rounds to 45\% \\" in table
+    assert r"trivial score & 10.00 &" in table and "('" not in table
+    text = typeset("pdflatex", r"\usepackage{booktabs,adjustbox}", table, tmp_path)
+    assert "b, mlp: Test accuracy of the global model" in text

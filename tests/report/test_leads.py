@@ -1,26 +1,18 @@
 """Leads, verdicts and the names of methods, on runs that are written by hand."""
 
-import io
-
 import pandas as pd
 import pytest
 from scipy import stats
 
 from normfed import report
 from normfed.errors import InputError
-from normfed.report import formats, grouping, scores, verdicts, wording
-from normfed.workdir.runs import find_runs
-from tests.report.workdirs import write_run, write_seeds
-
-
-def make_table(folder, baseline=None):
-    return scores.make_table(grouping.group_seeds(find_runs(folder)), baseline=baseline)
+from normfed.report import findings, tables
+from tests.report import workdirs
+from tests.report.workdirs import overview, tidy, write_run, write_seeds
 
 
 def csv(folder, baseline=None):
-    return pd.read_csv(
-        io.StringIO(formats.as_csv(make_table(folder, baseline))), index_col="method"
-    )
+    return workdirs.csv(folder, baseline=baseline).set_index("method")
 
 
 def norms(root, **scores):
@@ -41,31 +33,31 @@ def test_the_interval_is_scipys_over_the_seeds_in_common(tmp_path):
 
 def test_pairing_finds_a_lead_that_the_spread_over_seeds_would_hide(tmp_path):
     norms(tmp_path, batch=[0.3, 0.6, 0.9], layer=[0.32, 0.621, 0.919])
-    table = make_table(tmp_path)
-    assert verdicts.headlines(table)[0].startswith("layer wins, with a test accuracy of 62.00%")
-    latex = formats.as_latex(table)
+    table = tidy(tmp_path)
+    assert findings.headlines(table)[0].startswith("layer wins, with a test accuracy of 62.00%")
+    latex = tables.as_latex(table)
     assert r"\textbf{62.00" in latex and latex.count("textbf") == 1
 
 
 def test_methods_are_level_if_the_interval_holds_zero(tmp_path):
     norms(tmp_path, none=[0.1, 0.2, 0.1], layer=[0.6, 0.8, 0.7], group=[0.62, 0.7, 0.66])
-    table = make_table(tmp_path)
-    (line,) = verdicts.headlines(table)
+    table = tidy(tmp_path)
+    (line,) = findings.headlines(table)
     assert line.startswith("No clear winner: layer and group are level, as far as these seeds")
     assert "layer leads none by 56.67" in line
-    assert "textbf" not in formats.as_latex(table)
+    assert "textbf" not in tables.as_latex(table)
 
 
 def test_one_seed_names_no_winner(tmp_path):
     norms(tmp_path, none=[0.1], layer=[0.9])
-    (line,) = verdicts.headlines(make_table(tmp_path))
+    (line,) = findings.headlines(tidy(tmp_path))
     assert "layer" not in line and "--sweep=seed=0,1,2" in line
 
 
 def test_the_test_set_cannot_pick_a_winner_that_validation_did_not(tmp_path):
     write_seeds(tmp_path, "a", [0.5, 0.6], {"model.norm": "layer"}, validation=[0.9, 0.9])
     write_seeds(tmp_path, "b", [0.7, 0.801], {"model.norm": "group"}, validation=[0.8, 0.8])
-    (line,) = verdicts.headlines(make_table(tmp_path))
+    (line,) = findings.headlines(tidy(tmp_path))
     assert line.startswith(
         "No clear winner: layer is best on validation, but on the test set group"
     )
@@ -75,7 +67,7 @@ def test_a_method_without_a_global_model_or_with_a_diverged_seed_cannot_win(tmp_
     norms(tmp_path, batch=[0.3, 0.4], layer=[0.5, 0.601], none=[0.99])
     write_run(tmp_path / "x", fields={"model.norm": "none", "seed": 1}, status=DIVERGED)
     write_seeds(tmp_path, "f", [0.9, 0.9], {"model.norm": "batch", "statistics.policy": "fedbn"})
-    (line,) = verdicts.headlines(make_table(tmp_path))
+    line, *_ = findings.headlines(tidy(tmp_path))
     assert line.startswith("layer wins") and line.endswith("Not ranked: none and batch + fedbn.")
     assert pd.isna(csv(tmp_path).lead["batch + fedbn"])
 
@@ -87,7 +79,7 @@ def test_runs_on_different_data_are_not_compared(tmp_path):
     for seed in 0, 1:
         write_run(tmp_path / f"a{seed}", [0.2], {"seed": seed}, data="a")
         write_run(tmp_path / f"b{seed}", [0.9], {"seed": seed}, data="b")
-    assert not verdicts.headlines(make_table(tmp_path)) and csv(tmp_path).lead.isna().all()
+    assert "win" not in report.format_summary(tmp_path) and csv(tmp_path).lead.isna().all()
 
 
 def test_each_policy_has_a_row_a_name_and_a_colour(tmp_path):
@@ -96,14 +88,14 @@ def test_each_policy_has_a_row_a_name_and_a_colour(tmp_path):
         write_run(tmp_path / policy, fields={"model.norm": "batch", "statistics.policy": policy})
     fields = {"model.norm": "batch", "statistics.policy": "hybrid", "statistics.hybrid_rate": 0.1}
     write_run(tmp_path / "tuned", fields=fields)
-    table = make_table(tmp_path)
-    assert list(wording.overview(table).rows)[:4] == [
+    table = tidy(tmp_path)
+    assert list(overview(table).index)[:4] == [
         "batch",
         "batch + freeze",
         "batch + hybrid, hybrid rate 0.002",
         "batch + hybrid, hybrid rate 0.1",
     ]
-    assert len({group.colour for group in table.groups}) == 8
+    assert table.colour.nunique() == 8
 
 
 def test_methods_are_compared_within_each_setting(tmp_path):
@@ -111,18 +103,18 @@ def test_methods_are_compared_within_each_setting(tmp_path):
         for norm, each in (ahead, [0.8, 0.9]), (behind, [0.5, 0.601]):
             fields = {"model.norm": norm, "client.epochs": epochs}
             write_seeds(tmp_path, f"{norm}{epochs}-", each, fields)
-    table = make_table(tmp_path)
-    first, second = verdicts.headlines(table)
+    table = tidy(tmp_path)
+    first, second = findings.headlines(table)
     assert first.startswith("With local epochs 1: batch wins")
     assert second.startswith("With local epochs 5: layer wins")
-    columns, rows = wording.overview(table)
-    assert columns[2:] == [
+    rows = overview(table)
+    assert list(rows.columns[2:]) == [
         ("local epochs 5", "test accuracy"),
         ("local epochs 5", "lead over batch"),
     ]
-    assert [entry.text[:6] for entry in rows["layer"][1::2]] == ["-29.95", "+29.95"]
-    assert "client.epochs" not in formats.as_latex(table) + report.format_table(tmp_path)
-    assert "$-$29.95 {[}$-$30.59, $-$29.31{]}" in formats.as_latex(table)
+    assert [text[:6] for text in rows.loc["layer"].iloc[1::2]] == ["-29.95", "+29.95"]
+    assert "client.epochs" not in tables.as_latex(table) + report.format_table(tmp_path)
+    assert "$-$29.95 {[}$-$30.59, $-$29.31{]}" in tables.as_latex(table)
 
 
 def test_the_metrics_have_the_settings_as_columns(tmp_path):

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from normfed import methods, report
+from normfed.plotting import lines
 from normfed.plotting.colours import GREY, NORM_COLOURS
 from normfed.plotting.style import styled
-from normfed.report import figures, grouping, lines, scores
-from normfed.workdir.runs import find_runs
-from tests.report.workdirs import format_2, write_diagnostics, write_run
+from normfed.report import figures
+from tests.report.workdirs import format_2, tidy, write_diagnostics, write_run
 
 NAME = r"<script>$\frac$ & 数"  # markup, broken mathtext, and a glyph that the font lacks
 
@@ -21,14 +21,19 @@ NAME = r"<script>$\frac$ & 数"  # markup, broken mathtext, and a glyph that the
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     root = tmp_path_factory.mktemp("sweep")
-    run = write_run(root / NAME, [0.2, 0.4], {"data.name": NAME})
+    run = write_run(root / NAME, [0.2, 0.4], {"data.name": NAME, "data.directory": NAME})
     partition = {"class_names": [NAME, "$^$"], "class_counts": [[i, 1] for i in range(1000)]}
     (run / "partition.json").write_text(json.dumps(partition))
     row = {"round": 1, "client": 0, "examples": 5, "weight_norm": 1.0, "gradient_cosine": 0.1}
     layers = [{"layer": "conv", "scale_invariant": True}, {"layer": NAME}]
     write_diagnostics(run, [row | layer for layer in layers])
-    write_run(root / "b", [0.1], status={"state": "diverged", "round": 2, "client": 3})
-    write_run(root / "c", None, {"seed": 1}, status=None)
+    write_run(
+        root / "b",
+        [0.1],
+        {"data.name": NAME},
+        status={"state": "diverged", "round": 2, "client": 3},
+    )
+    write_run(root / "c", None, {"seed": 1, "data.name": NAME}, status=None)
     (root / "figures").mkdir()
     (root / "figures" / "shift.png").write_text("stale")
     (root / "figures" / "mine.png").write_text("the user's")
@@ -79,28 +84,24 @@ def test_lines_in_a_panel_never_look_alike(tmp_path, settings, norms):
     for i in range(settings):
         for norm in list(methods.REGISTRY["model.norm"])[:norms]:
             write_run(tmp_path / f"{norm}{i}", fields={"model.norm": norm, "rounds": i})
-    facets = lines.facets(grouping.group_seeds(find_runs(tmp_path)), most=3)
-    looks = [
-        {(group.colour, marker) for group, marker in facet.markers.items()} for facet in facets
-    ]
+    facets = lines.facets(tidy(tmp_path), most=3)
+    looks = [set(zip(facet.colour, facet.marker, strict=True)) for facet in facets.values()]
     assert len(facets) <= 3 and sum(map(len, looks)) == settings * norms
 
 
 def test_a_setting_too_long_for_a_title_is_in_the_legend(tmp_path):
     for i in (1, 2):
         for norm in ("none", "layer", "group"):
-            fields = {"model.norm": norm, "data.name": f"{i}{'x' * 40}"}
+            fields = {"model.norm": norm, "data.directory": f"{i}{'x' * 40}"}
             write_run(tmp_path / f"{norm}{i}", fields=fields)
-    facets = lines.facets(grouping.group_seeds(find_runs(tmp_path)), most=3)
-    assert [facet.title for facet in facets] == ["setting 1", "setting 2"]
-    assert f"setting 2: data 2{'x' * 40}" in lines.legend(facets)
+    facets = lines.facets(tidy(tmp_path), most=3)
+    assert list(facets) == ["setting 1", "setting 2"]
+    assert f"setting 2: data directory 2{'x' * 40}" in lines.legend(facets)
 
 
 def accuracy_sheet(folder):
     with styled():
-        return next(
-            figures.draw(scores.make_table(grouping.group_seeds(find_runs(folder))), {})
-        ).sheet
+        return next(figures.draw(tidy(folder))).sheet
 
 
 def test_norms_from_plug_ins_have_their_own_colours_in_figures_and_tables(tmp_path):
@@ -147,10 +148,12 @@ def test_the_legend_shows_no_marker_that_the_curves_lack(tmp_path):
 
 def test_a_method_without_a_global_model_is_explained_without_naming_others(tmp_path):
     fields, record = {"statistics.policy": "mine"}, format_2(has_global_model=False)
-    report.build(write_run(tmp_path / "a", fields=fields, record=record), tmp_path)
+    extra = {"clients/accuracy_mean": 0.8}
+    report.build(write_run(tmp_path / "a", fields=fields, extra=extra, record=record), tmp_path)
     page = re.sub(r'"data:[^"]*"', "", (tmp_path / "report.html").read_text())
     assert "50.00†" in page and "have no global model" in page
-    assert not re.search(r"\b(local|fedbn)\b", page)
+    assert page.index("80.00") < page.index("50.00†") and "of the global model" not in page
+    assert not re.search(r"\b(local(?! epoch)|fedbn)\b", page)
 
 
 def test_the_users_matplotlib_settings_neither_matter_nor_change(tmp_path):

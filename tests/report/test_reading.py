@@ -5,7 +5,7 @@ import pytest
 
 from normfed import report
 from normfed.errors import InputError
-from normfed.report import diagnostics
+from normfed.report import loading
 from normfed.workdir.runs import find_runs
 from tests.report.workdirs import write_diagnostics, write_run
 
@@ -69,7 +69,8 @@ def test_the_cohort_means_by_hand(tmp_path):
     ]
     rows = [dict(zip(columns, row, strict=True), round=1) for row in rows]
     write_diagnostics(run, [*rows, {"round": 1, "layer": "norm", "statistics_mean_gap": 0.3}])
-    by_round, by_layer, *_ = diagnostics.cohort_means(*find_runs(run))
+    means = loading.cohort_means(*find_runs(run))
+    by_round, by_layer = means.by_round, means.by_layer
     assert list(by_layer.index) == ["z", "a"]  # the model's order
     assert list(by_layer.weight_norm) == [2, 4]
     assert list(by_layer.gradient_cosine) == [0.5, 0]
@@ -77,11 +78,11 @@ def test_the_cohort_means_by_hand(tmp_path):
     assert by_round.loc[1, ["weight_norm", "norms/statistics_mean_gap"]].tolist() == [3, 0.3]
 
 
-def test_a_long_run_is_thinned_but_keeps_its_costly_rounds(tmp_path):
+def test_a_long_run_is_thinned_but_keeps_its_fully_measured_rounds(tmp_path):
     run = write_run(tmp_path / "a", [0.5] * 1003, {"diagnostics.every": 17})
     row = {"layer": "a", "client": 0, "examples": 1, "weight_norm": 1.0}
     shifts = {i: None if i % 17 else 1.0 for i in range(1, 1004)}
     write_diagnostics(run, [row | {"round": i, "shift": each} for i, each in shifts.items()])
-    by_round = diagnostics.cohort_means(*find_runs(run)).by_round
+    by_round = loading.cohort_means(*find_runs(run)).by_round
     assert len(by_round) <= 102 and {1, 1003} <= set(by_round.index)
     assert by_round["shift"].count() >= 25

@@ -1,23 +1,12 @@
-import io
-
-import pandas as pd
 import pytest
 
 from normfed import report
 from normfed.errors import InputError
-from normfed.report import formats, grouping, scores, wording
-from normfed.workdir.runs import find_runs
-from tests.report.workdirs import format_2, write_run
+from normfed.metric import scored_rounds
+from normfed.report import tables
+from tests.report.workdirs import csv, format_2, overview, tidy, write_run
 
 DIVERGED = {"state": "diverged", "round": 7, "client": 3}
-
-
-def make_table(folder, target=None):
-    return scores.make_table(grouping.group_seeds(find_runs(folder)), target)
-
-
-def csv(folder, target=None):
-    return pd.read_csv(io.StringIO(formats.as_csv(make_table(folder, target))))
 
 
 def test_seeds_form_one_row_with_their_mean_and_deviation(tmp_path):
@@ -29,13 +18,35 @@ def test_seeds_form_one_row_with_their_mean_and_deviation(tmp_path):
     assert "60.00 +- 10.00" in report.format_table([tmp_path])
 
 
-@pytest.mark.parametrize("length, count, score", [(4, 1, 0.04), (8, 2, 0.075), (60, 5, 0.58)])
-def test_the_score_is_the_mean_of_the_last_evaluations(tmp_path, length, count, score):
+@pytest.mark.parametrize(
+    "length, count, score, said",
+    [
+        (4, 1, 0.04, "its last evaluation"),
+        (20, 2, 0.18, "over rounds 16 and 20."),
+        (60, 4, 0.54, "over rounds 48, 52, ..., 60."),
+    ],
+)
+def test_the_score_is_the_mean_over_the_last_fifth(tmp_path, length, count, score, said):
     write_run(tmp_path / "a", [*(i / 100 for i in range(1, length + 1)), None])
     (row,) = csv(tmp_path).itertuples()
     assert (row.evaluations, row.accuracy) == pytest.approx((count, score))
-    said = f"last {count} evaluations" if count > 1 else "its last evaluation"
-    assert said in report.format_table(tmp_path)
+    assert said in report.format_table(tmp_path).replace("\n", " ")
+
+
+@pytest.mark.parametrize(
+    "rounds, first, step",
+    [(1, 1, 1), (19, 19, 1), (200, 164, 4), (500, 410, 10), (5000, 4100, 100)],
+)
+def test_the_scored_rounds(rounds, first, step):
+    assert list(scored_rounds(rounds)) == list(range(first, rounds + 1, step))
+
+
+@pytest.mark.parametrize("every, score", [(1, 0.54), (2, 0.54), (4, 0.54), (10, 0.55), (60, 0.6)])
+def test_only_a_missing_evaluation_moves_the_score(tmp_path, every, score):
+    """With every tenth round, 50, 50, 60 and 60 stand in for 48, 52, 56 and 60."""
+    write_run(tmp_path / "a", [None if i % every else i / 100 for i in range(1, 61)])
+    assert csv(tmp_path).accuracy.item() == pytest.approx(score)
+    assert ("nearest" in report.format_table(tmp_path)) == (every > 4)
 
 
 def test_the_target_is_stated_and_seeds_that_miss_it_are_counted(tmp_path):
@@ -53,7 +64,7 @@ def test_every_field_that_differs_is_named(tmp_path):
     for i, (rate, centralized) in enumerate([(10, False), (9, False), (9, True)]):
         fields = {"client.learning_rate": rate, "partition.centralized": centralized}
         write_run(tmp_path / str(i), fields=fields)
-    assert [group.label for group in make_table(tmp_path).groups] == [
+    assert list(tidy(tmp_path).label.unique()) == [
         "layer, learning rate 9, not centralized",
         "layer, learning rate 9, centralized",
         "layer, learning rate 10, not centralized",
@@ -64,8 +75,17 @@ def test_every_field_that_differs_is_named(tmp_path):
     "first, second, labels",
     [
         ({}, {}, ["layer, repeat 1", "layer, repeat 2"]),
-        ({"data": "a"}, {"data": "b"}, ["layer, data fingerprint a", "layer, data fingerprint b"]),
-        ({"model": "A()"}, {}, ["layer, model mlp", "own model, model A"]),
+        (
+            {"data": "a"},
+            {"data": "b"},
+            ["digits, mlp, fingerprint a: layer", "digits, mlp, fingerprint b: layer"],
+        ),
+        ({"model": "A()"}, {}, ["digits, A: own model", "digits, mlp: layer"]),
+        (
+            {"model": f"A({'n' * 300}=1)"},
+            {"model": f"A({'n' * 300}=2)"},
+            ["own model, model A 1", "own model, model A 2"],
+        ),
         (
             {"model": "A(n=1)"},
             {"model": "A(n=2)"},
@@ -76,7 +96,8 @@ def test_every_field_that_differs_is_named(tmp_path):
 def test_runs_with_one_config_are_still_told_apart(tmp_path, first, second, labels):
     write_run(tmp_path / "a", **first)
     write_run(tmp_path / "b", **second)
-    assert [group.label for group in make_table(tmp_path).groups] == labels
+    runs = tidy(tmp_path)
+    assert list((runs.section + ": " + runs.label).str.removeprefix(": ")) == labels
 
 
 @pytest.mark.parametrize(
@@ -109,7 +130,7 @@ def code(**changes):
 def test_runs_with_different_code_are_neither_seeds_nor_repeats(tmp_path, edit, seed):
     write_run(tmp_path / "a", record=format_2(), code=code())
     write_run(tmp_path / "b", fields={"seed": seed}, record=format_2(), code=code(**edit))
-    labels = [group.label for group in make_table(tmp_path).groups]
+    labels = list(tidy(tmp_path).label.unique())
     assert labels == ["layer, code 1", "layer, code 2"]
 
 
@@ -142,9 +163,10 @@ def test_traits_decide_the_marks_and_columns_whatever_the_methods_are_called(tmp
     write_run(tmp_path / "a", [0.9], {"model.norm": "mine"}, record=mine)
     write_run(tmp_path / "b", [0.4], {"model.norm": "yours"}, record=format_2())
     write_run(tmp_path / "c", [0.2], {"model.norm": "batch_fixed"})  # format 1 has no traits
-    rows = wording.overview(make_table(tmp_path)).rows
-    found = {method: entries[0].text for method, entries in rows.items()}
+    runs = tidy(tmp_path)
+    found = tables.details(runs).iloc[:, 0].to_dict()
     assert found == {"batch_fixed": "20.00‡", "mine": "90.00†‡", "yours": "40.00"}
+    assert overview(runs).iloc[:, 0].to_dict() == {"batch_fixed": "20.00‡", "yours": "40.00"}
 
 
 def test_the_terminal_table_keeps_its_digits_and_aligns_wide_letters(tmp_path):
@@ -164,7 +186,7 @@ def test_only_finished_runs_count_once_there_is_one(tmp_path):
     write_run(tmp_path / "d", [0.9], {"model.norm": "none"}, status=DIVERGED)
     write_run(tmp_path / "e", [0.4], {"model.norm": "group"}, status="unfinished")
     write_run(tmp_path / "f", None, {"model.norm": "rms"}, status=None)
-    none, layer, group, rms = wording.details(make_table(tmp_path)).rows.values()
+    none, layer, group, rms = tables.details(tidy(tmp_path)).to_numpy()
     assert layer[0] == "80.00*" and group[0] == "40.00*"
     assert layer[-1] == "1 finished, 1 unfinished (round 2), 1 diverged (round 7)"
     assert (none[0], rms[0]) == ("diverged", "unfinished")
@@ -175,5 +197,5 @@ def test_names_stay_text(tmp_path):
     write_run(tmp_path / "b", fields={"data.name": r"\input{x}_50%&$"})
     row = csv(tmp_path).iloc[0]
     assert (row["runs"], row["data.name"]) == ("'=1+1", r"'@SUM(A1);'=2\x1b[2J")
-    assert r"\textbackslash{}input\{x\}\_50\%\&\$" in formats.as_latex(make_table(tmp_path))
+    assert r"\textbackslash{}input\{x\}\_50\%\&\$" in tables.as_latex(tidy(tmp_path))
     assert "\x1b" not in report.format_table(tmp_path)

@@ -1,16 +1,13 @@
 """The report follows the metrics that a run has recorded, with no task's code at hand."""
 
-import io
 import json
 
-import pandas as pd
 import pytest
 
 from normfed import report
 from normfed.errors import InputError
-from normfed.report import figures, formats, grouping, scores, verdicts, wording
-from normfed.workdir.runs import find_runs
-from tests.report.workdirs import format_2, write_run
+from normfed.report import figures, findings, tables
+from tests.report.workdirs import csv, format_2, tidy, write_run
 
 METRICS = [
     {"name": "miss", "label": "<b>miss</b>", "higher_is_better": False, "unit": "m"},
@@ -32,10 +29,6 @@ def write(folder, norm, misses, seed=0):
     (run / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def make_table(folder, target=None):
-    return scores.make_table(grouping.group_seeds(find_runs(folder)), target)
-
-
 @pytest.fixture
 def errors(tmp_path):
     for seed, offset in enumerate([-10, 10]):
@@ -46,31 +39,31 @@ def errors(tmp_path):
 
 
 def test_the_lowest_error_wins(errors):
-    table = make_table(errors)
+    table = tidy(errors)
     # In each seed layer's error is 10 below group's, though the seeds lie 20 apart.
-    assert verdicts.headlines(table) == [
+    assert findings.headlines(table) == [
         "layer wins, with a test <b>miss</b> of 200.0. It leads group by 10.00 (95% interval 10.00 "
         "to 10.00), and none by more."
     ]
-    assert r"\textbf{200.0 $\pm$ 14.1}" in formats.as_latex(table)
-    first, second, _ = wording.notes(table)
+    assert r"\textbf{200.0 $\pm$ 14.1}" in tables.as_latex(table)
+    first, second, _ = tables.notes(table)
     assert first.startswith("<b>miss</b> is in m. Hits is in percent. For <b>miss</b>, lower is")
     assert second.startswith("The target is 220 (a tenth above") and "at or below" in second
 
 
 def test_the_csv_has_the_tasks_columns_and_counts_rounds_down_to_the_target(errors):
-    rows = pd.read_csv(io.StringIO(formats.as_csv(make_table(errors))), index_col="norm")
+    rows = csv(errors).set_index("norm")
     assert rows.loc["layer", ["miss", "hits", "client_worst_tenth"]].tolist() == [200, 0.25, 400]
     assert rows.rounds_to_target.dropna().to_dict() == {"layer": 2, "group": 4}
     assert not [name for name in rows if "accuracy" in name or "hits_of" in name]
-    assert {row["rounds_to_target"] for row in make_table(errors, 800).rows.values()} == {2}
+    assert set(csv(errors, 800).rounds_to_target) == {2}
     with pytest.raises(InputError, match="target=inf"):
-        make_table(errors, float("inf"))
+        tidy(errors, float("inf"))
 
 
 def test_errors_are_drawn_in_their_units_and_fractions_in_percent(tmp_path):
     write(tmp_path, "layer", [900, 200])
-    drawings = figures.draw(make_table(tmp_path), {})
+    drawings = figures.draw(tidy(tmp_path))
     (axes,) = next(drawings).sheet.figure.axes
     assert axes.get_ylabel() == "test <b>miss</b> (m)"
     assert axes.lines[0].get_ydata().tolist() == [900, 200]
@@ -83,8 +76,13 @@ def test_errors_are_drawn_in_their_units_and_fractions_in_percent(tmp_path):
 def test_runs_with_different_headlines_are_not_ranked_together(tmp_path):
     write(tmp_path, "layer", [3])
     write_run(tmp_path / "old")
-    with pytest.raises(InputError, match=r"layer0 is scored by <b>miss</b>, and old .* accuracy"):
-        report.format_table(tmp_path)
+    table = csv(tmp_path).fillna(-1)
+    assert table[["section", "miss", "accuracy", "lead"]].values.tolist() == [
+        ["digits, mlp, miss", 3, -1, -1],
+        ["digits, mlp, accuracy", -1, 0.5, -1],
+    ]
+    with pytest.raises(InputError, match="One target cannot serve"):
+        report.format_table(tmp_path, target=0.5)
 
 
 @pytest.mark.slow

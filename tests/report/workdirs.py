@@ -1,9 +1,13 @@
 """Writes the files of a run by hand, so that no expected value comes from the code under test."""
 
+import io
 import json
 
 import pandas as pd
 from flax import traverse_util
+
+from normfed.report import scores, tables
+from normfed.workdir.runs import find_runs
 
 DEFAULTS = {
     "seed": 0,
@@ -79,3 +83,15 @@ def write_diagnostics(folder, rows):
     table = pd.DataFrame([flags | row for row in rows])
     table = table.astype({name: "Int32" for name in ("client", "examples") if name in table})
     table.to_parquet(folder / "diagnostics" / f"{rows[0]['round']:08d}.parquet")
+
+
+def tidy(folder, target=None, baseline=None):
+    return scores.tidy(find_runs(folder), target, baseline)
+
+
+def csv(folder, target=None, baseline=None):
+    return pd.read_csv(io.StringIO(tables.as_csv(tidy(folder, target, baseline))))
+
+
+def overview(runs):
+    return next(iter(tables.comparisons(runs).values()))
