@@ -276,7 +276,8 @@ class Run:
         40, "Rounds to train; 0 saves the initial model. Raise it to extend a run.", below=2**31,
         may_change=True)
     eval_every: int = _field(
-        2, "Rounds between evaluations; 0 for only the last round.", may_change=True)
+        2, "Rounds between evaluations; 0 for only the rounds that make the score, which are "
+        "always evaluated.", may_change=True)
     checkpoint_every: int = _field(
         100, "Rounds between checkpoints; 0 for only the last round.", may_change=True)
     initial_variables: str = _field(

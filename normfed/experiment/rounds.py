@@ -12,6 +12,7 @@ from normfed import federated, methods
 from normfed.experiment import divergence, privacy, processes, scoring
 from normfed.experiment.algorithm import checks_batches
 from normfed.experiment.build import Setup
+from normfed.metric import scored_rounds
 
 
 def populate(setup: Setup) -> federated.Population:
@@ -94,7 +95,8 @@ def train(
                     round,
                     _why_idle(setup, population, report),
                 )
-            if is_scheduled(round, settings.eval_every, settings.rounds):
+            is_scored = round in scored_rounds(settings.rounds)
+            if is_scored or is_scheduled(round, settings.eval_every, settings.rounds):
                 row |= scoring.evaluate(setup, population, state, held_out)
                 if (score := row[f"test/{headline.name}"]) is not None:
                     shown[headline.name] = f"{score:{'.1%' if headline.is_fraction else '.4g'}}"

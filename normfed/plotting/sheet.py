@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from etils import epath
@@ -15,7 +16,6 @@ from matplotlib.path import Path
 from matplotlib.transforms import Affine2D
 from PIL import Image
 
-from normfed.plotting.style import Line
 from normfed.workdir import files
 
 _DPI = 160
@@ -33,7 +33,7 @@ class Sheet:
     Args:
       panels: the number of panels.
       columns: the largest number of panels in a row.
-      legend: the entries below the panels.
+      legend: the entries below the panels, each with the properties of its `Line2D`.
       size: the width and height of one panel with its labels, in inches.
       bottom: how many inches of that height are left for the labels of the x axis.
     """
@@ -42,7 +42,7 @@ class Sheet:
         self,
         panels: int,
         columns: int,
-        legend: Mapping[str, Line],
+        legend: Mapping[str, Mapping[str, Any]],
         size: tuple[float, float] = (3.5, 2.7),
         bottom: float = 0.5,
     ) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import matplotlib.style
 
@@ -14,7 +14,7 @@ class Line(TypedDict, total=False):
     """The properties of a `Line2D` that the figures use."""
 
     color: str
-    linestyle: str
+    linestyle: Literal["-", "--", ":", ""]
     linewidth: float
     marker: str
     markerfacecolor: str

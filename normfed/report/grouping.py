@@ -23,7 +23,7 @@ _OF_METHODS = (
     *("model.num_groups", "model.norm_momentum", "model.norm_epsilon"),
     *("model.trainable", "model.private"),
 )
-_LONGEST_NAME = 40
+_LONGEST_NAME, _MOST_NAMED = 40, 3
 
 
 def sections(runs: Sequence[Run]) -> dict[str, list[Run]]:
@@ -82,7 +82,7 @@ def name_runs(runs: Sequence[Run]) -> pd.DataFrame:
     details = {run: _details(run, own, of_setting) for run in own}
     places = {run: {n: values[n] for n in of_setting if n in values} for run, values in own.items()}
     methods = {run: joined(_stem(run), describe(details[run])) for run in own}
-    settings = {run: describe(places[run]) for run in own}
+    settings = {run: _setting_text(run, places[run]) for run in own}
     # If no two methods meet in any setting, then the settings are what is being compared.
     if len(set(settings.values())) == len(own):
         methods = {run: joined(methods[run], settings[run]) for run in own}
@@ -202,6 +202,14 @@ def _stem(run: Run) -> str:
     """The variant's name, or one such as `batch + freeze`."""
     chosen = [run.config[name] for name in _CHOICES if run.config[name] != run.defaults[name]]
     return printable(run.variant or " + ".join([_norm(run), *chosen]))
+
+
+def _setting_text(run: Run, values: Fields) -> str:
+    """Where many fields differ, as between unrelated launches, defaults go without saying."""
+    if len(values) <= _MOST_NAMED:
+        return describe(values)
+    defaults: Fields = {"repeat": 1, "without_rules": "", **run.defaults}
+    return describe({n: v for n, v in values.items() if v != defaults.get(n)}) or "defaults"
 
 
 def _details(run: Run, own: Mapping[Run, Fields], of_setting: Sequence[str]) -> Fields:

@@ -252,9 +252,10 @@ def edge_warnings(winner: Run, rivals: Sequence[Run] = ()) -> list[str]:
     warnings = []
     for field, value in winner.tuned.items():
         values = [*winner.part.candidates[field], *(run.tuned.get(field) for run in rivals)]
-        tried = {each for each in values if type(each) in (int, float)}
+        tried = {each for each in values if isinstance(each, int | float)}
         least = FIELDS[field].least if field in FIELDS else 0
-        if len(tried) > 1 and value in (min(tried), max(tried)) and value != least:
+        is_edge = len(tried) > 1 and value in (min(tried), max(tried))
+        if is_edge and value != least and not isinstance(value, bool):
             edge, beyond = ("lowest", "lower") if value == min(tried) else ("highest", "higher")
             warnings.append(
                 f"{printable(field)}={value:g} is at the edge of its range: it is the {edge} value "
@@ -298,6 +299,7 @@ def _row(run: Run, metrics: Sequence[Metric], found: Sequence[Run]) -> dict[str,
             each
             for each in rivals
             if each.config["seed"] == run.part.tuning_seed
+            and each.tuned.keys() == run.tuned.keys()
             and all(each.config.get(name) in values for name, values in candidates.items())
         ]
     return {

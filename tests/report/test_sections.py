@@ -180,3 +180,14 @@ def test_a_grid_is_rerun_as_a_sweep_and_anything_else_run_by_run(tmp_path):
         f"--sweep={ALPHA}=0.1,1.0",
         "--sweep=seed=0,1",
     ]
+
+
+def test_where_many_fields_differ_a_label_names_only_what_its_runs_change(tmp_path):
+    write_run(tmp_path / "a", fields={"client.epochs": 5, "client.momentum": 0.5})
+    write_run(tmp_path / "b", fields={"client.batch_size": 8, "data.flip": True})
+    write_run(tmp_path / "c")
+    assert set(tidy(tmp_path).label) == {
+        "layer, local epochs 5, momentum 0.5",
+        "layer, batch size 8, data flip",
+        "layer, defaults",
+    }
