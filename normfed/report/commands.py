@@ -40,7 +40,7 @@ def methods_paragraph(runs: pd.DataFrame) -> str:
             + " (derived)" * (field in run.record["origins"]["derived"])
             for run, value in values.items()
         ]
-        return either(texts or ["its own"])
+        return either(texts or ["the model's own"])
 
     def has(field: str, *values: Value) -> bool:
         return any(own.get(field) in values for own in configs.values())
