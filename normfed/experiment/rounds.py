@@ -18,7 +18,7 @@ from normfed.experiment.algorithm import checks_batches
 from normfed.experiment.build import Setup
 from normfed.federated.parallel import processes
 from normfed.federated.parallel.feed import Examples
-from normfed.metric import Metric
+from normfed.metric import Metric, scored_rounds
 from normfed.tasks.base import named_scores
 
 # With more classes, the scores by class would be most of the file, so only the last round has them.
@@ -109,7 +109,8 @@ def train(
                     round,
                     _why_idle(setup, population, report),
                 )
-            if is_scheduled(round, settings.eval_every, settings.rounds):
+            is_scored = round in scored_rounds(settings.rounds)
+            if is_scored or is_scheduled(round, settings.eval_every, settings.rounds):
                 row |= evaluate(setup, population, state, held_out)
                 if (score := row[f"test/{headline.name}"]) is not None:
                     shown[headline.name] = f"{score:{'.1%' if headline.is_fraction else '.4g'}}"

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from normfed import experiment, federated, tasks
+from normfed.config.choices import with_changes
 from normfed.errors import InputError
 from normfed.experiment import rounds
-from normfed.config.choices import with_changes
 from tests.experiment import tiny
 
 
