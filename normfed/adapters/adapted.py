@@ -18,7 +18,7 @@ from normfed.adapters.interceptor import Pass
 from normfed.adapters.layers import Layers
 from normfed.adapters.samples import batch_like
 from normfed.adapters.survey import Activations, survey
-from normfed.adapters.variables import Path, Variables, select
+from normfed.adapters.variables import Path, Shapes, Variables, select
 from normfed.config.rules import CURRENT, Rules
 from normfed.errors import InputError
 
@@ -106,7 +106,7 @@ class AdaptedModel:
         """The flat form of Linen's variables, or of an NNX module or its state."""
         return _framework_of(self.module).flatten(self.module, variables)
 
-    def unflatten(self, variables: Variables) -> dict[str, Any]:
+    def unflatten(self, variables: Variables | Shapes) -> dict[str, Any]:
         """Linen's variables, or for NNX the dict that `nnx.update` takes."""
         return _framework_of(self.module).unflatten(self.module, variables)
 

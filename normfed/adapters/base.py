@@ -1,13 +1,18 @@
 """What the round knows of a model."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 import jax
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree, Shaped
 
 from normfed.adapters.layers import Layers
-from normfed.adapters.variables import Path, Statistics, Variables
+from normfed.adapters.variables import Nested, Path, Shapes, Statistics, Variables
 from normfed.ops import Moments
+
+Inputs: TypeAlias = PyTree[Shaped[Array, "batch ..."]]  # One array, or a dict of them.
+Example: TypeAlias = PyTree[jax.ShapeDtypeStruct]  # The shape and type of one of its examples.
+Mask = Bool[Array, "batch *time"]  # True for the real examples, or for their real steps.
 
 # Gets a batch norm's path, the batch's moments and the running statistics. Returns the moments to
 # normalize with, and the new running statistics. The count of the running statistics that it gets
@@ -25,7 +30,7 @@ class Output(NamedTuple):
       outputs: if recorded, the per-channel moments of each weight layer's and norm's output.
     """
 
-    logits: jax.Array
+    logits: Float[Array, "batch ..."]
     batch_stats: Variables
     inputs: Statistics
     outputs: Statistics
@@ -39,11 +44,11 @@ class Model(Protocol):
         """Its layers by role."""
 
     @property
-    def example(self) -> Any:
+    def example(self) -> Example:
         """The shape and type of one input, or a dict of them."""
 
     @property
-    def shapes(self) -> dict[Path, Any]:
+    def shapes(self) -> Shapes:
         """The shapes and types of its variables."""
 
     @property
@@ -53,11 +58,11 @@ class Model(Protocol):
     def apply(
         self,
         variables: Variables,
-        x: Any,
-        mask: jax.Array,
+        x: Inputs,
+        mask: Mask,
         *,
         train: bool = False,
-        key: jax.Array | None = None,
+        key: PRNGKeyArray | None = None,
         choose: Chooser | None = None,
         axis_name: tuple[str, ...] | None = None,
         record: bool = False,
@@ -71,8 +76,8 @@ class Model(Protocol):
         span the mapped axes in `axis_name`. With `record`, the output holds the layers' moments.
         """
 
-    def flatten(self, variables: Any) -> Variables:
+    def flatten(self, variables: PyTree[Array]) -> Variables:
         """The flat form of variables in the framework's own tree, or in a tree by collection."""
 
-    def unflatten(self, variables: Variables) -> dict[str, Any]:
+    def unflatten(self, variables: Variables | Shapes) -> Nested:
         """The variables in the framework's own tree."""

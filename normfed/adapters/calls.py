@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import jax
 
-from normfed.adapters.variables import Path, Variables
+from normfed.adapters.variables import Path, Shapes, Variables
 from normfed.config.rules import Rules
 
 
@@ -83,7 +83,7 @@ class Framework(Protocol):
     def flatten(self, module: Any, variables: Any) -> Variables:
         """As in `Model`."""
 
-    def unflatten(self, module: Any, variables: Variables) -> dict[str, Any]:
+    def unflatten(self, module: Any, variables: Variables | Shapes) -> dict[str, Any]:
         """As in `Model`."""
 
     def aliases(self, module: Any) -> dict[Path, tuple[Path, ...]]:

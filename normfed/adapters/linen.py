@@ -16,7 +16,7 @@ from flax.linen.module import InterceptorContext
 from normfed.adapters import variables as flat
 from normfed.adapters.calls import Call, Interceptor, is_transparent
 from normfed.adapters.modes import Mode, is_key
-from normfed.adapters.variables import Path, Variables
+from normfed.adapters.variables import Nested, Path, Shapes, Variables
 from normfed.config.rules import CURRENT, Rules
 from normfed.errors import InputError
 
@@ -107,7 +107,7 @@ def flatten(module: nn.Module, variables: Mapping[str, Any]) -> Variables:
     return flat.flatten(variables)
 
 
-def unflatten(module: nn.Module, variables: Variables) -> dict[str, Any]:
+def unflatten(module: nn.Module, variables: Variables | Shapes) -> Nested:
     return flat.unflatten(variables)
 
 

@@ -22,7 +22,7 @@ from normfed.adapters import kinds, linen, seals
 from normfed.adapters.calls import Call, Interceptor, is_transparent
 from normfed.adapters.modes import Mode
 from normfed.adapters.selection import is_inside
-from normfed.adapters.variables import LEARNED, Path, Variables
+from normfed.adapters.variables import LEARNED, Nested, Path, Shapes, Variables
 from normfed.config.rules import Rules
 
 _COLLECTIONS = {nnx.Param: "params", nnx.BatchStat: "batch_stats", nnx.Variable: "constants"}
@@ -87,7 +87,7 @@ def flatten(module: nnx.Module, variables: Any) -> Variables:
     return flat
 
 
-def unflatten(module: nnx.Module, variables: Variables) -> dict[str, Any]:
+def unflatten(module: nnx.Module, variables: Variables | Shapes) -> Nested:
     """The pure dict that `nnx.update` takes. A policy's values stay under their own key."""
     by_path = {
         tuple(map(_as_nnx_key, key if key[0] == LEARNED else key[1:])): value

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from normfed.adapters.variables import Variables
+from normfed.adapters.variables import Shapes, Variables
 
 # A check's program runs only a few times, so optimizing it would cost more than it saves.
 QUICK_COMPILATION = {"xla_backend_optimization_level": 0}
 
 
-def sample_variables(variables: Variables) -> Variables:
+def sample_variables(variables: Variables | Shapes) -> Variables:
     """Values for these shapes at which every layer passes on a signal.
 
     Real initial values may hide a fault: behind a last kernel of zeros, every output is zero.

@@ -1,47 +1,51 @@
 """Flax variables as one flat dict, so that any part of them can be picked or replaced."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import traverse_util
 from flax.core import meta
+from jaxtyping import Array, PyTree
 
 from normfed.ops import Moments
 
 Path = tuple[str, ...]  # A module's place in the model, such as ("block1", "norm").
-Variables = dict[Path, jax.Array]  # The keys are (collection, *path, name).
+Variables = dict[Path, Array]  # The keys are (collection, *path, name).
 Statistics = dict[Path, Moments]  # The keys are the paths of batch norms.
+Shapes = dict[Path, jax.ShapeDtypeStruct]  # What `jax.eval_shape` makes of `Variables`.
+Nested = dict[str, PyTree[Array]]  # Variables in Flax's own tree of dicts.
 Tree = TypeVar("Tree")
+Leaf = TypeVar("Leaf")
 
 # The collection of the values that a policy adds to a client. They train like the model's "params".
 LEARNED = "policy"
 
 
-def flatten(variables: Mapping[str, Any]) -> Variables:
+def flatten(variables: Mapping[str, PyTree[Array]]) -> Variables:
     return traverse_util.flatten_dict(meta.unbox(variables))
 
 
-def unflatten(variables: Variables) -> dict[str, Any]:
+def unflatten(variables: Variables | Shapes) -> Nested:
     return traverse_util.unflatten_dict(variables)
 
 
-def select(variables: Variables, *collections: str) -> Variables:
+def select(variables: Mapping[Path, Leaf], *collections: str) -> dict[Path, Leaf]:
     """The variables of these collections, such as "params" or "batch_stats"."""
     return {key: value for key, value in variables.items() if key[0] in collections}
 
 
-def pick(variables: Variables, keys: Iterable[Path]) -> Variables:
+def pick(variables: Mapping[Path, Leaf], keys: Iterable[Path]) -> dict[Path, Leaf]:
     return {key: variables[key] for key in keys}
 
 
-def of_layer(variables: Variables, collection: str, path: Path) -> dict[str, jax.Array]:
+def of_layer(variables: Mapping[Path, Leaf], collection: str, path: Path) -> dict[str, Leaf]:
     """One module's own variables, by name."""
     return {key[-1]: value for key, value in variables.items() if key[:-1] == (collection, *path)}
 
 
-def to_optimizer_tree(parameters: Variables) -> dict[str, Any]:
+def to_optimizer_tree(parameters: Variables) -> Nested:
     """The tree of Flax's "params", which users write their optax masks and labels for.
 
     A value that a policy learns stands beside the parameters of its layer.
@@ -49,7 +53,7 @@ def to_optimizer_tree(parameters: Variables) -> dict[str, Any]:
     return traverse_util.unflatten_dict({key[1:]: value for key, value in parameters.items()})
 
 
-def from_optimizer_tree(tree: Mapping[str, Any], keys: Iterable[Path]) -> Variables:
+def from_optimizer_tree(tree: Mapping[str, PyTree[Array]], keys: Iterable[Path]) -> Variables:
     flat = traverse_util.flatten_dict(tree)
     return {key: flat[key[1:]] for key in keys}
 

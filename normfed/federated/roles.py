@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from normfed.adapters.layers import Layers
 from normfed.adapters.selection import choose_keys, terms_of
-from normfed.adapters.variables import LEARNED, Path, Variables, layer_name
+from normfed.adapters.variables import LEARNED, Path, Shapes, Variables, layer_name
 from normfed.errors import InputError
 from normfed.federated.algorithm import Algorithm
 from normfed.federated.policies import Policy
@@ -56,7 +56,7 @@ class Roles:
         return tuple(path for path in paths if path in owners)
 
 
-def assign_roles(shapes: Variables, layers: Layers, algorithm: Algorithm) -> Roles:
+def assign_roles(shapes: Variables | Shapes, layers: Layers, algorithm: Algorithm) -> Roles:
     """Works out the roles from the shapes of a model's variables."""
     parameters = [key for key in shapes if key[0] == "params" and _is_floating(shapes[key])]
     if terms_of(algorithm.trainable):
@@ -87,7 +87,7 @@ def assign_roles(shapes: Variables, layers: Layers, algorithm: Algorithm) -> Rol
     )
 
 
-def _kept_by_policy(shapes: Variables, layers: Layers, policy: Policy) -> tuple[Path, ...]:
+def _kept_by_policy(shapes: Variables | Shapes, layers: Layers, policy: Policy) -> tuple[Path, ...]:
     private = tuple(jax.eval_shape(lambda variables: policy.private(variables, layers), shapes))
     for key in private:
         if key not in shapes and not _is_learned(key, shapes, layers):
@@ -112,7 +112,7 @@ def _check_statistics_stay_shared(private: list[Path], policy: Policy) -> None:
             raise InputError(f"model.private must name both the mean and the var of {layer}.")
 
 
-def _is_learned(key: Path, shapes: Variables, layers: Layers) -> bool:
+def _is_learned(key: Path, shapes: Variables | Shapes, layers: Layers) -> bool:
     is_free = isinstance(key, tuple) and ("params", *key[1:]) not in shapes
     return is_free and key[0] == LEARNED and key[1:-1] in layers.momentum
 
@@ -121,5 +121,5 @@ def _is_moment(key: Path) -> bool:
     return key[0] == "batch_stats" and key[-1] in ("mean", "var")
 
 
-def _is_floating(variable: jax.Array) -> bool:
+def _is_floating(variable: jax.Array | jax.ShapeDtypeStruct) -> bool:
     return all(jnp.issubdtype(leaf.dtype, jnp.inexact) for leaf in jax.tree.leaves(variable))
