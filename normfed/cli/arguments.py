@@ -4,6 +4,7 @@
 which is before the plug-ins have added their fields, and it takes no preset by name.
 """
 
+from normfed.config.fields import Value
 import csv
 import re
 import runpy
@@ -106,9 +107,9 @@ def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     return rest, overrides
 
 
-def parse_sweep(specifications: Sequence[str], flag: str = "sweep") -> dict[str, list[Any]]:
+def parse_sweep(specifications: Sequence[str], flag: str = "sweep") -> dict[str, list[Value]]:
     """Reads `FIELD=A,B,C`. A value with a comma goes in double quotes."""
-    values: dict[str, list[Any]] = {}
+    values: dict[str, list[Value]] = {}
     for specification in specifications:
         name, _, text = specification.removeprefix("config.").partition("=")
         if not text:
@@ -118,9 +119,9 @@ def parse_sweep(specifications: Sequence[str], flag: str = "sweep") -> dict[str,
     return values
 
 
-def parse_variants(specifications: Sequence[str]) -> dict[str, dict[str, Any]]:
+def parse_variants(specifications: Sequence[str]) -> dict[str, dict[str, Value]]:
     """Reads `NAME:FIELD=VALUE,FIELD=VALUE`. A name alone stands for the config as it is."""
-    variants: dict[str, dict[str, Any]] = {}
+    variants: dict[str, dict[str, Value]] = {}
     for specification in specifications:
         name, colon, text = (part.strip() for part in specification.partition(":"))
         # Only a comma before another field ends a value, so `model.trainable=norms,head` is whole.

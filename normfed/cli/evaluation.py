@@ -1,5 +1,6 @@
 """`--evaluate`: scores finished runs on other data, or on the test split of their own."""
 
+from normfed.config.fields import Value
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from normfed.workdir import files
 from normfed.workdir.runs import find_runs
 
 
-def evaluate(workdirs: Sequence[str], changes: Mapping[str, Any], out: str | None) -> str:
+def evaluate(workdirs: Sequence[str], changes: Mapping[str, Value], out: str | None) -> str:
     """Returns a table with a row for each run, and also writes it in the folder `out`, if given."""
     if other := sorted(changes.keys() - set(scored_data.FIELDS)):
         raise InputError(

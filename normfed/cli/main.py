@@ -1,5 +1,7 @@
 """The flags, and what each use of them does."""
 
+from normfed.config.fields import Value
+from ml_collections import ConfigDict
 import functools
 import logging
 import sys
@@ -99,9 +101,8 @@ def _main(argv: list[str], overrides: dict[str, str]) -> None:
         from normfed import report
 
         folder = _WORKDIR.value or _REPORT.value[0]
-        options: dict[str, Any] = {"target": _TARGET.value, "baseline": _BASELINE.value}
-        report.build(_REPORT.value, folder, **options)
-        _print_results(_REPORT.value, folder, **options)
+        report.build(_REPORT.value, folder, target=_TARGET.value, baseline=_BASELINE.value)
+        _print_results(_REPORT.value, folder, _BASELINE.value)
     elif _STUDY.value:
         from normfed import studies
 
@@ -119,7 +120,7 @@ def _main(argv: list[str], overrides: dict[str, str]) -> None:
         _train(config, comparison)
 
 
-def _check_flags(changes: dict[str, Any]) -> None:
+def _check_flags(changes: dict[str, Value]) -> None:
     """Refuses the flags that would have no effect."""
     if _TARGET.value is not None and not _REPORT.value:
         raise InputError("--target is for --report, which can follow any launch.")
@@ -142,7 +143,7 @@ def _check_flags(changes: dict[str, Any]) -> None:
                 raise InputError(f"--{other.name} has no effect with --{use.name}. Leave it out.")
 
 
-def _train(config: Any, comparison: Design) -> None:
+def _train(config: ConfigDict, comparison: Design) -> None:
     folder = _WORKDIR.value or f"runs/{Path(_CONFIG.value or 'comparison').stem}"
     if comparison.variants or comparison.tune:
         experiment.compare(config, folder, **comparison._asdict(), index=_SWEEP_INDEX.value)
@@ -158,10 +159,10 @@ def _train(config: Any, comparison: Design) -> None:
         _print_results([folder], folder)
 
 
-def _print_results(sources: list[str], folder: str, **options: Any) -> None:
+def _print_results(sources: list[str], folder: str, baseline: str | None = None) -> None:
     from normfed import report
 
-    summary = report.format_summary(sources, **options)
+    summary = report.format_summary(sources, target=_TARGET.value, baseline=baseline)
     print(f"\n{summary}\n\nReport: {folder.rstrip('/')}/report.html")
 
 

@@ -1,5 +1,6 @@
 """Reads the examples that `--evaluate` scores a run on, which are not those that it trained on."""
 
+from normfed.config.fields import Value
 import collections
 import contextlib
 import dataclasses
@@ -24,7 +25,7 @@ FIELDS = (*_PLACE, *_OF_THE_FILES, "data.channel_axis", "data.target", "data.seq
 
 
 def read(
-    settings: Settings, changes: Mapping[str, Any], form: new_examples.Form, fingerprint: str
+    settings: Settings, changes: Mapping[str, Value], form: new_examples.Form, fingerprint: str
 ) -> data.Split:
     """The test examples of the data that `changes` name, for the run with this `fingerprint`."""
     changed = {name for name, value in changes.items() if value != settings[name]}
@@ -70,7 +71,7 @@ def _own_data(settings: Settings, form: new_examples.Form, fingerprint: str) -> 
         return divide(settings, dataset) if data.fingerprint(dataset) == fingerprint else None
 
 
-def _check_targets(settings: Settings, changes: Mapping[str, Any]) -> None:
+def _check_targets(settings: Settings, changes: Mapping[str, Value]) -> None:
     from normfed.data.tables.header import key  # pandas is slow to import.
 
     own, asked = settings.data.target, changes.get("data.target", settings.data.target)

@@ -44,11 +44,11 @@ class _Entry(FieldReference):
         super().__init__(value, kind)
         self.source = source
 
-    def set(self, value: Any, type_safe: bool = True) -> None:
+    def set(self, value: object, type_safe: bool = True) -> None:
         super().set(value, type_safe)
         self.source = Source.PROGRAM
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         """A copy of a plain reference keeps only the value."""
         self.__dict__.update(state)
 
@@ -71,7 +71,7 @@ def all_fields() -> dict[str, Field]:
     return dict(sorted(fields.items(), key=lambda item: sections.index(item[0].partition(".")[0])))
 
 
-def choices_of(config: ConfigDict | Mapping[str, Any]) -> Choices:
+def choices_of(config: ConfigDict | Mapping[str, object]) -> Choices:
     """The checked values that are set in a config. None leaves a field unset."""
     fields = all_fields()
     return {
@@ -82,8 +82,8 @@ def choices_of(config: ConfigDict | Mapping[str, Any]) -> Choices:
 
 
 def with_changes(
-    config: ConfigDict | Mapping[str, Any],
-    changes: Mapping[str, Any] | None = None,
+    config: ConfigDict | Mapping[str, object],
+    changes: Mapping[str, object] | None = None,
     source: Source = Source.PROGRAM,
 ) -> ConfigDict:
     """A checked copy with every field, in which `changes` by dotted name are set too."""
@@ -100,7 +100,7 @@ def from_file(chosen: Choices, idle: Collection[str]) -> ConfigDict:
     return _as_config({}, chosen | of_file)
 
 
-def as_choices(values: Mapping[str, Any], source: Source) -> Choices:
+def as_choices(values: Mapping[str, object], source: Source) -> Choices:
     fields = all_fields()
     return {name: Choice(checked(fields, name, value), source) for name, value in values.items()}
 
@@ -131,7 +131,7 @@ def _as_config(values: Mapping[str, Value], chosen: Choices) -> ConfigDict:
     return ConfigDict(nested(entries)).lock()
 
 
-def _entries(config: Any, prefix: str) -> Iterator[tuple[str, Any, Source | None]]:
+def _entries(config: Any, prefix: str) -> Iterator[tuple[str, object, Source | None]]:
     """Every value of a plain mapping counts as set."""
     is_config = isinstance(config, ConfigDict)
     for name, entry in (
@@ -144,7 +144,7 @@ def _entries(config: Any, prefix: str) -> Iterator[tuple[str, Any, Source | None
             yield prefix + name, config[name], source
 
 
-def parse(name: str, text: str) -> Any:
+def parse(name: str, text: str) -> Value:
     """The checked value of a field, from its spelling on the command line."""
     fields = all_fields()
     field = _field(fields, name)
@@ -187,7 +187,7 @@ def _is_similar(name: str, other: str) -> bool:
     return difflib.SequenceMatcher(None, name.split(".")[-1], other.split(".")[-1]).ratio() >= 0.6
 
 
-def checked(fields: Mapping[str, Field], name: str, value: Any) -> Any:
+def checked(fields: Mapping[str, Field], name: str, value: Any) -> Value:
     """The value in the field's type, or an error that says which values are valid."""
     field = _field(fields, name)
     kind = field.kind

@@ -43,7 +43,7 @@ class Field:
     choices: tuple[str, ...] = ()
 
 
-def _field(default: T, meaning: str, **details: Any) -> T:
+def _field(default: T, meaning: str, **details: object) -> T:
     return dataclasses.field(default=default, metadata={"meaning": meaning, **details})
 
 
@@ -336,7 +336,7 @@ def by_dotted_name(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any
     return values
 
 
-def nested(values: Mapping[str, Any]) -> dict[str, Any]:
+def nested(values: Mapping[str, object]) -> dict[str, Any]:
     """The inverse of `by_dotted_name`."""
     config: dict[str, Any] = {}
     for name, value in values.items():

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple, TypeVar
 from normfed.config.fields import FIELDS, Field, Value
 from normfed.errors import InputError, look_up
 
-Factory = TypeVar("Factory", bound=Callable[..., Any])
+Factory = TypeVar("Factory", bound=Callable[..., object])
 
 # For each field that chooses a method, the factories by name.
-REGISTRY: dict[str, dict[str, Callable[..., Any]]] = {
+REGISTRY: dict[str, dict[str, Callable[..., object]]] = {
     "statistics.policy": {},
     "model.norm": {},
     "model.name": {},
@@ -101,7 +101,7 @@ def register(
     return factory
 
 
-def make(field: str, values: Mapping[str, Any], **supplied: Any) -> Any:
+def make(field: str, values: Mapping[str, Any], **supplied: object) -> Any:
     """Makes the method that `values`, a config by dotted field name, chooses in `field`."""
     factory = look_up(field, values[field], REGISTRY[field])
     taken = signature(factory).parameters
@@ -148,7 +148,7 @@ def constant_fields(field: str, name: str) -> set[str]:
     return {key for key in arguments(field, name) if key not in own or not own[key].traced}
 
 
-def inherited_attributes(factory: Callable[..., Any]) -> set[str]:
+def inherited_attributes(factory: Callable[..., object]) -> set[str]:
     """The attributes that a layer's class has from a Flax layer, and leaves as they are there.
 
     They do not become config fields, as a subclass of `nn.BatchNorm` would bring ten.
@@ -178,19 +178,19 @@ def summary(field: str, name: str) -> str:
     return (inspect.getdoc(REGISTRY[field][name]) or name).partition("\n")[0]
 
 
-def signature(factory: Callable[..., Any], eval_str: bool = False) -> inspect.Signature:
+def signature(factory: Callable[..., object], eval_str: bool = False) -> inspect.Signature:
     """Like `inspect.signature`, which for an NNX class gives only that of its metaclass."""
     if isinstance(factory, type) and type(factory).__module__.startswith("flax.nnx"):
         factory = functools.partial(factory.__init__, None)  # type: ignore[misc]
     return inspect.signature(factory, eval_str=eval_str)
 
 
-def _source(factory: Callable[..., Any]) -> str:
+def _source(factory: Callable[..., object]) -> str:
     function = getattr(factory, "func", factory)  # A `functools.partial` has no name.
     return f"{function.__module__}.{function.__qualname__}"
 
 
-def _parameters(factory: Callable[..., Any]) -> list[inspect.Parameter]:
+def _parameters(factory: Callable[..., object]) -> list[inspect.Parameter]:
     return [
         parameter
         for parameter in signature(factory).parameters.values()
@@ -199,7 +199,7 @@ def _parameters(factory: Callable[..., Any]) -> list[inspect.Parameter]:
     ]
 
 
-def _check_arguments(field: str, name: str, factory: Callable[..., Any]) -> None:
+def _check_arguments(field: str, name: str, factory: Callable[..., object]) -> None:
     """An argument may share a field that exists, but must not be given a value that it did not ask
     for: a correction's `momentum=0.5` would silently become `client.momentum`, which is 0.
 
@@ -233,7 +233,7 @@ def _check_arguments(field: str, name: str, factory: Callable[..., Any]) -> None
 
 
 @functools.cache
-def _fields_of(field: str, name: str, factory: Callable[..., Any]) -> dict[str, Field]:
+def _fields_of(field: str, name: str, factory: Callable[..., object]) -> dict[str, Field]:
     fields = {}
     for parameter in _parameters(factory):
         kind, valid = _annotated_type(factory, parameter)
@@ -254,7 +254,7 @@ def _fields_of(field: str, name: str, factory: Callable[..., Any]) -> dict[str, 
 
 
 def _annotated_type(
-    factory: Callable[..., Any], parameter: inspect.Parameter
+    factory: Callable[..., object], parameter: inspect.Parameter
 ) -> tuple[type | None, Range]:
     """The plain type in an annotation such as `Annotated[float | None, Range(0)]`, if any."""
     annotation, valid = parameter.annotation, Range()
@@ -268,7 +268,7 @@ def _annotated_type(
     return next((option for option in options if option in _PLAIN_TYPES), None), valid
 
 
-def _documented(factory: Callable[..., Any], argument: str) -> str:
+def _documented(factory: Callable[..., object], argument: str) -> str:
     """An argument's entry in a Google-style docstring, as a sentence."""
     docstring = inspect.getdoc(getattr(factory, "func", factory)) or ""
     entry = re.search(rf"(?m)^( +){argument}: (.*(?:\n\1 +.*)*)", docstring)

@@ -1,5 +1,6 @@
 """From the settings to the training algorithm, with the noise and the epsilon of a private one."""
 
+from typing import TypeVar
 import contextlib
 import functools
 import math
@@ -21,6 +22,8 @@ from normfed.experiment.preprocessing import learned_from_clients
 from normfed.federated import accounting
 from normfed.federated.exchanges import ConflictError
 from normfed.federated.optimizers import all_but_norms_and_biases
+
+T = TypeVar("T")
 
 _FIELDS_OF_PARTS = {
     "model": "model.norm",
@@ -68,7 +71,7 @@ def make_algorithm(
     settings: Settings,
     transform: Callable,
     planned_rounds: Callable[[], int],
-    numbers: Mapping[str, Any] | None = None,
+    numbers: Mapping[str, object] | None = None,
     layers: federated.Layers | None = None,
     task: tasks.Task | None = None,
     num_classes: int = 0,
@@ -84,7 +87,7 @@ def make_algorithm(
     def section(name: str, *fields: str) -> dict[str, Any]:
         return {field: traced[f"{name}.{field}"] for field in fields}
 
-    def make(field: str, expected: type) -> Any:
+    def make(field: str, expected: type[T]) -> T:
         supplied = {"model_layers": layers, "num_classes": num_classes, "rules": settings.rules}
         method = methods.make(field, traced, planned_rounds=planned_rounds, **supplied)
         if not isinstance(method, expected):
@@ -166,7 +169,7 @@ def is_plain_sgd(settings: Settings, algorithm: federated.Algorithm) -> bool:
     )
 
 
-def _schedule(client: Client, rate: Any, planned_rounds: Callable[[], int]) -> optax.Schedule:
+def _schedule(client: Client, rate: float, planned_rounds: Callable[[], int]) -> optax.Schedule:
     if client.schedule == "constant":
         return optax.constant_schedule(rate)
     rounds = client.decay_rounds or max(planned_rounds(), 1)

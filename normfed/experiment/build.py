@@ -1,5 +1,7 @@
 """Assembles and checks everything that a run needs, before anything is trained or written."""
 
+from normfed.workdir.fingerprints import Code, Fingerprints
+from normfed.experiment.model import Module
 import dataclasses
 import functools
 import gc
@@ -41,7 +43,7 @@ class Materials:
     """
 
     def __init__(
-        self, module: Any = None, dataset: data.Dataset | None = None, variables: Any = None
+        self, module: Module | None = None, dataset: data.Dataset | None = None, variables: Mapping[str, object] | None = None
     ) -> None:
         if module is not None:
             model_building.check_given(module)
@@ -85,14 +87,14 @@ class Materials:
             return None
         return weights.settings_beside(settings.initial_variables)
 
-    def reuse(self, kind: str, arguments: Mapping[str, Any], make: Callable[[], T]) -> T:
+    def reuse(self, kind: str, arguments: Mapping[str, object], make: Callable[[], T]) -> T:
         key = _key(arguments)
         if kind not in self._latest or self._latest[kind][0] != key:
             self._latest[kind] = key, make()
         return self._latest[kind][1]
 
 
-def _key(arguments: Mapping[str, Any]) -> str:
+def _key(arguments: Mapping[str, object]) -> str:
     return json.dumps(arguments, sort_keys=True, default=repr)
 
 
@@ -109,12 +111,12 @@ class Programs(NamedTuple):
       preprocessing: what happens to an example before the model sees it.
     """
 
-    initialize: Callable[[int], Any]
+    initialize: Callable[[int], object]
     federation: federated.Federation
     evaluator: federated.Evaluator
     traits: Traits
     own_model: str | None
-    code: Callable[[], dict[str, Any] | None]
+    code: Callable[[], Code | None]
     preprocessing: preprocessing.Preprocessing
 
 
@@ -143,12 +145,12 @@ class Setup:
         model, initialize = self.programs.federation.model, self.programs.initialize
         return weights.complete(self.variables, model, initialize, self.settings.seed)
 
-    def fingerprints(self) -> dict[str, Any]:
+    def fingerprints(self) -> Fingerprints:
         """What a resumed run must match besides its config."""
         return {
             "data": self.data_fingerprint,
             "model": self.programs.own_model,
-            "initial_variables": self.variables and fingerprints.of_variables(self.variables),
+            "initial_variables": fingerprints.of_variables(self.variables) if self.variables else None,
             "code": self.programs.code(),
         }
 
@@ -177,7 +179,7 @@ def set_up(settings: Settings, materials: Materials) -> Setup:
     return Setup(settings, run_data, programs, variables, fingerprint, materials.given)
 
 
-def compiled_values(settings: Settings) -> dict[str, Any]:
+def compiled_values(settings: Settings) -> dict[str, object]:
     """All but what the programs take as arguments. Runs that agree in this share them."""
     arguments = dict.fromkeys(["seed", *traced_numbers(settings)], "an argument")
     others = {"planned": settings.planned_rounds, "rules": settings.rules}

@@ -1,5 +1,6 @@
 """Takes the fingerprints of a user's model and methods. `workdir.fingerprints` compares them."""
 
+from normfed.workdir.fingerprints import Code, Fingerprints
 import dataclasses
 import functools
 import hashlib
@@ -24,7 +25,7 @@ from normfed.workdir import models as model_files
 _EXAMPLES, _MOST_OUTPUTS = 4, 40
 
 
-def of_fields(value: Any) -> str:
+def of_fields(value: object) -> str:
     """A module's class and fields as text. Workdirs hold this very text, so it must not change."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [f.name for f in dataclasses.fields(value) if f.name not in ("parent", "name")]
@@ -39,19 +40,19 @@ def of_fields(value: Any) -> str:
     return getattr(value, "__name__", type(value).__name__)  # Its repr would hold an address.
 
 
-def of_variables(variables: Mapping[str, Any]) -> str:
+def of_variables(variables: Mapping[str, object]) -> str:
     return _hash(model_files.to_bytes(variables))
 
 
 def of_code(
     federation: federated.Federation,
-    initialize: Callable[[int], Any],
+    initialize: Callable[[int], object],
     train: data.Split,
     *,
     is_nnx: bool,
     own_model: bool,
     own_methods: bool,
-) -> dict[str, Any] | None:
+) -> Code | None:
     """The `code` entry of a run's fingerprints."""
     if not own_model and not own_methods:
         return None
@@ -69,7 +70,7 @@ def of_code(
         }
 
 
-def _summary(variables: Variables, seed: Any) -> np.ndarray:
+def _summary(variables: Variables, seed: int) -> np.ndarray:
     """Stands for the initialization of an NNX module, which has already taken place.
 
     It is one number for each variable, too coarse to show another CPU model's rounding.
@@ -78,12 +79,12 @@ def _summary(variables: Variables, seed: Any) -> np.ndarray:
     return np.array([float(f"{x @ np.linspace(1, 2, len(x)):.5g}") for x in leaves], np.float32)
 
 
-def _model_program(federation: federated.Federation, initialize: Callable[[int], Any]) -> str:
+def _model_program(federation: federated.Federation, initialize: Callable[[int], object]) -> str:
     """Covers the initialization, both modes, and the gradient, which `stop_gradient` can change."""
     model = federation.model
 
-    def everything(seed: Any, variables: Any, x: jax.Array, mask: jax.Array) -> Any:
-        def training(params: Any) -> tuple[jax.Array, Any]:
+    def everything(seed: int, variables: Variables, x: jax.Array, mask: jax.Array) -> object:
+        def training(params: Variables) -> tuple[jax.Array, object]:
             output = model.apply(variables | params, x, mask, train=True)
             return output.logits.sum(), output
 
@@ -121,7 +122,7 @@ def _round_program(federation: federated.Federation, train: data.Split) -> str:
 
 
 def _outputs(model: Model) -> list[float]:
-    def logits(variables: Any, x: jax.Array) -> jax.Array:
+    def logits(variables: Variables, x: jax.Array) -> jax.Array:
         return model.apply(variables, x, jnp.ones(len(x), bool)).logits
 
     found = jax.jit(logits)(sample_variables(model.shapes), sample_inputs(model.example, _EXAMPLES))
@@ -141,7 +142,7 @@ def _own_source() -> str:
     return _hash(b"".join(path.read_bytes() for path in paths if path.parent.name != "configs"))
 
 
-def _shape_and_type(leaf: Any) -> str:
+def _shape_and_type(leaf: jax.ShapeDtypeStruct) -> str:
     return f"{np.dtype(leaf.dtype).name}{leaf.shape}"
 
 

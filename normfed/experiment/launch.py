@@ -31,7 +31,7 @@ def run(
     *,
     model: nn.Module | nnx.Module | None = None,
     dataset: data.Dataset | None = None,
-    variables: Mapping[str, Any] | None = None,
+    variables: Mapping[str, object] | None = None,
     report: bool = True,
     callback: Callback | None = None,
 ) -> Result:
@@ -70,7 +70,7 @@ def sweep(
     dataset: data.Dataset | None = None,
     index: int | None = None,
     report: bool = True,
-    variables: Mapping[str, Any] | None = None,
+    variables: Mapping[str, object] | None = None,
     callback: Callback | None = None,
 ) -> list[epath.Path]:
     """Runs the grid, and returns the runs' folders.
@@ -105,7 +105,7 @@ def compare(
     baseline: str | None = None,
     model: nn.Module | nnx.Module | None = None,
     dataset: data.Dataset | None = None,
-    variables: Mapping[str, Any] | None = None,
+    variables: Mapping[str, object] | None = None,
     index: int | None = None,
     report: bool = True,
     callback: Callback | None = None,

@@ -1,5 +1,6 @@
 """From a config to a model that is ready to train, built in or the user's."""
 
+import flax.linen as nn
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -23,6 +24,8 @@ from normfed.models import catalogue
 from normfed.tasks import Task
 from normfed.tasks.checks import check_outputs
 
+Module = nn.Module | nnx.Module
+
 
 class BuiltModel(NamedTuple):
     """A model that is ready to train.
@@ -36,7 +39,7 @@ class BuiltModel(NamedTuple):
     """
 
     model: federated.Model
-    initialize: Callable[[int], Any]
+    initialize: Callable[[int], object]
     is_users: bool
     description: str | None
     is_nnx: bool
@@ -50,7 +53,7 @@ class BuiltModel(NamedTuple):
         return self.model.for_evaluation(variables)
 
 
-def check_given(module: Any) -> None:
+def check_given(module: object) -> None:
     if not catalogue.is_module(module):
         raise InputError(
             f"model must be an instance of a Linen module or an NNX module, not {module!r}."
@@ -58,7 +61,7 @@ def check_given(module: Any) -> None:
 
 
 def build(
-    settings: Settings, given: Any, example: jax.ShapeDtypeStruct, num_classes: int
+    settings: Settings, given: Module | None, example: jax.ShapeDtypeStruct, num_classes: int
 ) -> BuiltModel:
     """Adapts the given module, or else the one that the config names, to inputs like `example`."""
     rules, takes_norm = settings.rules, given is None and catalogue.takes_norm(settings)
@@ -87,11 +90,11 @@ def build(
     call = "model(x)" if is_nnx else "model(x, train=True)"
     with user_code.explaining_errors(f"{call} fails on examples of shape {example.shape}"):
         module = with_norm(first)
-        initialize: Callable[[int], Any]
+        initialize: Callable[[int], object]
         if is_nnx:
             variables = module = nnx.clone(module)  # The user may go on to change theirs.
 
-            def initialize(seed: int) -> Any:
+            def initialize(seed: int) -> object:
                 return with_norm(original(seed)) if seed and given is None else module
 
         else:
@@ -159,7 +162,7 @@ def chosen_methods(settings: Settings, given_model: bool) -> list[str]:
 
 
 def _initialize_linen(
-    module: linen.Wrapper, example: jax.ShapeDtypeStruct, seed: Any
+    module: linen.Wrapper, example: jax.ShapeDtypeStruct, seed: int
 ) -> dict[str, Any]:
     """Random variables for inputs like `example`."""
     x = jnp.zeros((2, *example.shape), example.dtype)

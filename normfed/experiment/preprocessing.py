@@ -1,5 +1,6 @@
 """What happens to an example between the data set and the model, and what is fitted for that."""
 
+from normfed.config.fields import Value
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -35,7 +36,7 @@ class Preprocessing(NamedTuple):
     form: Form
     scaling: data.Scaling
     channels: int
-    settings: dict[str, Any]
+    settings: dict[str, Value]
     label_summary: np.ndarray | None
 
 
@@ -123,7 +124,7 @@ def _of_initial_variables(settings: Settings, x: np.ndarray) -> data.Scaling | N
     return earlier.scaling if earlier and fits else None
 
 
-def to_json(fitted: Preprocessing) -> dict[str, Any]:
+def to_json(fitted: Preprocessing) -> dict[str, object]:
     summary = fitted.label_summary
     return fitted._asdict() | {
         "form": fitted.form._asdict(),

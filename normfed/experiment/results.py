@@ -1,5 +1,10 @@
 """A finished run: reading it back, and applying its model to new examples."""
 
+from normfed.workdir.metrics import Row
+from normfed.workdir.fingerprints import Code, Fingerprints
+from normfed.experiment.model import Module
+from collections.abc import Iterable
+from numpy.typing import ArrayLike
 import dataclasses
 import functools
 import os
@@ -33,6 +38,8 @@ from normfed.tasks.checks import make_task
 from normfed.workdir import files, metrics, models, partition, record
 
 ClientId = int | str
+# An array, a table's path, its rows in any form that pandas takes, or one or more texts.
+Examples = ArrayLike | os.PathLike | Iterable[object]
 
 
 class Predictor:
@@ -49,9 +56,9 @@ class Predictor:
     def __init__(
         self,
         settings: Settings,
-        fingerprints: Mapping[str, Any],
+        fingerprints: Fingerprints,
         saved: Mapping[str, Any] | None,
-        module: Any,
+        module: Module | None,
         dataset: data.Dataset | None,
     ) -> None:
         self.settings = settings = complete(settings)
@@ -91,7 +98,7 @@ class Predictor:
                 raise InputError(f"The run's model is another: it differs at {'/'.join(key[1:])}.")
         return {key: value for key, value in flat.items() if key in self.model.shapes}
 
-    def predict(self, variables: Variables, x: Any) -> np.ndarray:
+    def predict(self, variables: Variables, x: Examples) -> np.ndarray:
         examples, variables = self._inputs(x), jax.device_put(variables)
         size, outputs = self.settings.evaluation.batch_size, []
         # A power of two keeps the compilations few, whatever the numbers of examples.
@@ -103,7 +110,7 @@ class Predictor:
             outputs.append(np.asarray(self._forward(variables, batch, real))[real])
         return new_examples.in_own_units(self.task.predict(np.concatenate(outputs)), self.form)
 
-    def labelled(self, x: Any, y: Any) -> data.Split:
+    def labelled(self, x: Examples, y: Examples | None) -> data.Split:
         """Raw examples and labels as they are stored. Without `y`, `x` holds the labels."""
         kind, fields = self.task.labels, self.settings.data
         if y is None:
@@ -118,7 +125,7 @@ class Predictor:
         named = named_scores(self.task, scores, self.form.class_names, by_class=True)
         return {name: float(value) for name, value in named.items()}
 
-    def _inputs(self, x: Any) -> np.ndarray:
+    def _inputs(self, x: Examples) -> np.ndarray:
         fields = self.settings.data
         return new_examples.as_inputs(x, self.form, fields.channel_axis, fields.resize > 0)
 
@@ -130,7 +137,7 @@ class Predictor:
 
 
 def _training_data(
-    settings: Settings, fingerprints: Mapping[str, Any], dataset: data.Dataset | None
+    settings: Settings, fingerprints: Fingerprints, dataset: data.Dataset | None
 ) -> data.Dataset:
     dataset = given(settings, dataset) if dataset else data.load(**source(settings))
     if data.fingerprint(dataset) != fingerprints["data"]:
@@ -158,7 +165,7 @@ class Result:
     """
 
     variables: dict[str, Any] = dataclasses.field(repr=False)
-    metrics: list[dict[str, Any]] = dataclasses.field(repr=False)
+    metrics: list[Row] = dataclasses.field(repr=False)
     config: ConfigDict = dataclasses.field(repr=False)
     client_variables: dict[ClientId, dict[str, Any]] = dataclasses.field(repr=False)
     workdir: epath.Path
@@ -185,7 +192,7 @@ class Result:
         return np.array(self._predictor.form.class_names)
 
     def predict(
-        self, x: Any, *, averaged: bool = False, client: ClientId | None = None
+        self, x: Examples, *, averaged: bool = False, client: ClientId | None = None
     ) -> np.ndarray:
         """Returns the logits of each example, or for regression its targets in their own units.
 
@@ -200,7 +207,7 @@ class Result:
         return self._predictor.predict(self._variables(averaged, client), x)
 
     def evaluate(
-        self, x: Any, y: Any = None, *, averaged: bool = False, client: ClientId | None = None
+        self, x: Examples, y: Examples | None = None, *, averaged: bool = False, client: ClientId | None = None
     ) -> dict[str, float]:
         """Returns `loss` and the task's metrics, such as `accuracy`, on these examples.
 
@@ -221,7 +228,7 @@ class Result:
             raise InputError(f"Client {client!r} kept nothing to itself.{others}")
         return self._predictor.variables(shared, own)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """Compiled functions cannot be pickled, and a user's module may not be."""
         state = {
             name: value
@@ -232,7 +239,7 @@ class Result:
 
 
 def load(
-    workdir: str | os.PathLike, *, model: Any = None, dataset: data.Dataset | None = None
+    workdir: str | os.PathLike, *, model: Module | None = None, dataset: data.Dataset | None = None
 ) -> Result:
     """Returns the finished run in `workdir`. Only its predictions need its plug-ins or own model.
 
@@ -282,7 +289,7 @@ def read_finished(folder: epath.Path) -> dict[str, Any]:
 
 
 def as_result(
-    folder: epath.Path, content: Mapping[str, Any], model: Any, dataset: data.Dataset | None
+    folder: epath.Path, content: Mapping[str, Any], model: Module | None, dataset: data.Dataset | None
 ) -> Result:
     clients = models.from_bytes(content[models.CLIENTS]) if models.CLIENTS in content else {}
     found, settings = content["record"], record.settings_of(content["record"])

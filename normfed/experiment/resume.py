@@ -1,5 +1,7 @@
 """Decides whether a launch may continue what is in its workdir, and from where. Writes nothing."""
 
+from normfed.workdir.metrics import Row
+from normfed.workdir.fingerprints import Code, Fingerprints
 import importlib.metadata
 from collections.abc import Mapping
 from typing import Any
@@ -125,14 +127,14 @@ def _check_same_config(folder: epath.Path, old: Mapping[str, Any], setup: Setup)
             raise _refusal(folder, f"{name}={was!r}, not {now[name]!r}")
 
 
-def _check_same_content(folder: epath.Path, old: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+def _check_same_content(folder: epath.Path, old: Mapping[str, Any], now: Mapping[str, object]) -> None:
     for part, name in _CONTENT.items():
         if old["fingerprints"].get(part, now[part]) != now[part]:
             raise _refusal(folder, f"different content in {name}")
 
 
 def _check_same_code(
-    folder: epath.Path, before: Mapping[str, Any], now: Mapping[str, Any], settings: Settings
+    folder: epath.Path, before: Fingerprints, now: Fingerprints, settings: Settings
 ) -> None:
     if checkpoints.newest_round(folder) is None and _is_unfinished(folder):
         return  # Nothing that the old code trained is kept, so it may be mended in this workdir.
@@ -142,7 +144,7 @@ def _check_same_code(
         what = " or ".join(own) or "your model"
         raise _refusal(folder, f"different content in {changed}: {what} has been edited")
     code = before.get("code")
-    if code and code["methods"] and code["software"] != (now["code"] or code)["software"]:
+    if code and code["methods"] and code["software"] != (now.get("code") or code)["software"]:
         logging.warning(
             "%s was trained with another version of normfed or JAX, so an edit to a plug-in's "
             "method since then would go unnoticed.",
@@ -175,7 +177,7 @@ def _check_finished_files(folder: epath.Path, status: Mapping[str, Any], setup: 
         raise _refusal(folder, "different content in model: it has other layers")
 
 
-def _metrics_up_to(folder: epath.Path, checkpoint: checkpoints.Checkpoint) -> list[Any]:
+def _metrics_up_to(folder: epath.Path, checkpoint: checkpoints.Checkpoint) -> list[Row]:
     rows = metrics.read_intact_metrics(folder)[: checkpoint.round]
     if len(rows) == checkpoint.round:
         return rows

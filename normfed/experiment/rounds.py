@@ -1,5 +1,6 @@
 """The loop over rounds: train, check the result, and evaluate."""
 
+from normfed.workdir.metrics import Row
 import functools
 import math
 import time
@@ -54,7 +55,7 @@ def is_scheduled(round: int, every: int, last: int) -> bool:
 
 def train(
     setup: Setup, population: federated.Population, state: federated.State
-) -> Generator[tuple[federated.State, dict[str, Any], federated.Report], None, None]:
+) -> Generator[tuple[federated.State, Row, federated.Report], None, None]:
     """Yields each remaining round's state, its row of metrics and its report."""
     settings, federation, evaluator = (
         setup.settings,
@@ -94,12 +95,13 @@ def train(
             if watch_clients and not report.finite.all():
                 watch_clients = False
                 _warn_of_dropped_client(setup, round, report)
-            row: dict[str, Any] = {"round": round, "seconds": seconds} | _of_training(
+            row: Row = {"round": round, "seconds": seconds} | _of_training(
                 setup, population, round, report
             )
-            if watch_faults and row.get("attack/clients", 0) > settings["server.faulty"]:
+            faulty = int(row.get("attack/clients") or 0)
+            if watch_faults and faulty > settings["server.faulty"]:
                 watch_faults = False
-                _warn_of_too_many_faults(round, row["attack/clients"], settings["server.faulty"])
+                _warn_of_too_many_faults(round, faulty, settings["server.faulty"])
             row |= algorithm.privacy_spent(settings, len(population.clients), round)
             if (loss := row["train/loss"]) is not None:
                 shown["loss"] = f"{loss:.3g}"
@@ -121,11 +123,11 @@ def train(
 
 def _of_training(
     setup: Setup, population: federated.Population, round: int, report: federated.Report
-) -> dict[str, Any]:
+) -> Row:
     """The entries that every round's row has. The loss leaves out clients that diverged."""
     finite = report._replace(sizes=report.sizes[report.finite], losses=report.losses[report.finite])
     senders = report.clients[report.sizes > 0]
-    row = {
+    row: Row = {
         "train/loss": finite.loss,
         "train/examples": int(report.sizes.sum()),
         "upload/bytes": len(senders) * setup.programs.federation.upload_bytes(round),
@@ -186,7 +188,7 @@ def evaluate(
     setup: Setup,
     population: federated.Population,
     state: federated.State,
-    held_out: Mapping[str, Any],
+    held_out: Mapping[str, Examples],
 ) -> dict[str, float | None]:
     """Scores the global model on each `held_out` split, and the clients on their own data."""
     federation, evaluator = setup.programs.federation, setup.programs.evaluator
@@ -194,7 +196,7 @@ def evaluate(
     by_class = len(class_names) <= _MOST_CLASSES or state.round == setup.settings.rounds
     exact, headline = not setup.settings.rules.score_released_model, task.headline
     variables = federation.variables(state, population, exact=exact)
-    row: dict[str, Any] = {}
+    row: dict[str, float] = {}
     other_models = _other_models(setup, population, state, variables)
     for split, examples in held_out.items():
         scores = evaluator.metrics(variables, examples)

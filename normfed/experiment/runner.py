@@ -1,5 +1,6 @@
 """One run, from its setup to the files in its workdir."""
 
+from normfed.workdir.metrics import Row
 import contextlib
 import threading
 import time
@@ -46,7 +47,7 @@ class Recorder:
         folder: epath.Path,
         setup: Setup,
         state: federated.State,
-        metrics: Sequence[Mapping[str, Any]],
+        metrics: Sequence[Row],
     ) -> None:
         self.lock = threading.RLock()
         self._folder, self._state, self._saved = folder, state, state.round
@@ -59,7 +60,7 @@ class Recorder:
         self._events = EventsLog(folder, state.round)
         self.flush()
 
-    def add(self, state: federated.State, row: dict[str, Any], report: federated.Report) -> None:
+    def add(self, state: federated.State, row: Row, report: federated.Report) -> None:
         scalars = {name: value for name, value in row.items() if name != "round"}
         # TensorBoard is slow with a value for every round, metric and layer.
         if "test/loss" in row or "gradient_cosine" in report.diagnostics:
@@ -140,7 +141,7 @@ def execute(setup: Setup, folder: epath.Path, callback: Callback | None = None) 
                     pass
 
 
-def _write_first_files(folder: epath.Path, setup: Setup, new_record: Mapping[str, Any]) -> None:
+def _write_first_files(folder: epath.Path, setup: Setup, new_record: Mapping[str, object]) -> None:
     record.write_status(folder, "unfinished")
     if (record.read_record(folder) or {}).get("leaks"):
         models.remove(folder)
@@ -164,7 +165,7 @@ def _train_and_write(
     setup: Setup,
     population: federated.Population,
     state: federated.State,
-    metrics: Sequence[Mapping[str, Any]],
+    metrics: Sequence[Row],
     callback: Callback | None,
 ) -> None:
     settings, recorder = setup.settings, Recorder(folder, setup, state, metrics)
@@ -197,7 +198,7 @@ def _train_and_write(
         record.write_status(folder, "finished", round=state.round, checksums=checksums)
 
 
-def _call(callback: Callback, row: Mapping[str, Any], recorder: Recorder) -> None:
+def _call(callback: Callback, row: Row, recorder: Recorder) -> None:
     try:
         callback(dict(row))
     except Exception:
@@ -207,11 +208,11 @@ def _call(callback: Callback, row: Mapping[str, Any], recorder: Recorder) -> Non
 
 def _final_models(
     setup: Setup, population: federated.Population, state: federated.State
-) -> dict[str, Any]:
+) -> dict[str, Mapping[str, object]]:
     """The content of the model's files, by their names."""
     federation = setup.programs.federation
     for_file = with_text_keys if setup.programs.traits.is_nnx else dict
-    final = {models.MODEL: for_file(federation.variables(state, population))}
+    final: dict[str, Mapping[str, object]] = {models.MODEL: for_file(federation.variables(state, population))}
     if setup.settings.server.average_decay:
         final[models.AVERAGED] = for_file(federation.averaged_variables(state, population))
     if state.newcomer.variables:
@@ -265,7 +266,7 @@ def _diagnostics_table(
     if not layers or not count:
         return None
     flags = np.array([lemma_flags.get(layer, (False, False)) for layer in layers])
-    columns: dict[str, Any] = {
+    columns: dict[str, np.ndarray] = {
         "round": np.full(len(layers) * count, round, np.int32),
         "layer": np.repeat(layers, count),
         "scale_invariant": np.repeat(flags[:, 0], count),

@@ -1,5 +1,7 @@
 """The weights that a run starts from, if they are not random: another run's, or timm's."""
 
+from normfed.config.fields import Value
+from collections.abc import Mapping
 import contextlib
 import math
 from collections.abc import Callable
@@ -22,7 +24,7 @@ _POSITIONS = "params", "tokens", "positions"
 
 
 def load(
-    settings: Settings, given: Any, network: models.Pretrained | None, model: Model
+    settings: Settings, given: Mapping[str, object] | None, network: models.Pretrained | None, model: Model
 ) -> dict[str, Any] | None:
     """The variables that were passed as an argument or are named in the config, if any.
 
@@ -43,7 +45,7 @@ def load(
     return model.unflatten(jax.tree.map(lambda like, x: np.asarray(x, like.dtype), shapes, flat))
 
 
-def complete(loaded: Any, model: Model, initialize: Callable[[int], Any], seed: int) -> Any:
+def complete(loaded: Any, model: Model, initialize: Callable[[int], object], seed: int) -> Any:
     """All the variables that a run starts from."""
     flat = model.flatten(loaded or {})
     if flat.keys() != model.shapes.keys():
@@ -132,7 +134,7 @@ def check_network(settings: Settings, found: models.Pretrained | None, given_mod
         )
 
 
-def unset_fields(settings: Settings, found: models.Pretrained | None) -> dict[str, Any]:
+def unset_fields(settings: Settings, found: models.Pretrained | None) -> dict[str, Value]:
     """The network's values of the model's fields that are None, by dotted name."""
     own = {"norm_epsilon": found.norm.epsilon, **found.options} if found else {}
     return {f"model.{k}": value for k, value in own.items() if settings[f"model.{k}"] is None}

@@ -47,9 +47,9 @@ def os_errors(path: epath.Path) -> Iterator[None]:
         raise fault(f"{path}: {kind}: {' '.join(str(error).split())[:300].rstrip('.')}") from error
 
 
-def _guarded(method: Callable[..., Any]) -> Any:
+def _guarded(method: Callable[..., object]) -> Any:
     @functools.wraps(method)
-    def call(path: epath.Path, *args: Any, **kwargs: Any) -> Any:
+    def call(path: epath.Path, *args: object, **kwargs: object) -> object:
         with os_errors(path):
             result = method(path, *args, **kwargs)
             # A listing is lazy, and would otherwise fail later, in the caller's loop.
@@ -106,6 +106,6 @@ class _File:
         found = getattr(self._file, name)
         return os_errors(self._path)(found) if callable(found) else found
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[str | bytes]:
         with os_errors(self._path):
             yield from self._file

@@ -4,6 +4,7 @@ The state is the same in every process and small enough for the host, so one pro
 it has no trace of the devices that it came from. The zip format gives each array a checksum.
 """
 
+from normfed.workdir.metrics import Row
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -30,7 +31,7 @@ class Checkpoint(NamedTuple):
 
     round: int
     arrays: Mapping[str, np.ndarray]
-    metrics: Sequence[Mapping[str, Any]] | None
+    metrics: Sequence[Row] | None
 
 
 def save(folder: epath.Path, checkpoint: Checkpoint) -> None:

@@ -3,6 +3,7 @@
 A later launch may rewrite it, also for a finished run, because more values can change the winner.
 """
 
+from normfed.config.fields import Value
 from typing import Any, NamedTuple
 
 from etils import epath
@@ -33,8 +34,8 @@ class Part(NamedTuple):
     fields: list[str]
     baseline: str
     contest: str
-    candidates: dict[str, list[Any]]
-    values: dict[str, Any]
+    candidates: dict[str, list[Value]]
+    values: dict[str, Value]
     tuning_seed: int = 0
     chosen: bool | None = None
 
@@ -57,7 +58,7 @@ def write(folder: epath.Path, part: Part | None) -> None:
         files.write_json(folder / FILE_NAME, part._asdict())
 
 
-def mark_winner(root: epath.Path, like: Part, winner: dict[str, Any] | None) -> None:
+def mark_winner(root: epath.Path, like: Part, winner: dict[str, Value] | None) -> None:
     """Records the choice in every run that has the same fields tuned, also of earlier launches."""
     for folder in root.iterdir() if root.is_dir() else ():
         part = read(folder) if folder.is_dir() else None

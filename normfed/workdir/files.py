@@ -48,7 +48,7 @@ def write(path: epath.Path, content: bytes | str) -> None:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
-def write_json(path: epath.Path, value: Any, indent: int | None = 2) -> None:
+def write_json(path: epath.Path, value: object, indent: int | None = 2) -> None:
     write(path, json.dumps(value, indent=indent) + "\n")
 
 

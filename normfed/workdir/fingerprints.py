@@ -14,6 +14,7 @@ A program's hash notices any edit that changes the computation, and no other. Bu
 traces the same source to another program, so across versions the shapes and outputs decide.
 """
 
+from typing import NotRequired, TypedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,7 +24,22 @@ import numpy as np
 _ROUNDING = 0.02
 
 
-def describes(field: str, config: Mapping[str, Any]) -> bool:
+class Code(TypedDict):
+    software: str
+    model: str | None
+    methods: str | None
+    shapes: str
+    outputs: list[float]
+
+
+class Fingerprints(TypedDict):
+    data: str
+    initial_variables: str | None
+    model: str | None
+    code: NotRequired[Code | None]
+
+
+def describes(field: str, config: Mapping[str, object]) -> bool:
     """Whether, in a run that has the fingerprint `model`, that takes the place of this field."""
     if config.get("model.replace_norms"):
         return field == "model.name"
@@ -31,19 +47,21 @@ def describes(field: str, config: Mapping[str, Any]) -> bool:
     return field.startswith("model.") and field not in still_apply
 
 
-def changed_code(a: Mapping[str, Any], b: Mapping[str, Any]) -> str | None:
+def changed_code(a: Fingerprints, b: Fingerprints) -> str | None:
     """Returns `model` or `methods` if that part of the user's code differs between two runs."""
     first, second = a.get("code"), b.get("code")
     if not first or not second:
         return None
     if first["software"] == second["software"]:
-        return next((part for part in ("model", "methods") if first[part] != second[part]), None)
+        if first["model"] != second["model"]:
+            return "model"
+        return "methods" if first["methods"] != second["methods"] else None
     if first["shapes"] != second["shapes"] or len(first["outputs"]) != len(second["outputs"]):
         return "model"
     difference = np.linalg.norm(np.subtract(first["outputs"], second["outputs"]))
     return "model" if difference > _ROUNDING * np.linalg.norm(first["outputs"]) else None
 
 
-def same_code(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
+def same_code(a: Fingerprints, b: Fingerprints) -> bool:
     """Whether two runs of one config trained with the same code, as far as their records show."""
     return changed_code(a, b) is None

@@ -10,8 +10,10 @@ from normfed.workdir import files
 
 FILE_NAME = "metrics.jsonl"
 
+Row = dict[str, float | None]  # None stands for a value that is not finite.
 
-def read_metrics(folder: epath.Path) -> list[dict[str, Any]]:
+
+def read_metrics(folder: epath.Path) -> list[Row]:
     """Every row; none if the file is missing."""
     path = folder / FILE_NAME
     try:
@@ -20,9 +22,9 @@ def read_metrics(folder: epath.Path) -> list[dict[str, Any]]:
         raise files.DamagedError(path, "a line is not whole JSON", files.RELAUNCH) from error
 
 
-def read_intact_metrics(folder: epath.Path) -> list[dict[str, Any]]:
+def read_intact_metrics(folder: epath.Path) -> list[Row]:
     """The rows of rounds 1, 2, 3 and so on, up to the first that is missing or damaged."""
-    rows: list[dict[str, Any]] = []
+    rows: list[Row] = []
     for line in _lines(folder / FILE_NAME):
         try:
             row = json.loads(line)
@@ -34,7 +36,7 @@ def read_intact_metrics(folder: epath.Path) -> list[dict[str, Any]]:
     return rows
 
 
-def check_complete(folder: epath.Path, rows: Sequence[Mapping[str, Any]], rounds: int) -> None:
+def check_complete(folder: epath.Path, rows: Sequence[Row], rounds: int) -> None:
     """Raises if a run that finished after `rounds` rounds has lost some of their rows."""
     if len(rows) < rounds:
         cause = f"it has {len(rows)} of the run's {rounds} rounds"
@@ -44,14 +46,14 @@ def check_complete(folder: epath.Path, rows: Sequence[Mapping[str, Any]], rounds
 class MetricsLog:
     """Continues the file after `rows`. It is rewritten whole, as object stores cannot append."""
 
-    def __init__(self, folder: epath.Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    def __init__(self, folder: epath.Path, rows: Sequence[Row]) -> None:
         self._path = folder / FILE_NAME
         self._lines: list[str] = []
-        self.rows: list[Mapping[str, Any]] = []
+        self.rows: list[Row] = []
         for row in rows:
             self.add(row)
 
-    def add(self, row: Mapping[str, Any]) -> None:
+    def add(self, row: Row) -> None:
         self._lines.append(json.dumps(row, allow_nan=False) + "\n")
         self.rows.append(row)
 

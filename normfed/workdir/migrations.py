@@ -86,13 +86,13 @@ def upgrade_record(record: Record) -> Record:
     return record
 
 
-def _from_format_1(record: Record, values: Mapping[str, Any]) -> Record:
+def _from_format_1(record: Record, values: Mapping[str, Value]) -> Record:
     """It had a fixed set of methods, so its traits follow from their names."""
     fingerprints = dict(record.get("fingerprints", {}))
     policy, built_in = values["statistics.policy"], not fingerprints.get("model")
     decays = values["client.schedule"] != "constant" and not values["client.decay_rounds"]
     freezes = policy == "freeze" and not values.get("statistics.freeze_round")
-    if built_in and ":" in values["model.name"]:
+    if built_in and ":" in str(values["model.name"]):
         fingerprints.pop("model", None)  # It took none of a built-in model from the user's file.
     return {
         "fingerprints": fingerprints,
@@ -109,18 +109,18 @@ def _from_format_1(record: Record, values: Mapping[str, Any]) -> Record:
     }
 
 
-def _from_format_2(record: Record, values: Mapping[str, Any]) -> Record:
+def _from_format_2(record: Record, values: Mapping[str, Value]) -> Record:
     """It knew only classifiers."""
     return {"metrics": [ACCURACY._asdict()]}
 
 
-def _from_format_3(record: Record, values: Mapping[str, Any]) -> Record:
+def _from_format_3(record: Record, values: Mapping[str, Value]) -> Record:
     """It shows only whether the model was passed: the config then names no file."""
-    passed = record["fingerprints"].get("model") and ":" not in values["model.name"]
+    passed = record["fingerprints"].get("model") and ":" not in str(values["model.name"])
     return {"launch": {"given": ["model"] if passed else [], "plugins": [], "unused": []}}
 
 
-def _from_format_4(record: Record, values: Mapping[str, Any]) -> Record:
+def _from_format_4(record: Record, values: Mapping[str, Value]) -> Record:
     """Every field had one default, so a value that differs from it is one that the user set."""
     values, defaults = dict(values), _DEFAULTS | record["defaults"]
     chosen = [name for name, value in values.items() if value != defaults.get(name, value)]

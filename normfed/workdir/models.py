@@ -11,7 +11,7 @@ from normfed.workdir import files
 MODEL, CLIENTS, AVERAGED = "model.msgpack", "clients.msgpack", "averaged.msgpack"
 
 
-def to_bytes(variables: Mapping[str, Any]) -> bytes:
+def to_bytes(variables: Mapping[str, object]) -> bytes:
     from flax import serialization  # It loads JAX.
 
     return serialization.msgpack_serialize(serialization.to_state_dict(variables))
@@ -33,7 +33,7 @@ def from_bytes(content: bytes) -> dict[str, Any]:
     return with_tuples(dict(serialization.msgpack_restore(content)))
 
 
-def write(folder: epath.Path, contents: Mapping[str, Mapping[str, Any]]) -> dict[str, int]:
+def write(folder: epath.Path, contents: Mapping[str, Mapping[str, object]]) -> dict[str, int]:
     """Writes each file, and returns the checksums that `status.json` keeps for them."""
     checksums = {}
     for name, variables in contents.items():

@@ -31,7 +31,7 @@ def write(
     faulty: np.ndarray | None = None,
 ) -> None:
     """`labels` has the labels of each client's examples."""
-    content: dict[str, Any] = {"class_names": class_names}
+    content: dict[str, object] = {"class_names": class_names}
     if class_title != "class":
         content["class_title"] = class_title
     if client_names:

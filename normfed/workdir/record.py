@@ -52,7 +52,7 @@ class Traits(NamedTuple):
     is_nnx: bool = False
 
 
-def is_record(content: Any) -> bool:
+def is_record(content: object) -> bool:
     """Whether this content of a `config.json` is normfed's. Other programs use that name too."""
     return isinstance(content, dict) and {"format_version", "config"} <= content.keys()
 
@@ -110,5 +110,5 @@ def read_status(folder: epath.Path) -> dict[str, Any]:
     return status
 
 
-def write_status(folder: epath.Path, state: str, **details: Any) -> None:
+def write_status(folder: epath.Path, state: str, **details: object) -> None:
     files.write_json(folder / "status.json", {"state": state, **details})

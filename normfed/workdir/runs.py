@@ -77,7 +77,7 @@ class Run:
         return self.part.variant if self.part else ""
 
     @property
-    def tuned(self) -> dict[str, Any]:
+    def tuned(self) -> dict[str, Value]:
         """The run's value of each field that is tuned."""
         return self.part.values if self.part else {}
 
