@@ -4,19 +4,18 @@
 which is before the plug-ins have added their fields, and it takes no preset by name.
 """
 
-from normfed.config.fields import Value
 import csv
 import re
 import runpy
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from ml_collections import ConfigDict
 
 import normfed
 from normfed import user_code
 from normfed.config import choices
+from normfed.config.fields import Value
 from normfed.errors import InputError
 from normfed.experiment import resolution, unused
 from normfed.experiment.plan import Design

@@ -1,14 +1,13 @@
 """`--evaluate`: scores finished runs on other data, or on the test split of their own."""
 
-from normfed.config.fields import Value
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import pandas as pd
 from absl import logging
 from tabulate import tabulate
 
 from normfed.cli import scored_data
+from normfed.config.fields import Value
 from normfed.errors import InputError
 from normfed.experiment import results
 from normfed.report import tables

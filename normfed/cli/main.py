@@ -1,19 +1,18 @@
 """The flags, and what each use of them does."""
 
-from normfed.config.fields import Value
-from ml_collections import ConfigDict
 import functools
 import logging
 import sys
 from pathlib import Path
-from typing import Any
 
 import absl.logging
 from absl import app, flags
+from ml_collections import ConfigDict
 
 from normfed import experiment
 from normfed.cli import arguments, backend
 from normfed.config import choices
+from normfed.config.fields import Value
 from normfed.errors import InputError
 from normfed.experiment import resolution
 from normfed.experiment.model import chosen_methods

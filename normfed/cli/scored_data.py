@@ -1,17 +1,16 @@
 """Reads the examples that `--evaluate` scores a run on, which are not those that it trained on."""
 
-from normfed.config.fields import Value
 import collections
 import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 from absl import logging
 
 from normfed import data
+from normfed.config.fields import Value
 from normfed.config.settings import Settings
 from normfed.data import new_examples
 from normfed.data.dataset import select
@@ -74,7 +73,7 @@ def _own_data(settings: Settings, form: new_examples.Form, fingerprint: str) -> 
 def _check_targets(settings: Settings, changes: Mapping[str, Value]) -> None:
     from normfed.data.tables.header import key  # pandas is slow to import.
 
-    own, asked = settings.data.target, changes.get("data.target", settings.data.target)
+    own, asked = settings.data.target, str(changes.get("data.target", settings.data.target))
     if set(map(key, asked.split(","))) != set(map(key, own.split(","))):
         raise InputError(
             f"The run predicts {own!r} of this table, not data.target={asked!r}. Leave it out."

@@ -19,7 +19,7 @@ from normfed.errors import InputError, look_up
 Factory = TypeVar("Factory", bound=Callable[..., object])
 
 # For each field that chooses a method, the factories by name.
-REGISTRY: dict[str, dict[str, Callable[..., object]]] = {
+REGISTRY: dict[str, dict[str, Callable[..., Any]]] = {
     "statistics.policy": {},
     "model.norm": {},
     "model.name": {},

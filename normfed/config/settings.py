@@ -63,7 +63,7 @@ class Settings(fields.Run, Mapping[str, Any]):
     recalled: tuple[str, ...] = ()
     encoding: Mapping[str, Any] | None = None
 
-    def __or__(self, values: Mapping[str, object]) -> Self:
+    def __or__(self, values: Mapping[str, Any]) -> Self:
         """A copy with these values by dotted name."""
         changes: dict[str, Any] = {}
         of_methods = dict(self.of_methods)

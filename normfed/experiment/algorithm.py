@@ -1,11 +1,10 @@
 """From the settings to the training algorithm, with the noise and the epsilon of a private one."""
 
-from typing import TypeVar
 import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import optax

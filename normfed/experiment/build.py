@@ -1,7 +1,5 @@
 """Assembles and checks everything that a run needs, before anything is trained or written."""
 
-from normfed.workdir.fingerprints import Code, Fingerprints
-from normfed.experiment.model import Module
 import dataclasses
 import functools
 import gc
@@ -12,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 
 from normfed import data, federated, models
+from normfed.adapters.variables import Nested
 from normfed.config import methods
 from normfed.config.settings import Settings
 from normfed.errors import InputError
@@ -25,8 +24,10 @@ from normfed.experiment.algorithm import (
     traced_numbers,
 )
 from normfed.experiment.data import RunData, divide, given, source
+from normfed.experiment.model import Module
 from normfed.federated.algorithm import Tunable
 from normfed.models.catalogue import overrides_default_norm
+from normfed.workdir.fingerprints import Code, Fingerprints
 from normfed.workdir.record import Traits
 
 MOST_PROGRAMS = 12  # About those of two runs.
@@ -43,7 +44,10 @@ class Materials:
     """
 
     def __init__(
-        self, module: Module | None = None, dataset: data.Dataset | None = None, variables: Mapping[str, object] | None = None
+        self,
+        module: Module | None = None,
+        dataset: data.Dataset | None = None,
+        variables: Mapping[str, object] | None = None,
     ) -> None:
         if module is not None:
             model_building.check_given(module)
@@ -136,11 +140,11 @@ class Setup:
     settings: Settings
     data: RunData
     programs: Programs
-    variables: dict[str, Any] | None
+    variables: Nested | None
     data_fingerprint: str
     given: tuple[str, ...]
 
-    def first_variables(self) -> dict[str, Any]:
+    def first_variables(self) -> Nested:
         """The model before the first round."""
         model, initialize = self.programs.federation.model, self.programs.initialize
         return weights.complete(self.variables, model, initialize, self.settings.seed)
@@ -150,7 +154,9 @@ class Setup:
         return {
             "data": self.data_fingerprint,
             "model": self.programs.own_model,
-            "initial_variables": fingerprints.of_variables(self.variables) if self.variables else None,
+            "initial_variables": fingerprints.of_variables(self.variables)
+            if self.variables
+            else None,
             "code": self.programs.code(),
         }
 

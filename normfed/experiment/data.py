@@ -8,6 +8,7 @@ import numpy as np
 from normfed import data, tasks
 from normfed.config.settings import Settings
 from normfed.data import remaking
+from normfed.data.dataset import Encoding
 from normfed.errors import InputError
 from normfed.tasks.checks import fit_task, make_task
 
@@ -46,7 +47,7 @@ class RunData(NamedTuple):
     task: tasks.Task
     strata: tasks.Strata
     inputs: str
-    encoding: dict[str, Any] | None
+    encoding: Encoding | None
     public: data.Split | None
     classes_listed: bool
 

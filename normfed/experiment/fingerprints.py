@@ -1,6 +1,5 @@
 """Takes the fingerprints of a user's model and methods. `workdir.fingerprints` compares them."""
 
-from normfed.workdir.fingerprints import Code, Fingerprints
 import dataclasses
 import functools
 import hashlib
@@ -21,6 +20,7 @@ from normfed.adapters.samples import sample_inputs, sample_variables
 from normfed.adapters.variables import Variables, pick, unflatten
 from normfed.federated.algorithm import Tunable
 from normfed.workdir import models as model_files
+from normfed.workdir.fingerprints import Code
 
 _EXAMPLES, _MOST_OUTPUTS = 4, 40
 

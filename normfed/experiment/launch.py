@@ -5,7 +5,6 @@ import dataclasses
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import flax.linen as nn
 from absl import logging
@@ -14,6 +13,7 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from normfed import data
+from normfed.adapters.variables import Nested
 from normfed.config.choices import choices_of
 from normfed.errors import DivergedError, InputError
 from normfed.experiment import plan, results, resume, runner
@@ -31,7 +31,7 @@ def run(
     *,
     model: nn.Module | nnx.Module | None = None,
     dataset: data.Dataset | None = None,
-    variables: Mapping[str, object] | None = None,
+    variables: Nested | None = None,
     report: bool = True,
     callback: Callback | None = None,
 ) -> Result:
@@ -70,7 +70,7 @@ def sweep(
     dataset: data.Dataset | None = None,
     index: int | None = None,
     report: bool = True,
-    variables: Mapping[str, object] | None = None,
+    variables: Nested | None = None,
     callback: Callback | None = None,
 ) -> list[epath.Path]:
     """Runs the grid, and returns the runs' folders.
@@ -105,7 +105,7 @@ def compare(
     baseline: str | None = None,
     model: nn.Module | nnx.Module | None = None,
     dataset: data.Dataset | None = None,
-    variables: Mapping[str, object] | None = None,
+    variables: Nested | None = None,
     index: int | None = None,
     report: bool = True,
     callback: Callback | None = None,

@@ -1,10 +1,10 @@
 """From a config to a model that is ready to train, built in or the user's."""
 
-import flax.linen as nn
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +15,7 @@ from normfed import federated, user_code
 from normfed.adapters import linen
 from normfed.adapters.samples import batch_like
 from normfed.adapters.swaps import causality, replace_norms
-from normfed.adapters.variables import flatten, unflatten
+from normfed.adapters.variables import Nested, flatten, unflatten
 from normfed.config import methods
 from normfed.config.settings import Settings
 from normfed.errors import InputError
@@ -44,7 +44,7 @@ class BuiltModel(NamedTuple):
     description: str | None
     is_nnx: bool
 
-    def trained(self, variables: Mapping[str, Any]) -> Any:
+    def trained(self, variables: Nested) -> Module:
         """The model with its swapped norms, for variables in the tree of `result.variables`.
 
         For NNX it is a new module that holds them, in evaluation mode. For Linen it is the module
@@ -161,9 +161,7 @@ def chosen_methods(settings: Settings, given_model: bool) -> list[str]:
     return [field for field in methods.REGISTRY if matters.get(field, True)]
 
 
-def _initialize_linen(
-    module: linen.Wrapper, example: jax.ShapeDtypeStruct, seed: int
-) -> dict[str, Any]:
+def _initialize_linen(module: linen.Wrapper, example: jax.ShapeDtypeStruct, seed: int) -> Nested:
     """Random variables for inputs like `example`."""
     x = jnp.zeros((2, *example.shape), example.dtype)
     return unflatten(flatten(module.init(jax.random.key(seed), x)))

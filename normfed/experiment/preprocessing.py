@@ -1,6 +1,5 @@
 """What happens to an example between the data set and the model, and what is fitted for that."""
 
-from normfed.config.fields import Value
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from normfed import data, federated, models
+from normfed.config.fields import Value
 from normfed.config.settings import EARLIER_RUN, Settings
 from normfed.data.new_examples import Form
 from normfed.data.resizing import resize

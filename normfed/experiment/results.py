@@ -1,16 +1,11 @@
 """A finished run: reading it back, and applying its model to new examples."""
 
-from normfed.workdir.metrics import Row
-from normfed.workdir.fingerprints import Code, Fingerprints
-from normfed.experiment.model import Module
-from collections.abc import Iterable
-from numpy.typing import ArrayLike
 import dataclasses
 import functools
 import os
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -21,10 +16,11 @@ from absl import logging
 from etils import epath
 from flax import nnx
 from ml_collections import ConfigDict
+from numpy.typing import ArrayLike
 
 from normfed import data, federated
 from normfed.adapters.nnx import with_index_keys
-from normfed.adapters.variables import Variables
+from normfed.adapters.variables import Nested, Variables
 from normfed.config.choices import complete, config_of
 from normfed.config.settings import Settings
 from normfed.data import new_examples
@@ -33,9 +29,12 @@ from normfed.errors import InputError
 from normfed.experiment import model as model_building
 from normfed.experiment import preprocessing, weights
 from normfed.experiment.data import divide, given, source
+from normfed.experiment.model import Module
 from normfed.tasks.base import named_scores
 from normfed.tasks.checks import make_task
 from normfed.workdir import files, metrics, models, partition, record
+from normfed.workdir.fingerprints import Fingerprints
+from normfed.workdir.metrics import Row
 
 ClientId = int | str
 # An array, a table's path, its rows in any form that pandas takes, or one or more texts.
@@ -90,7 +89,7 @@ class Predictor:
             federation, settings.evaluation.batch_size, task, settings.client.last_batch
         )
 
-    def variables(self, *trees: Mapping[str, Any]) -> Variables:
+    def variables(self, *trees: Nested) -> Variables:
         """The model's flat variables, of which those in a later tree replace the earlier ones."""
         flat = {key: value for tree in trees for key, value in self.model.flatten(tree).items()}
         for key, expected in self.model.shapes.items():
@@ -164,12 +163,12 @@ class Result:
       averaged_variables: the final moving average, if `server.average_decay` is set.
     """
 
-    variables: dict[str, Any] = dataclasses.field(repr=False)
+    variables: Nested = dataclasses.field(repr=False)
     metrics: list[Row] = dataclasses.field(repr=False)
     config: ConfigDict = dataclasses.field(repr=False)
-    client_variables: dict[ClientId, dict[str, Any]] = dataclasses.field(repr=False)
+    client_variables: dict[ClientId, Nested] = dataclasses.field(repr=False)
     workdir: epath.Path
-    averaged_variables: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
+    averaged_variables: Nested | None = dataclasses.field(default=None, repr=False)
     # What the `Predictor` is made from. Only a prediction needs it.
     _parts: tuple = dataclasses.field(default=(), repr=False, compare=False)
 
@@ -207,7 +206,12 @@ class Result:
         return self._predictor.predict(self._variables(averaged, client), x)
 
     def evaluate(
-        self, x: Examples, y: Examples | None = None, *, averaged: bool = False, client: ClientId | None = None
+        self,
+        x: Examples,
+        y: Examples | None = None,
+        *,
+        averaged: bool = False,
+        client: ClientId | None = None,
     ) -> dict[str, float]:
         """Returns `loss` and the task's metrics, such as `accuracy`, on these examples.
 
@@ -289,7 +293,10 @@ def read_finished(folder: epath.Path) -> dict[str, Any]:
 
 
 def as_result(
-    folder: epath.Path, content: Mapping[str, Any], model: Module | None, dataset: data.Dataset | None
+    folder: epath.Path,
+    content: Mapping[str, Any],
+    model: Module | None,
+    dataset: data.Dataset | None,
 ) -> Result:
     clients = models.from_bytes(content[models.CLIENTS]) if models.CLIENTS in content else {}
     found, settings = content["record"], record.settings_of(content["record"])

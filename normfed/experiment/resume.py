@@ -1,7 +1,5 @@
 """Decides whether a launch may continue what is in its workdir, and from where. Writes nothing."""
 
-from normfed.workdir.metrics import Row
-from normfed.workdir.fingerprints import Code, Fingerprints
 import importlib.metadata
 from collections.abc import Mapping
 from typing import Any
@@ -20,7 +18,8 @@ from normfed.experiment.build import Setup
 from normfed.experiment.unused import unused_fields
 from normfed.tasks.trivial import trivial_score
 from normfed.workdir import checkpoints, diagnostics, files, metrics, models, partition, record
-from normfed.workdir.fingerprints import changed_code, describes
+from normfed.workdir.fingerprints import Fingerprints, changed_code, describes
+from normfed.workdir.metrics import Row
 
 _LIBRARIES = ("normfed", "jax", "jaxlib", "flax", "optax", "numpy")
 _RELEASED = [models.MODEL, models.AVERAGED, record.PREPROCESSING]
@@ -127,7 +126,9 @@ def _check_same_config(folder: epath.Path, old: Mapping[str, Any], setup: Setup)
             raise _refusal(folder, f"{name}={was!r}, not {now[name]!r}")
 
 
-def _check_same_content(folder: epath.Path, old: Mapping[str, Any], now: Mapping[str, object]) -> None:
+def _check_same_content(
+    folder: epath.Path, old: Mapping[str, Any], now: Mapping[str, object]
+) -> None:
     for part, name in _CONTENT.items():
         if old["fingerprints"].get(part, now[part]) != now[part]:
             raise _refusal(folder, f"different content in {name}")

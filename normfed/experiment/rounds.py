@@ -1,17 +1,16 @@
 """The loop over rounds: train, check the result, and evaluate."""
 
-from normfed.workdir.metrics import Row
 import functools
 import math
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import tqdm
 from absl import logging
 
 from normfed import federated
+from normfed.adapters.variables import Nested
 from normfed.config import methods
 from normfed.errors import DivergedError
 from normfed.experiment import algorithm
@@ -21,6 +20,7 @@ from normfed.federated.parallel import processes
 from normfed.federated.parallel.feed import Examples
 from normfed.metric import Metric, scored_rounds
 from normfed.tasks.base import named_scores
+from normfed.workdir.metrics import Row
 
 # With more classes, the scores by class would be most of the file, so only the last round has them.
 _MOST_CLASSES = 100
@@ -217,8 +217,8 @@ def evaluate(
 
 
 def _other_models(
-    setup: Setup, population: federated.Population, state: federated.State, variables: Any
-) -> dict[str, Any]:
+    setup: Setup, population: federated.Population, state: federated.State, variables: Nested
+) -> dict[str, Nested]:
     """The further forms of the global model that are scored, by the suffix of their metric."""
     federation, models = setup.programs.federation, {}
     if setup.settings.server.average_decay:

@@ -1,6 +1,5 @@
 """One run, from its setup to the files in its workdir."""
 
-from normfed.workdir.metrics import Row
 import contextlib
 import threading
 import time
@@ -27,7 +26,7 @@ from normfed.federated.saved_state import restore_state, save_state
 from normfed.workdir import checkpoints, files, migrations, models, partition, preemption, record
 from normfed.workdir.diagnostics import DiagnosticsLog
 from normfed.workdir.events import EventsLog
-from normfed.workdir.metrics import MetricsLog
+from normfed.workdir.metrics import MetricsLog, Row
 
 _GRACE_SECONDS = 10  # The other processes outlive SIGTERM by this long, while the leader saves.
 
@@ -212,7 +211,9 @@ def _final_models(
     """The content of the model's files, by their names."""
     federation = setup.programs.federation
     for_file = with_text_keys if setup.programs.traits.is_nnx else dict
-    final: dict[str, Mapping[str, object]] = {models.MODEL: for_file(federation.variables(state, population))}
+    final: dict[str, Mapping[str, object]] = {
+        models.MODEL: for_file(federation.variables(state, population))
+    }
     if setup.settings.server.average_decay:
         final[models.AVERAGED] = for_file(federation.averaged_variables(state, population))
     if state.newcomer.variables:

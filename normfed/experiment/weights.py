@@ -1,10 +1,8 @@
 """The weights that a run starts from, if they are not random: another run's, or timm's."""
 
-from normfed.config.fields import Value
-from collections.abc import Mapping
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,7 +12,8 @@ from absl import logging
 from normfed import data, models
 from normfed.adapters.base import Model
 from normfed.adapters.selection import is_inside
-from normfed.adapters.variables import Variables, flatten, layer_name
+from normfed.adapters.variables import Nested, Variables, flatten, layer_name
+from normfed.config.fields import Value
 from normfed.config.settings import Settings
 from normfed.errors import InputError
 from normfed.workdir import files, record
@@ -24,8 +23,11 @@ _POSITIONS = "params", "tokens", "positions"
 
 
 def load(
-    settings: Settings, given: Mapping[str, object] | None, network: models.Pretrained | None, model: Model
-) -> dict[str, Any] | None:
+    settings: Settings,
+    given: Mapping[str, object] | None,
+    network: models.Pretrained | None,
+    model: Model,
+) -> Nested | None:
     """The variables that were passed as an argument or are named in the config, if any.
 
     They are in the model's own tree and types, and may be only some of its variables. They take the
@@ -45,7 +47,9 @@ def load(
     return model.unflatten(jax.tree.map(lambda like, x: np.asarray(x, like.dtype), shapes, flat))
 
 
-def complete(loaded: Any, model: Model, initialize: Callable[[int], object], seed: int) -> Any:
+def complete(
+    loaded: Nested | None, model: Model, initialize: Callable[[int], object], seed: int
+) -> Nested:
     """All the variables that a run starts from."""
     flat = model.flatten(loaded or {})
     if flat.keys() != model.shapes.keys():
@@ -53,7 +57,7 @@ def complete(loaded: Any, model: Model, initialize: Callable[[int], object], see
     return model.unflatten(flat)
 
 
-def read_variables(path: str) -> dict[str, Any]:
+def read_variables(path: str) -> Nested:
     try:
         return model_files.from_bytes(files.as_path(path).read_bytes())
     except (OSError, ValueError, TypeError) as error:

@@ -4,10 +4,9 @@ The state is the same in every process and small enough for the host, so one pro
 it has no trace of the devices that it came from. The zip format gives each array a checksum.
 """
 
-from normfed.workdir.metrics import Row
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from absl import logging
@@ -15,6 +14,7 @@ from etils import epath
 
 from normfed.errors import InputError
 from normfed.workdir import buckets, files, migrations
+from normfed.workdir.metrics import Row
 
 _KEPT = 2
 _METRICS = "metrics"

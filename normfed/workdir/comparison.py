@@ -3,11 +3,11 @@
 A later launch may rewrite it, also for a finished run, because more values can change the winner.
 """
 
-from normfed.config.fields import Value
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from etils import epath
 
+from normfed.config.fields import Value
 from normfed.workdir import files
 
 FILE_NAME = "comparison.json"

@@ -14,9 +14,8 @@ A program's hash notices any edit that changes the computation, and no other. Bu
 traces the same source to another program, so across versions the shapes and outputs decide.
 """
 
-from typing import NotRequired, TypedDict
 from collections.abc import Mapping
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import numpy as np
 

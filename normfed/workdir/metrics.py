@@ -1,8 +1,7 @@
 """`metrics.jsonl`: one JSON object for each round, in order."""
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from etils import epath
 

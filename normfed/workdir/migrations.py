@@ -137,7 +137,7 @@ def _from_format_4(record: Record, values: Mapping[str, Value]) -> Record:
     own_model = fingerprints.get("model") or (fingerprints.get("code") or {}).get("model")
     began_without = dict.fromkeys(_RULES_OF_DATA, own_data) | {
         "swap_follows_model": values["model.replace_norms"],
-        "adapter_follows_model": ":" in values["model.name"] or bool(own_model),
+        "adapter_follows_model": ":" in str(values["model.name"]) or bool(own_model),
         "steady_freeze": values["statistics.policy"] in ("freeze", "shared"),
         "enough_uploads": values["server.aggregator"] != "mean",
         "second_moment_from_epsilon": values["server.optimizer"] in ("adam", "yogi", "adagrad"),
