@@ -1,4 +1,34 @@
-"""Makes a `Model` of a Linen or an NNX module."""
+"""Makes a `Model` of a Linen or an NNX module.
+
+normfed intercepts the calls of a model's layers. A batch norm that
+
+- has an `axis_name` for `pmap` trains on the client's whole batch, since only the policy shares
+  statistics between clients;
+- is under Flax's `scan`, `vmap`, `remat` or `jit` has statistics for each layer of a stack;
+- is called several times trains as in Flax, and a policy that measures statistics pools the calls;
+- gets the batch folded with time, or time first, trains on the real examples' rows;
+- the model keeps in inference mode keeps its statistics frozen.
+
+What could not be done exactly is refused by the layer's name:
+
+- one batch norm called in both modes, or on different layouts: use a layer for each call;
+- a batch norm with the `axis_name` of a `vmap` inside the model: give it the whole array;
+- a batch norm under one of JAX's own transforms, which loses its statistics: use Flax's;
+- any changing variable but a batch norm's or `SpectralNorm`'s: subclass Flax's `BatchNorm`;
+- two batch norms that share their running statistics: share the whole layer;
+- random numbers in evaluation, other than dropout's: draw them only in training;
+- anything else that mixes a batch's examples: set `mixes_examples = True`, and take `mask=`.
+
+Other layers and variables:
+
+- `WeightNorm` and `SpectralNorm` train their raw kernels, and the server averages the latter's `u`.
+- A variable that NNX layers share is one variable, which any of its paths names.
+- Constants stay as they are, and what the model passes to `sow` in training is not kept.
+- Half-precision parameters keep their type, and within a round are stepped and summed in float32.
+  If bfloat16 would change the type of a loop's carry, the layers hand on float32.
+- Layers under `scan` or `vmap` have no diagnostics of their outputs.
+- `ConvTranspose` works, but has no fast form on CPU.
+"""
 
 import dataclasses
 import functools

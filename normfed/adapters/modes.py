@@ -3,6 +3,19 @@
 Flax has no one way to say so. A model may take an argument, read an attribute, or see whether it
 was given a random key. All of these are set here. In evaluation the mode is also imposed on every
 layer, which covers the ways that nobody has thought of.
+
+A model may learn its mode in any of these ways:
+
+- An argument or attribute named `train`, `training`, `is_training`, `is_train`, `update_stats`,
+  `deterministic`, `use_running_average`, `inference` or `is_eval` is set.
+- Linen's `is_mutable_collection` and `has_rng` are true in training only.
+- An optional argument `rngs`, `rng` or `key` is passed in training only, and a required one always.
+  In NNX it is an `nnx.Rngs`, or one key if it is annotated as an array.
+- With none of these, as in `nn.Sequential`, each layer that needs a mode is given it.
+
+In evaluation dropout is off, and no prediction depends on the other examples. The exceptions, whose
+scores the report marks, are a norm with `mixes_examples = True`, and a batch norm to which a model
+with a mode argument passes `use_running_average=False`.
 """
 
 import dataclasses

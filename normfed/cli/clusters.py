@@ -1,4 +1,12 @@
-"""What the environment says about a Slurm job or a TPU host. Nothing here starts JAX."""
+"""What the environment says about a Slurm job or a TPU host. Nothing here starts JAX.
+
+- One Slurm task on a node gets all its GPUs. Several get equal shares of `--gres=gpu:N`, with a
+  warning if they do not divide.
+- Under `--gpus-per-task=N` a task gets the N that Slurm shows it, and under
+  `JAX_LOCAL_DEVICE_IDS=0,1` those.
+- A TPU host that lists only itself in `TPU_PROCESS_ADDRESSES` or `TPU_WORKER_HOSTNAMES`, as on
+  Kaggle, looks for no others.
+"""
 
 import importlib.util
 import os

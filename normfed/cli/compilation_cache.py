@@ -1,4 +1,13 @@
-"""Keeps compiled programs between launches, in such a way that the cache cannot stop a job."""
+"""Keeps compiled programs between launches, in such a way that the cache cannot stop a job.
+
+- A damaged entry is compiled and stored again. A folder that cannot be written gives one warning,
+  and its programs are still used.
+- Several GPU processes get no cache: if process 0 alone found a program, the others would wait for
+  its share of the autotuning.
+- `JAX_COMPILATION_CACHE_DIR` is used in any case, so all hosts of a GPU job must share it.
+- XLA's own autotuning cache is off, because a failed write to it is fatal.
+  `JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES` turns it on.
+"""
 
 import math
 import os

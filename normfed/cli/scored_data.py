@@ -1,4 +1,12 @@
-"""Reads the examples that `--evaluate` scores a run on, which are not those that it trained on."""
+"""Reads the examples that `--evaluate` scores a run on, which are not those that it trained on.
+
+- Without `data.name`, or with the run's own data under any path, they are the run's test split,
+  which gives its logged score.
+- Of the run's table, sorted or with more rows, they are the rows that it did not train on, if its
+  own file is still in place.
+- Of other data they are the test split, or all of it if it has only one part. LEAF's files and TFDS
+  are split as for training.
+"""
 
 import collections
 import contextlib

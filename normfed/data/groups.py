@@ -1,6 +1,16 @@
 """Finds the examples that must stay on one side of a split, and holds them out together.
 
 A grouping is a whole number for each example, or None if every example stands alone.
+
+So that no score comes from remembering an example, these stay together:
+
+- the exact copies of an image, a row or a series;
+- the rows of a table that share a value of `data.group` or an id. Where two ids cross, as users and
+  items do, a person's counts.
+
+Examples that agree by nature are no copies: the rows of a coarse table, and an example that makes
+up more than a tenth of the data, such as a blank image. A test split that comes with the data is
+used as it is.
 """
 
 import numpy as np

@@ -1,4 +1,14 @@
-"""The sizes above which a request is refused, before it can exhaust memory or time."""
+"""The sizes above which a request is refused, before it can exhaust memory or time.
+
+- Decoded arrays may take 16 GiB or half of the machine's memory, whichever is less. The size comes
+  from file headers or the first image, so a refusal is quick. A TFDS data set is measured once it
+  is prepared; slice it with `data.train_split`.
+- A table may have 20,000 columns, and unpacked an eighth of that size in text.
+- There is no limit for uint8 or float32 examples with the channels last that can be mapped from
+  their file: an `.npz` from `numpy.savez`, unpacked IDX files, or a `numpy.memmap` passed to
+  `from_arrays`. They need a test split of their own and no `data.validation_fraction`, because
+  holding examples out copies them.
+"""
 
 import psutil
 

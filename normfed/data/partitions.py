@@ -1,4 +1,16 @@
-"""Divides a split among clients. A client is an array of indices into the split."""
+"""Divides a split among clients. A client is an array of indices into the split.
+
+- Under `classes` and `shards` a client gets `classes_per_client` shards of `examples_per_class`
+  examples, and shards that nobody draws are unused. With `examples_per_class=0` they are sized to
+  use all the data, and `classes` needs at least as many shards as classes.
+- Under `dirichlet`, clients above `min_examples` give up random examples in proportion to their
+  surplus. Those below receive them, first of the classes that they hold most of. Repeating the draw
+  until no client is too small, as other libraries do, may never end at a small `alpha`. The higher
+  the floor, the further the result is from a plain Dirichlet draw.
+- Under `quantity` every client gets `min_examples`, or at least one, and the rest is drawn.
+- Under `natural`, smaller clients are left out with a warning. Under any other kind they are an
+  error.
+"""
 
 import math
 from typing import NamedTuple

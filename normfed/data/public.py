@@ -1,4 +1,23 @@
-"""Lets public examples decide what a private run may not learn from its clients' data."""
+"""Lets public examples decide what a private run may not learn from its clients' data.
+
+With `privacy.public_data`, that file alone decides the classes, the scaling, a vocabulary and a
+regression's scale. Examples of any other class are left out. A public table needs no clients, and
+also decides the columns, categories, fills and kind of task; a column that it lacks is no feature.
+Each client chooses its test rows from its own rows alone.
+
+Without it, a private run uses only what is fixed:
+
+- A table's columns, a vocabulary and a regression's scale are refused.
+- The scaling may be that of pixels from 0..255 to [-1, 1], of float images of about unit size, of
+  pretrained weights, or `none`.
+- The classes are those that the source lists, as `digits`, TFDS and class folders do. Others must
+  be numbered from 0 or 1 without a gap, with none held by one client alone; their count is then
+  taken for public.
+
+The training data itself is refused as public data, and a run does not resume with other public
+data. A stored private run that was fitted to its clients opens and predicts, but is not trained
+further.
+"""
 
 import collections
 import dataclasses

@@ -1,4 +1,19 @@
-"""Judges what arrays of examples are, and brings them to the shape and type that are stored."""
+"""Judges what arrays of examples are, and brings them to the shape and type that are stored.
+
+- (N, F) is the rows of a table. It is flattened images if F is the size of a square of 16x16 or
+  more and the values look like pixels; `from_arrays(inputs=...)` overrules that.
+- (N, H, W) is grey images. With `data.channel_axis` it is series: (N, time, C) under -1, and (N, C,
+  time) under 1.
+- Four axes have the channels last, unless only axis 1 has size 1, 3 or 4. `data.channel_axis`
+  overrules that.
+- Images of integers within 0..255 become uint8, and so do booleans, as 0 and 255. All other numbers
+  become float32.
+- A column or channel that is far from zero, such as seconds since 1970, first loses its median.
+  `predict` takes the same off.
+
+Refused are values that are not finite, lengths or shapes that disagree, and one split in integers
+beside another in floats.
+"""
 
 import math
 import mmap

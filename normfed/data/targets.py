@@ -1,4 +1,17 @@
-"""Checks the targets of each kind, and names the outputs that a model needs for them."""
+"""Checks the targets of each kind, and names the outputs that a model needs for them.
+
+Unless `task.kind` or `labels=` names their kind, the training targets decide:
+
+- Classification: names, one-hot rows, up to 20 different numbers that are whole or repeat, or more
+  whole numbers that repeat and run from 0 or 1 with few gaps.
+- Regression: other numbers, such as 47.3 and 52.8, or ages.
+- Multilabel: rows of zeros and ones.
+- Next token: no targets beside `tokens_train`, or LEAF's text.
+
+Classes are renumbered from 0, in numerical or else alphabetical order, and `class_names` keeps
+their names. Missing labels, fractional classes and a single class are refused. A test label that no
+training example has gets a warning.
+"""
 
 import numpy as np
 

@@ -1,4 +1,16 @@
-"""Decides whether a launch may continue what is in its workdir, and from where. Writes nothing."""
+"""Decides whether a launch may continue what is in its workdir, and from where. Writes nothing.
+
+- After `kill -9`, also during a save, the rounds since the last checkpoint are repeated.
+- If the last checkpoint is damaged, a warning says so and the one before is used.
+- A damaged or missing `metrics.jsonl`, `model.msgpack` or `status.json` is rebuilt from the
+  checkpoint, if that holds it.
+- A damaged diagnostics file is named in an error before any training. Delete it to go on.
+- A full disk, or a bucket that cannot be reached, is an error. The earlier files stay whole, and no
+  checkpoint is taken for damaged.
+- The data may move to another path, and `eval_every`, `checkpoint_every`, `diagnostics.every`,
+  `evaluation.clients`, `compute.stream` and `compute.clients_in_flight` may change.
+- The number of devices or processes may change, with differences of rounding.
+"""
 
 import importlib.metadata
 from collections.abc import Mapping

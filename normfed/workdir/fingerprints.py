@@ -12,6 +12,14 @@
 
 A program's hash notices any edit that changes the computation, and no other. But other software
 traces the same source to another program, so across versions the shapes and outputs decide.
+
+A run records a hash of the program that your model and plug-ins trace to. Any edit that changes the
+computation is refused, wherever it is. Comments and renamed variables are accepted.
+
+Another backend, or another version of normfed, JAX, Flax or optax, traces the same source to
+another program. A model is then compared by its variables' shapes and by its outputs for fixed
+inputs, to within 2%, which misses an edit that only affects training, such as a dropout rate. A
+plug-in's policy, correction, transform or aggregator is then not compared, and a warning says so.
 """
 
 from collections.abc import Mapping

@@ -1,4 +1,12 @@
-"""Keeps a second launch out of a local folder, without ever locking out a relaunch."""
+"""Keeps a second launch out of a local folder, without ever locking out a relaunch.
+
+- With `flock`, a second launch is refused at once, and the lock ends with its process.
+- Without it, as on Lustre with `noflock`, the second launch watches the first one's `.lease-*`
+  file. It is refused if that changes, and takes over after 60 s of silence. So a relaunch after a
+  kill waits a minute, and a suspended job counts as dead.
+- On Lustre with `localflock`, it is refused only on the same node.
+- In a `gs://` workdir it is not noticed.
+"""
 
 import contextlib
 import errno

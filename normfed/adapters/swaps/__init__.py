@@ -1,4 +1,23 @@
-"""Swaps the norm layers of someone's unedited model for another norm."""
+"""Swaps the norm layers of someone's unedited model for another norm.
+
+- A new layer has the old one's path, channel axis, `use_scale`, `use_bias`, initializers and types.
+  It has its epsilon and momentum too, unless `model.norm_epsilon` or `model.norm_momentum` is set.
+  In NNX it takes over the variables whose name and shape agree, so what was shared stays shared.
+- Layer, RMS and group norm take all of an image, and all the steps of a sequence after a
+  convolution. They take each step or position alone after other layers, where the old layer did so,
+  and in a causal model.
+- A causal model with an output for each step refuses `instance`, `filter_response` and
+  `batch_fixed`, under which it would see the future.
+- Group norm has `model.num_groups` groups, or the old layer's, or the most up to 32 that leave four
+  channels in each.
+- `none` removes the norms. `instance` and `filter_response` remove those after dense layers, and
+  `filter_response` leaves the activation to the model.
+- A class or function with an argument `norm` gets a `models.Norm` there, and nothing is swapped. It
+  gets the norm's name if the argument is annotated `str` or has a string as its default. A default
+  stays unless `model.norm` or `model.replace_norms` is set.
+- The weights fit no other module. Each swapped layer has an entry such as
+  `needs_replace_norms_with_group` in them, which `nnx.update` names in its error.
+"""
 
 import collections
 from typing import Any

@@ -1,6 +1,11 @@
 """Keeps decoded arrays on disk, for the sources that are slow to read.
 
 Each source has one uncompressed `.npz` archive, whose zip checksums reveal damage.
+
+Image folders and local TFDS data sets are kept under `data/` in `$NORMFED_CACHE`, by default
+`~/.cache/normfed`. An entry is rebuilt when it is damaged or a source file is added, removed or
+changed. Jobs may share the cache, and it may be deleted between runs. If it cannot be written, a
+warning says so and the run goes on.
 """
 
 import contextlib

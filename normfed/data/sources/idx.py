@@ -1,4 +1,14 @@
-"""Reads IDX files, the format of MNIST and its relatives, gzipped or not."""
+"""Reads IDX files, the format of MNIST and its relatives, gzipped or not.
+
+The folder has `train-images-idx3-ubyte` and `train-labels-idx1-ubyte`, and the same two with `t10k`
+or `test`, as torchvision's `MNIST/raw/` does. They may share a prefix such as `emnist-letters-`, by
+which EMNIST's images are known and turned upright. Other IDX files are named in a warning and never
+read.
+
+`data.client_feature=writer` makes MNIST's writers the clients, if QMNIST's
+`qmnist-train-labels-idx2-int.gz` is in the folder. It may instead be the path of an `.npz` with
+`client_train`.
+"""
 
 import gzip
 import math

@@ -1,4 +1,18 @@
-"""Reads images kept as `{train,test}/<class>/...`, or as `<class>/...` alone."""
+"""Reads images kept as `{train,test}/<class>/...`, or as `<class>/...` alone.
+
+- A split's folder may be named `Training`, `training_set`, `test_set` and the like. `val`, `valid`
+  or `validation` is the test split, unless there is a `test` with class folders.
+- Of `train` and `train_extra` the most exact name is used, and a tie is refused.
+- JPEG, PNG, BMP, GIF, TIFF, WebP, AVIF and PNM are read in any mix, at any depth below a class
+  folder. All must have one size, unless `data.resize` is set.
+- Hidden files, `Thumbs.db` and `__MACOSX` are ignored. Other files, unused splits and classes
+  without images are left out with a warning.
+- Grey images have one channel, or three if others are in colour or all are stored as RGB.
+  Transparency is drawn on white, and EXIF rotation is undone.
+- Unsigned 16-bit grey is reduced to 8 bits, so that 65,535 becomes 255. TIFFs of signed or 32-bit
+  integers keep their values: as uint8 if all lie within 0..255, and otherwise as float32. TIFFs of
+  floats are refused; use an `.npz`.
+"""
 
 import contextlib
 import os

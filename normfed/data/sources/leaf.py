@@ -2,6 +2,11 @@
 
 Each file has `user_data`, which maps a user to the lists `x` and `y`. An example is a row of
 numbers with its label, or a window of text with the character after it.
+
+Name the folder that has `train/` and `test/`, or one file. The users become natural clients, and
+rows of 784 values images of 28x28. Overlapping windows of text that were shuffled are refused,
+since the test text would be training text too. The tests use small files in LEAF's layout, and not
+its downloads.
 """
 
 import collections

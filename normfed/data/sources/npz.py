@@ -1,4 +1,12 @@
-"""Reads an `.npz` archive without unpickling anything."""
+"""Reads an `.npz` archive without unpickling anything.
+
+- The arrays are `x_train` and `y_train`, and optionally `x_test`, `y_test`, `client_train` and
+  `client_test`. Token ids are named `tokens_train`. `val` stands in for a missing `test`.
+- Spellings such as `X_train`, `trainX`, `train_images`, `train_labels`, `train/x` and plain `x` and
+  `y` work. Two spellings of one array are refused.
+- Other arrays, such as `x_train_extra`, are named in a warning and never read.
+- String labels must be saved with `dtype=str`, since objects would need unpickling.
+"""
 
 import math
 import struct

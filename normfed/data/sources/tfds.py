@@ -1,6 +1,23 @@
 """Loads a data set of TensorFlow Datasets (TFDS).
 
 TensorFlow is imported only to prepare a data set, and TFDS only if the cache does not have it.
+
+- Any data set with one target works, if it has images of one size or a vector of features.
+- `data.directory` is by default `$TFDS_DATA_DIR`, or else `~/tensorflow_datasets`.
+- A split may be a slice, such as `train[:10%]` or `train+extra`. The test split is by default
+  `test`, else `validation`. Beside `train`, a split `train_extra` is used only on request. A sole
+  candidate with such a longer name is used with a warning; of several, you must choose.
+- EMNIST's images are turned upright, like MNIST's.
+- GPUs are hidden from TensorFlow. Prepared TFRecord or ArrayRecord files load without it, and their
+  checksums are verified.
+- Without a network, TFDS retries for minutes. Point `data.directory` at a prepared copy, or put the
+  original files into `downloads/manual/` under it.
+- Jobs that prepare a data set together take turns. Without `flock` each prepares a copy, and the
+  first is kept.
+
+The tests prepare real MNIST from local files. For `fashion_mnist`, `emnist`, `cifar10`, `cifar100`
+and `svhn_cropped` they check only that the features are found. Real downloads and `gs://`
+directories have never been run.
 """
 
 import contextlib

@@ -1,4 +1,20 @@
-"""Reads the table in a CSV, TSV, Parquet or Excel file. Every cell becomes a string."""
+"""Reads the table in a CSV, TSV, Parquet or Excel file. Every cell becomes a string.
+
+These give the same result as a clean file:
+
+- commas, semicolons or tabs; decimal commas and grouped digits; percentages; full-width digits;
+- UTF-8 with or without a byte-order mark, UTF-16 and Windows-1252, with any line ends;
+- a title above the header, empty rows, a repeated header, a row of totals, a column of row numbers,
+  and a workbook's other sheets;
+- another letter case or spaces in a column's name, and another letter case in a category. Case
+  counts in clients' names, and in names of one or two letters, such as the genotypes `Aa` and `AA`;
+- `?`, `NA`, `N/A`, `NaN` or `null` for a gap, and among numbers also a dash, `none`, `missing` or
+  `unknown`.
+
+What is ambiguous is refused, with its row and column: `1,250` where nothing shows the decimal mark,
+a date whose day and month could be swapped, stray text such as `<6` among numbers or dates, and
+units in the cells. The old `.xls` format is not read.
+"""
 
 import bz2
 import gzip

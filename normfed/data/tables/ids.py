@@ -2,6 +2,17 @@
 
 A model that sees an id learns the order of the file, or recognizes a patient. A sorted measurement
 can look just the same, so a column's name counts before its values.
+
+A column is an id by
+
+- its name: `patient_id`, `SubjectNo`, `ID`, `case number` or `mrn`, but not `body_mass_index`, nor
+  a `ward_id` with up to ten values;
+- its whole numbers, if they number the rows or equal blocks of rows, or are serial numbers such as
+  `000417`. Years, timestamps and named measures, such as `age` or `n_visits`, are none;
+- its text, if most values differ, as `S-001`, `S-002` and hashes do;
+- its dates, if there is one for each row, rising in even steps.
+
+`data.keep` and `data.drop` overrule the judgement.
 """
 
 import re
