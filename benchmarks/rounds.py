@@ -97,7 +97,9 @@ def write_work(folder: Path, model: str, norm: str, changes: dict | None = None)
     x, y, classes = examples(model, count)
     clients = np.arange(count).reshape(COHORT.value, -1)
     batches = [
-        schedule.client_batches(0, 1, i, own, work["batch_size"], work["epochs"], even=False)
+        schedule.client_batches(
+            0, 1, i, own, schedule.Batching(work["batch_size"], work["epochs"], even=False)
+        )
         for i, own in enumerate(clients)
     ]
     np.savez(folder / "data.npz", x=x, y=y, clients=clients, batches=batches)

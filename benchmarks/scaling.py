@@ -18,7 +18,7 @@ import optax
 from flax import nnx
 
 from normfed import federated, models
-from normfed.federated import monitor, step_monitor
+from normfed.federated.monitoring import monitor, step_monitor
 
 RNG = np.random.default_rng(0)
 
@@ -79,7 +79,9 @@ def population_size() -> None:
     module = models.SmallCNN(10, models.Norm("batch"))
     built = build(module, (8, 8, 1), policy=federated.policies.fedbn())
     many, few = (Rounds(*built, [32] * n, cohort_size=100, batch_size=16) for n in (10_000, 100))
-    many.state = many.state._replace(clients=dict.fromkeys(range(10_000), many.state.newcomer))
+    many.state = many.state._replace(
+        clients=dict.fromkeys(range(10_000), many.state.initial_client)
+    )
     compare("10,000 clients with fedbn state against 100; cohort 100", many, few, 21)
     a, b = device_bytes(many), device_bytes(few)
     print(
@@ -104,7 +106,7 @@ def paper_cnn() -> None:
         bare = Rounds(*built, [200] * 10, probe_size=0, **protocol)
     compare("CNN round with the every-round diagnostics against none compiled", default, bare, 15)
     compare(
-        "CNN round with the costly diagnostics against without", lambda: default(True), default, 5
+        "CNN round with the periodic diagnostics against without", lambda: default(True), default, 5
     )
     evaluator = federated.Evaluator(federation)
     test = evaluator.place(*examples(10_000, (32, 32, 3)))

@@ -19,7 +19,7 @@ from normfed.errors import InputError
 from normfed.experiment.data import RunData
 from normfed.experiment.preprocessing import learned_from_clients
 from normfed.federated import accounting
-from normfed.federated.exchanges import ConflictError
+from normfed.federated.algorithm import ConflictError
 from normfed.federated.optimizers import all_but_norms_and_biases
 
 T = TypeVar("T")

@@ -116,7 +116,7 @@ def _round_program(federation: federated.Federation, train: data.Split) -> str:
     population = alone.populate(train.x, train.y, [np.arange(2)], probe_size=0, stream=False)
     state = alone.init(unflatten(variables))
     # A method's first state is an argument of the round, and so is not in its program.
-    first_states = jax.tree.leaves((state.server, state.newcomer))
+    first_states = jax.tree.leaves((state.server, state.initial_client))
     content = b"".join(np.asarray(leaf).tobytes() for leaf in first_states)
     return _hash(alone.lower(state, population).as_text().encode() + content)
 

@@ -22,7 +22,7 @@ from normfed.experiment.algorithm import is_plain_sgd
 from normfed.experiment.build import Setup
 from normfed.federated.parallel import processes
 from normfed.federated.parallel.feed import HostExamples
-from normfed.federated.saved_state import restore_state, save_state
+from normfed.federated.state import restore_state, save_state
 from normfed.workdir import checkpoints, files, migrations, models, partition, preemption, record
 from normfed.workdir.diagnostics import DiagnosticsLog
 from normfed.workdir.events import EventsLog
@@ -121,7 +121,7 @@ def execute(setup: Setup, folder: epath.Path, callback: Callback | None = None) 
         if start["round"]:
             arrays = start.pop("arrays")
             migrations.upgrade_state(arrays, save_state(state), federation.roles.private)
-            state = restore_state(start["round"], arrays, state, federation)
+            state = restore_state(start["round"], arrays, state, federation.devices)
         population = rounds.populate(setup)
         logging.info(
             "%s: from round %d on backend %s, %d x %s in %d process(es), %d client(s) at a time "
@@ -216,7 +216,7 @@ def _final_models(
     }
     if setup.settings.server.average_decay:
         final[models.AVERAGED] = for_file(federation.averaged_variables(state, population))
-    if state.newcomer.variables:
+    if state.initial_client.variables:
         final[models.CLIENTS] = {
             str(i): for_file(federation.model.unflatten(own.variables))
             for i, own in sorted(state.clients.items())

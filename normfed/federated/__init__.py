@@ -15,15 +15,15 @@ from normfed.federated.aggregators import Aggregator, Received
 from normfed.federated.algorithm import Algorithm, Context
 from normfed.federated.attacks import Attack
 from normfed.federated.corrections import Correction, Drift, fedprox, scaffold
-from normfed.federated.evaluation import Evaluator
 from normfed.federated.federation import Federation
+from normfed.federated.monitoring.evaluation import Evaluator
+from normfed.federated.monitoring.report import Report
 from normfed.federated.optimizers import client_optimizer, server_optimizer
 from normfed.federated.population import Population
-from normfed.federated.report import Report
 from normfed.federated.roles import Roles
 from normfed.federated.state import State
 from normfed.federated.transforms import Sender, Transform
-from normfed.federated.upload import Upload
+from normfed.federated.uploads.upload import Upload
 
 __all__ = [
     "Aggregator",

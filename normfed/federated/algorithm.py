@@ -10,11 +10,20 @@ import optax
 from jax.typing import ArrayLike
 
 from normfed.adapters.selection import Selection
+from normfed.errors import InputError
 from normfed.federated.aggregators import Aggregator, mean
 from normfed.federated.attacks import Attack
 from normfed.federated.corrections import Correction
 from normfed.federated.policies import Policy, average
 from normfed.federated.transforms import Transform, identity
+
+
+class ConflictError(InputError):
+    """Two parts of an algorithm that cannot be combined. `parts` has their names in `Algorithm`."""
+
+    def __init__(self, message: str, *parts: str) -> None:
+        super().__init__(message)
+        self.parts = parts
 
 
 class Context(NamedTuple):

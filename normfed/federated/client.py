@@ -1,35 +1,43 @@
 """The two stages of a round that run on a client: train, and transform what it uploads."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 
+from normfed.adapters.base import Model
 from normfed.adapters.variables import (
-    LEARNED,
-    Path,
+    Statistics,
     Variables,
     cast_like,
     from_optimizer_tree,
-    of_layer,
     pick,
     read_statistics,
     to_optimizer_tree,
     widen,
 )
-from normfed.federated import contracts, step_monitor
-from normfed.federated.batches import derive_key
+from normfed.federated import contracts
+from normfed.federated.algorithm import Algorithm
 from normfed.federated.corrections import Drift, controls
-from normfed.federated.inputs import Client, Gradient, RoundInputs, received_variables
+from normfed.federated.inputs import Client, Gradient, RoundInputs, derive_key, received_variables
+from normfed.federated.monitoring import step_monitor
+from normfed.federated.parallel.cohort import gather_slots
+from normfed.federated.parallel.devices import DEVICE_AXIS
 from normfed.federated.parallel.steps import for_each_batch
-from normfed.federated.policies import Descent, Step
+from normfed.federated.policies import Descent
+from normfed.federated.roles import Roles
 from normfed.federated.state import ClientState
+from normfed.federated.statistics import chooser, with_weight
 from normfed.federated.transforms import Sender
-from normfed.federated.upload import Upload
-from normfed.ops import Moments
+from normfed.federated.uploads import faults
+from normfed.federated.uploads.sizes import empty_upload
+from normfed.federated.uploads.upload import Upload
 
 _AFTER_ALL_STEPS = 2**31 - 1  # The step number in the random key of a client's upload.
+_SLOT_AXIS = "slots"
 
 
 class Progress(NamedTuple):
@@ -53,14 +61,22 @@ class Progress(NamedTuple):
     step_sums: step_monitor.StepSums
 
 
+def init(model: Model, algorithm: Algorithm, roles: Roles, variables: Variables) -> ClientState:
+    """The state of a client that has not trained yet."""
+    upload = empty_upload(variables, algorithm, roles)
+    private = pick(variables | algorithm.policy.private(variables, model.layers), roles.private)
+    control = algorithm.correction.init(widen(pick(variables, roles.shared)))
+    return ClientState(private, control, algorithm.upload_transform.init(upload))
+
+
 def train(inputs: RoundInputs, client: Client) -> Progress:
     """Takes one optimizer step for each of the client's batches."""
 
     def step(progress: Progress, row: jax.Array, width: int) -> Progress:
-        gradient = compute_gradient(inputs, client, progress, row, width)
+        gradient = _gradient(inputs, client, progress, row, width)
         return _apply_gradient(inputs, client, progress, gradient)
 
-    progress, steps_taken = begin(inputs, client), 0
+    progress, steps_taken = _begin(inputs, client), 0
     if client.first_gradient is not None:
         progress, steps_taken = _apply_gradient(inputs, client, progress, client.first_gradient), 1
     return for_each_batch(
@@ -75,25 +91,61 @@ def transform(inputs: RoundInputs, client: Client, trained: Progress) -> tuple[U
     control, control_change = controls.renew(client.state.control, trained.gradient_sum, steps)
     after = widen(pick(trained.variables, roles.uploaded_changes))
     before = widen(pick(inputs.server.variables, roles.uploaded_changes))
+    running = read_statistics(trained.variables, roles.uploaded_layers)
     upload = Upload(
         update=optax.tree.sub(after, before),
-        statistics=read_statistics(trained.variables, roles.uploaded_layers),
+        statistics=with_weight(running, slot.weight),
         control=control_change,
     )
-    upload = _with_weight(upload, slot.weight)
 
     key = derive_key(plan.seed, plan.round, slot.client, _AFTER_ALL_STEPS)
     sender = Sender(plan.round, slot.client, key)
     transformed, transform_state = contracts.transform(
         inputs.algorithm.upload_transform, upload, client.state.transform, sender
     )
+    transformed = transformed._replace(statistics=with_weight(transformed.statistics, slot.weight))
     # A slot without a client has an update of zeros, which a transform might turn into NaN.
-    upload = optax.tree.where(slot.weight > 0, _with_weight(transformed, slot.weight), upload)
+    upload = optax.tree.where(slot.weight > 0, transformed, upload)
     private = cast_like(pick(trained.variables, roles.private), client.state.variables)
     return upload, ClientState(private, control, transform_state)
 
 
-def begin(inputs: RoundInputs, client: Client) -> Progress:
+def join_first_step(inputs: RoundInputs, clients: Client) -> Client:
+    """Gives a device's stacked clients their first gradients, if the policy has a joint step.
+
+    It runs before the loop over clients, because a collective inside that loop would join only the
+    clients that happen to train at the same time.
+    """
+    if not inputs.algorithm.policy.joint_first_step:
+        return clients
+    gradients = jax.vmap(lambda c: _joint_gradient(inputs, c), axis_name=_SLOT_AXIS)(clients)
+    return clients._replace(first_gradient=gradients)
+
+
+def first_step_statistics(
+    inputs: RoundInputs, states: ClientState, variables: Variables, policy_state: Any
+) -> Statistics:
+    """The running statistics that each client would upload after one step from `variables`."""
+    server = inputs.server._replace(variables=variables, policy=policy_state)
+    inputs = dataclasses.replace(inputs, server=server)
+
+    def of_client(client: Client) -> Statistics:
+        start, slot = _begin(inputs, client), client.slot
+        # The gradient is not used, so the compiler leaves the backward pass out.
+        step = _gradient(inputs, client, start, slot.start, inputs.layout.widths[0])
+        statistics = read_statistics(step.batch_stats, inputs.roles.uploaded_layers)
+        return with_weight(statistics, slot.weight)
+
+    return gather_slots(lax.map(of_client, Client(inputs.plan.slots, states)))
+
+
+def whole_model(inputs: RoundInputs, client: Client, variables: Variables) -> Variables:
+    """A client's variables in the types that the model has, together with the frozen ones."""
+    received = received_variables(inputs, client)
+    return received | cast_like(variables, received)
+
+
+def _begin(inputs: RoundInputs, client: Client) -> Progress:
     """A client's state before its first step."""
     received = received_variables(inputs, client)
     params = widen(pick(received, inputs.roles.trainable))
@@ -108,27 +160,23 @@ def begin(inputs: RoundInputs, client: Client) -> Progress:
     )
 
 
-def compute_gradient(
+def _gradient(
     inputs: RoundInputs,
     client: Client,
     progress: Progress,
     row: jax.Array,
     width: int,
-    *,
-    loss_scale: jax.Array | float = 1.0,
     axis_name: tuple[str, ...] | None = None,
 ) -> Gradient:
     """Runs the model forward and backward on the batch in one row of the plan's table.
 
-    The gradient is that of `loss_scale` times the mean loss. Batch norm's moments also span the
-    mapped axes in `axis_name`.
+    In a joint step, batch norm's moments also span the mapped axes in `axis_name`, and the gradient
+    is that of the mean loss times the client's weight.
     """
     model, algorithm, slot = inputs.model, inputs.algorithm, client.slot
     batch, key = inputs.batches.read(slot.client, slot.start, row, width, train=True)
-    if algorithm.attack.labels and client.faulty is not None:
-        batch = batch._replace(
-            y=jnp.where(client.faulty, algorithm.attack.labels(batch.y), batch.y)
-        )
+    batch = batch._replace(y=faults.labels(inputs, client, batch.y))
+    loss_scale = slot.weight if axis_name else 1.0
     mask = batch.mask & (row < slot.stop)  # A slot without a client has no row of its own.
     examples = mask.sum(dtype=jnp.float32)
     positions = algorithm.real_positions(mask, batch.y)
@@ -136,15 +184,7 @@ def compute_gradient(
     def objective(params: Variables) -> tuple[jax.Array, Any]:
         variables = whole_model(inputs, client, progress.variables | params)
 
-        def choose(path: Path, moments: Moments, running: Moments) -> tuple[Moments, Moments]:
-            moments = moments._replace(count=examples)
-            seen = progress.examples
-            if path in model.layers.reused:  # Each call sees the examples once more.
-                seen = seen * model.layers.reused[path] + (running.count - 1) * examples
-            running = running._replace(count=seen)
-            step = policy_step(inputs, client, variables, path, moments, running)
-            return contracts.normalize(algorithm.policy, step, inputs.server.policy)
-
+        choose = chooser(inputs, client, variables, examples, progress.examples)
         output = model.apply(
             variables, batch.x, positions, train=True, key=key, choose=choose, axis_name=axis_name
         )
@@ -158,30 +198,18 @@ def compute_gradient(
     return Gradient(gradient, changed, loss, examples)
 
 
-def whole_model(inputs: RoundInputs, client: Client, variables: Variables) -> Variables:
-    """A client's variables in the types that the model has, together with the frozen ones."""
-    received = received_variables(inputs, client)
-    return received | cast_like(variables, received)
+def _joint_gradient(inputs: RoundInputs, client: Client) -> Gradient:
+    """One client's gradient, with the batch moments taken over all the clients' first batches.
 
-
-def policy_step(
-    inputs: RoundInputs,
-    client: Client,
-    variables: Variables,
-    path: Path,
-    batch: Moments,
-    running: Moments,
-) -> Step:
-    """What the policy gets to see of the batch norm at `path`."""
-    return Step(
-        path=path,
-        round=inputs.plan.round,
-        batch=batch,
-        running=running,
-        received=read_statistics(received_variables(inputs, client), [path])[path],
-        momentum=inputs.model.layers.momentum[path],
-        learned=of_layer(variables, LEARNED, path),
-    )
+    The backward pass of the collectives sums over the clients, so differentiating p_k L_k gives
+    this client's part of the gradient of sum(p_k L_k). After a division by p_k, the weighted mean
+    of the clients' gradients equals that gradient.
+    """
+    weight = client.slot.weight
+    start, axes = _begin(inputs, client), (DEVICE_AXIS, _SLOT_AXIS)
+    joint = _gradient(inputs, client, start, client.slot.start, inputs.layout.widths[0], axes)
+    divisor = jnp.where(weight > 0, weight, 1)
+    return joint._replace(gradient=jax.tree.map(lambda g: g / divisor, joint.gradient))
 
 
 def _apply_gradient(
@@ -219,8 +247,3 @@ def _correct(
     received = widen(pick(server.variables, shared))
     drift = Drift(pick(params, shared), received, client.state.control, server.control)
     return inputs.algorithm.correction.correct(pick(gradient, shared), drift)
-
-
-def _with_weight(upload: Upload, weight: jax.Array) -> Upload:
-    statistics = {path: each._replace(count=weight) for path, each in upload.statistics.items()}
-    return upload._replace(statistics=statistics)

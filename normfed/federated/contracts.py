@@ -13,7 +13,7 @@ from normfed.errors import InputError
 from normfed.federated.aggregators import Aggregator, Received
 from normfed.federated.policies import Cohort, Policy, Step
 from normfed.federated.transforms import Sender, Transform
-from normfed.federated.upload import Upload
+from normfed.federated.uploads.upload import Upload
 from normfed.ops import Moments
 
 

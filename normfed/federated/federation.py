@@ -14,33 +14,38 @@ from normfed.adapters.base import Model
 from normfed.adapters.variables import (
     Variables,
     cast_like,
-    pick,
-    read_statistics,
-    to_optimizer_tree,
-    widen,
     write_statistics,
 )
 from normfed.errors import InputError
-from normfed.federated import averaging, exchanges, refusals
-from normfed.federated import population as checks
+from normfed.federated import client as client_side
+from normfed.federated import refusals
 from normfed.federated import server as server_side
 from normfed.federated.algorithm import Algorithm, Tunable
-from normfed.federated.parallel import feed, schedule, timeouts
-from normfed.federated.parallel.devices import Devices, one_copy
-from normfed.federated.parallel.memory import check_stack, clients_that_fit
-from normfed.federated.parallel.plan import (
-    Assignment,
-    Plan,
-    lay_out,
-    narrowed,
+from normfed.federated.monitoring.report import Report, make_report
+from normfed.federated.parallel import timeouts
+from normfed.federated.parallel.devices import Devices, on_accelerator, one_copy
+from normfed.federated.parallel.feed import Examples
+from normfed.federated.parallel.memory import check_stack
+from normfed.federated.parallel.plan import Assignment, Plan
+from normfed.federated.parallel.schedule import Batching
+from normfed.federated.population import (
+    Placement,
+    Population,
+    Sampling,
+    as_clients,
+    as_examples,
+    check_class_labels,
+    check_whole_number,
+    cohort_room,
+    is_even,
+    make_population,
     plan_round,
-    usual_most,
 )
-from normfed.federated.population import Population
-from normfed.federated.report import Report, make_report
 from normfed.federated.roles import assign_roles
 from normfed.federated.round import measure_statistics, run_round
 from normfed.federated.state import ClientState, ServerState, State
+from normfed.federated.uploads import faults
+from normfed.federated.uploads.sizes import UploadSize, stacked_bytes, upload_size
 
 
 class Federation:
@@ -68,10 +73,10 @@ class Federation:
         tunable = algorithm if isinstance(algorithm, Tunable) else _without_numbers(algorithm)
         self.tunable, algorithm = tunable, tunable.make(tunable.numbers)
         refusals.check_algorithm(model, algorithm)
-        checks.check_whole_number("clients_in_flight", clients_in_flight or 0, 0)
+        check_whole_number("clients_in_flight", clients_in_flight or 0, 0)
         self.model, self.algorithm, self.devices = model, algorithm, Devices(devices)
         self.roles = assign_roles(model.shapes, model.layers, algorithm)
-        exchanges.check(model, algorithm, self.roles)
+        refusals.check_conflicts(model, algorithm, self.roles)
         self._clients_in_flight = clients_in_flight
         self._next_plans: MutableMapping[Population, Any] = weakref.WeakKeyDictionary()
         # One compilation, where running it eagerly would take one for each shape of zeros.
@@ -97,8 +102,8 @@ class Federation:
 
     def init(self, variables: Any) -> State:
         """The state before the first round, from what `module.init` or `nnx.state` gives."""
-        server, newcomer = jax.device_get(self._initial_states(self.model.flatten(variables)))
-        return State(0, self.devices.replicate(server), {}, newcomer)
+        server, initial_client = jax.device_get(self._initial_states(self.model.flatten(variables)))
+        return State(0, self.devices.replicate(server), {}, initial_client)
 
     def populate(
         self,
@@ -139,52 +144,20 @@ class Federation:
         Raises:
           InputError: if an argument does not fit the others or the model.
         """
-        examples = checks.as_examples(x, y)
-        indices = checks.as_clients(clients, len(examples.y))
-        cohort_size = cohort_size or len(indices)
-        checks.check_whole_number("cohort_size", cohort_size, 1, len(indices))
-        checks.check_whole_number("epochs", epochs, 1, checks.MOST_EPOCHS)
-        checks.check_whole_number("batch_size", batch_size or 1, 1, 2**63)
-        checks.check_whole_number("max_steps", max_steps or 0, 0)
-        checks.check_whole_number("seed", seed, 0)
-        checks.check_whole_number("probe_size", probe_size, 0, 2**63)
-        if self.algorithm.loss is optax.softmax_cross_entropy_with_integer_labels:
-            labels = examples.y[np.concatenate(indices)]
-            checks.check_class_labels(labels, self.model.output_shape[-1])
-
+        examples = as_examples(x, y)
+        indices = as_clients(clients, len(examples.y))
         sizes = np.array([len(client) for client in indices])
-        largest = max(int(sizes.max()), 1)
-        batch_size = min(batch_size or largest, largest)
-        self.check_clients(sizes, cohort_size, batch_size, epochs, max_steps, check_batches)
-        if even := checks.is_even(last_batch):
-            batch_size = narrowed(batch_size, sizes)
-        probe = schedule.as_rows(schedule.sample_probe(seed, indices, probe_size), batch_size, even)
-        placed = feed.place(self.devices, examples, stream)
-        largest_first = np.sort(sizes)[::-1].clip(max=(max_steps or largest) * batch_size)
-        held, most = len(examples.y), self._usual_most(len(indices), cohort_size)
-        if isinstance(placed, feed.HostExamples):  # A device holds this round's and the next's.
-            held = 2 * int(largest_first[: -(-most // len(self.devices))].sum())
-        data_bytes = feed.size(examples) * held // len(examples.y)
-        in_flight = self._clients_in_flight or clients_that_fit(self.model, batch_size, data_bytes)
-        layout = lay_out(
-            sizes,
-            cohort_size=most,
-            batch_size=batch_size,
-            epochs=epochs,
-            probe_rows=len(probe),
-            devices=len(self.devices),
-            most_in_flight=in_flight,
-            accelerator=_on_accelerator(),
-            max_steps=max_steps or None,
-            even=even,
+        batch_size = batch_size or max(int(sizes.max()), 1)
+        batching = Batching(batch_size, epochs, max_steps or None, is_even(last_batch))
+        sampling = Sampling(cohort_size or len(indices), batching, seed, probe_size)
+        sampling.check(len(indices))
+        if self.algorithm.loss is optax.softmax_cross_entropy_with_integer_labels:
+            check_class_labels(examples.y[np.concatenate(indices)], self.model.output_shape[-1])
+        self.check_clients(
+            sizes, sampling.cohort_size, batch_size, epochs, max_steps, check_batches
         )
-        if self.algorithm.aggregator.is_private:
-            layout = layout._replace(expected_cohort=cohort_size)
-        faulty = self.faulty_clients(len(indices), seed)
-        capacity = max(probe.size + int(largest_first[: layout.slots].sum()), 1)
-        return Population(
-            placed, indices, sizes, probe, cohort_size, epochs, seed, layout, capacity, faulty
-        )
+        placement = Placement(self.devices, self._clients_in_flight, stream)
+        return make_population(self.model, self.algorithm, examples, indices, sampling, placement)
 
     def check_clients(
         self,
@@ -208,28 +181,15 @@ class Federation:
 
     def check_cohort(self, num_clients: int, cohort_size: int) -> None:
         """Raises if the algorithm cannot work with such cohorts."""
-        algorithm, devices = self.algorithm, self.devices
-        if cohort_size < algorithm.aggregator.least_cohort:
-            raise InputError(
-                f"This aggregator needs cohorts of at least {algorithm.aggregator.least_cohort} "
-                f"clients, not {cohort_size}. Raise server.clients_per_round, or lower "
-                "server.faulty."
-            )
-        faulty, fraction = self.faulty_clients(num_clients, 0), algorithm.faulty_fraction
-        if faulty is not None and not (len(faulty) and 0 < fraction <= 1):
-            raise InputError(
-                f"attack.fraction={fraction:g} must be from {1 / num_clients:.3g}, which is one of "
-                f"the {num_clients} clients, to 1."
-            )
-        if algorithm.stacks_uploads:
-            size = exchanges.stacked_bytes(self.model, algorithm, self.roles)
-            check_stack(size, self._usual_most(num_clients, cohort_size), len(devices.local))
+        refusals.check_cohort(self.algorithm, num_clients, cohort_size)
+        if self.algorithm.stacks_uploads:
+            size = stacked_bytes(self.model, self.algorithm, self.roles)
+            room = cohort_room(self.algorithm, num_clients, cohort_size)
+            check_stack(size, room, len(self.devices.local))
 
     def faulty_clients(self, num_clients: int, seed: int) -> np.ndarray | None:
         """The ids of the clients that `Algorithm.attack` makes faulty; None without an attack."""
-        if not self.algorithm.attack.is_active:
-            return None
-        return schedule.sample_faulty(seed, num_clients, self.algorithm.faulty_fraction)
+        return faults.faulty_clients(self.algorithm, num_clients, seed)
 
     def upload_bytes(self, round: int) -> int:
         """What one client sends in this round, with the policy's further exchanges."""
@@ -238,7 +198,7 @@ class Federation:
     def round(
         self, state: State, population: Population, *, diagnose: bool = False
     ) -> tuple[State, Report]:
-        """Runs the next round. `diagnose` adds the costly diagnostics, and changes no result."""
+        """Runs the next round. `diagnose` adds the periodic diagnostics, and changes no result."""
         assignment, (layout, *arguments) = self._arguments(state, population, diagnose)
         server, client_states, measurements = self._run_round(layout, *arguments)
         if diagnose and not layout.can_diagnose:
@@ -253,7 +213,7 @@ class Federation:
             if self.algorithm.aggregator.outlives_faults:  # Or the client would never recover.
                 assignment = assignment._replace(sizes=assignment.sizes * report.finite)
             clients = clients | _unstack(self.devices.gather(client_states), assignment)
-        return State(state.round + 1, server, clients, state.newcomer), report
+        return State(state.round + 1, server, clients, state.initial_client), report
 
     def lower(self, state: State, population: Population) -> jax.stages.Lowered:
         """The round's program, to inspect or to compile ahead of time."""
@@ -322,66 +282,29 @@ class Federation:
         return self.model.unflatten(flat)
 
     @functools.cached_property
-    def _upload_size(self) -> exchanges.UploadSize:
-        return exchanges.upload_size(self.model, self.algorithm, self.roles)
-
-    def _usual_most(self, num_clients: int, cohort_size: int) -> int:
-        is_poisson = self.algorithm.aggregator.is_private
-        return usual_most(cohort_size, num_clients) if is_poisson else cohort_size
+    def _upload_size(self) -> UploadSize:
+        return upload_size(self.model, self.algorithm, self.roles)
 
     def _make_initial_states(self, variables: Variables) -> tuple[ServerState, ClientState]:
-        algorithm, layers, roles = self.algorithm, self.model.layers, self.roles
-        upload = exchanges.empty_upload(variables, algorithm, roles)
-        control = algorithm.correction.init(widen(pick(variables, roles.shared)))
-        parameters = server_side.optimized_parameters(variables, roles)
-        server = ServerState(
-            variables=variables,
-            initial=pick(variables, parameters),
-            optimizer=algorithm.server_optimizer.init(to_optimizer_tree(parameters)),
-            policy=algorithm.policy.init(read_statistics(variables, layers.momentum)),
-            control=control,
-            aggregator=algorithm.aggregator.init(upload),
-        )
-        if algorithm.average_decay is not None:
-            averaged = pick(variables, roles.shared + roles.statistics)
-            server = server._replace(average=averaging.init(averaged))
-        private = pick(variables | algorithm.policy.private(variables, layers), roles.private)
-        return server, ClientState(private, control, algorithm.upload_transform.init(upload))
+        given = self.model, self.algorithm, self.roles, variables
+        return server_side.init(*given), client_side.init(*given)
 
-    def _plan(self, population: Population, round: int) -> tuple[Plan, Any, Assignment]:
-        """A round's plan and examples, on the devices. They do not depend on earlier rounds."""
-        layout = population.layout_in(round)
-        plan, assignment = plan_round(
-            layout,
-            population.clients,
-            population.sizes,
-            population.probe,
-            seed=population.seed,
-            round=round,
-            cohort=population.cohort(round),
-            epochs=population.epochs,
-            failure_rate=self.algorithm.failure_rate,
-            weighted=self.algorithm.aggregator.weighted,
-            faulty=population.faulty,
-            least_senders=self.algorithm.aggregator.least_cohort,
-        )
-        capacity = population.capacity * layout.waves // population.layout.waves
-        examples, table = feed.for_table(self.devices, population.examples, plan.table, capacity)
-        return self.devices.scatter(plan._replace(table=table)), examples, assignment
+    def _plan(self, population: Population, round: int) -> tuple[Plan, Examples, Assignment]:
+        return plan_round(population, self.algorithm, self.devices, round=round)
 
     def _arguments(
         self, state: State, population: Population, diagnose: bool
     ) -> tuple[Assignment, tuple]:
         """Returns where the next round's clients are, and the program's arguments."""
         # An accelerator stalls at every conditional, so its ordinary program has no diagnostics.
-        layout = population.layout_in(state.round + 1)._replace(can_diagnose=not _on_accelerator())
+        layout = population.layout_in(state.round + 1)._replace(can_diagnose=not on_accelerator())
         planned_round, planned = self._next_plans.pop(population, (None, None))
         if planned_round != state.round + 1:
             planned = self._plan(population, state.round + 1)
         plan, examples, assignment = planned
-        states = [state.newcomer] * (layout.devices * layout.slots)
+        states = [state.initial_client] * (layout.devices * layout.slots)
         for client, slot, _ in zip(*assignment, strict=True):
-            states[slot] = state.clients.get(client, state.newcomer)
+            states[slot] = state.clients.get(client, state.initial_client)
         stacked = jax.tree.map(
             lambda *x: np.reshape(x, (layout.devices, layout.slots, *x[0].shape)), *states
         )
@@ -392,10 +315,6 @@ class Federation:
         stacked, numbers, flags = self.devices.scatter((stacked, numbers, flags))
         plan = plan._replace(diagnose=flags)
         return assignment, (layout, state.server, stacked, examples, plan, numbers)
-
-
-def _on_accelerator() -> bool:
-    return jax.default_backend() != "cpu"
 
 
 def _without_numbers(algorithm: Algorithm) -> Tunable:

@@ -1,18 +1,59 @@
-"""The clients and their data, and the checks of what a user gives for them."""
+"""The clients and their data: from what a user gives for them to the plan of each round."""
 
 import dataclasses
+import functools
 import numbers
 from collections.abc import Iterable, Mapping, Set
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from normfed.adapters.base import Model
 from normfed.errors import InputError, look_up
-from normfed.federated.parallel import schedule
+from normfed.federated.algorithm import Algorithm
+from normfed.federated.parallel import feed, schedule
+from normfed.federated.parallel.devices import Devices, on_accelerator
 from normfed.federated.parallel.feed import Examples
-from normfed.federated.parallel.plan import Layout
+from normfed.federated.parallel.memory import clients_that_fit
+from normfed.federated.parallel.plan import (
+    Assignment,
+    Hardware,
+    Layout,
+    Plan,
+    fill_slots,
+    lay_out,
+    narrowed,
+    poisson_bound,
+)
+from normfed.federated.parallel.schedule import Batching
+from normfed.federated.uploads import faults
 
-MOST_EPOCHS = 10_000
+_MOST_EPOCHS = 10_000
+
+
+class Sampling(NamedTuple):
+    """How rounds draw on the clients. `Federation.populate` describes the values."""
+
+    cohort_size: int
+    batching: Batching
+    seed: int
+    probe_size: int
+
+    def check(self, num_clients: int) -> None:
+        check_whole_number("cohort_size", self.cohort_size, 1, num_clients)
+        check_whole_number("epochs", self.batching.epochs, 1, _MOST_EPOCHS)
+        check_whole_number("batch_size", self.batching.batch_size, 1, 2**63)
+        check_whole_number("max_steps", self.batching.max_steps or 0, 0)
+        check_whole_number("seed", self.seed, 0)
+        check_whole_number("probe_size", self.probe_size, 0, 2**63)
+
+
+class Placement(NamedTuple):
+    """Where rounds run. `in_flight` and `stream` follow from the memory, unless they are given."""
+
+    devices: Devices
+    in_flight: int | None
+    stream: bool | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,6 +95,86 @@ class Population:
         if not self.layout.expected_cohort:
             return self.layout
         return self.layout.with_room_for(len(self.cohort(round)))
+
+
+def make_population(
+    model: Model,
+    algorithm: Algorithm,
+    examples: Examples,
+    clients: list[np.ndarray],
+    sampling: Sampling,
+    placement: Placement,
+) -> Population:
+    """Makes the examples available to the devices, and chooses shapes that fit every round."""
+    cohort_size, batching, seed, probe_size = sampling
+    devices, in_flight, stream = placement
+    sizes = np.array([len(client) for client in clients])
+    largest = max(int(sizes.max()), 1)
+    width = min(batching.batch_size, largest)
+    width = narrowed(width, sizes) if batching.even else width
+    probe = schedule.as_rows(schedule.sample_probe(seed, clients, probe_size), width, batching.even)
+
+    placed = feed.place(devices, examples, stream)
+    largest_first = np.sort(sizes)[::-1].clip(max=(batching.max_steps or largest) * width)
+    held, room = len(examples.y), cohort_room(algorithm, len(clients), cohort_size)
+    if isinstance(placed, feed.HostExamples):  # A device holds this round's and the next's.
+        held = 2 * int(largest_first[: -(-room // len(devices))].sum())
+    data_bytes = feed.size(examples) * held // len(examples.y)
+    in_flight = in_flight or clients_that_fit(model, width, data_bytes)
+
+    hardware = Hardware(len(devices), in_flight, on_accelerator())
+    layout = lay_out(sizes, room, batching._replace(batch_size=width), hardware, len(probe))
+    if algorithm.aggregator.is_private:
+        layout = layout._replace(expected_cohort=cohort_size)
+    capacity = max(probe.size + int(largest_first[: layout.slots].sum()), 1)
+    faulty = faults.faulty_clients(algorithm, len(clients), seed)
+    return Population(
+        placed, clients, sizes, probe, cohort_size, batching.epochs, seed, layout, capacity, faulty
+    )
+
+
+def cohort_room(algorithm: Algorithm, num_clients: int, cohort_size: int) -> int:
+    """The clients that a round usually has room for. Under privacy the cohort's size varies."""
+    is_poisson = algorithm.aggregator.is_private
+    return poisson_bound(cohort_size, num_clients) if is_poisson else cohort_size
+
+
+def plan_round(
+    population: Population, algorithm: Algorithm, devices: Devices, round: int
+) -> tuple[Plan, Examples, Assignment]:
+    """A round's plan and examples, on the devices. They do not depend on earlier rounds."""
+    seed, sizes, faulty = population.seed, population.sizes, population.faulty
+    layout, cohort = population.layout_in(round), population.cohort(round)
+    # A client that fails is planned like one without examples.
+    fails = schedule.sample_failures(seed, round, cohort, algorithm.failure_rate)
+    sent = np.where(fails, 0, sizes[cohort])
+    if np.count_nonzero(sent) < algorithm.aggregator.least_cohort:
+        sent = np.zeros_like(sent)
+    batching = Batching(layout.widths[0], population.epochs, layout.max_steps, layout.even)
+    batches = [
+        schedule.client_batches(seed, round, i, population.clients[i][:size], batching)
+        for i, size in zip(cohort, sent, strict=True)
+    ]
+    table, slots, positions = fill_slots(layout, cohort, batches, sent, population.probe)
+    participation = sent.sum() / max(sizes.sum(), 1)
+    if not algorithm.aggregator.weighted:  # All clients with examples count alike.
+        senders = int(np.count_nonzero(sent))
+        slots = slots._replace(weight=((slots.weight > 0) / max(senders, 1)).astype(np.float32))
+        participation = senders / max(int(np.count_nonzero(sizes)), 1)
+
+    capacity = population.capacity * layout.waves // population.layout.waves
+    examples, table = feed.for_table(devices, population.examples, table, capacity)
+    on_every_device = functools.partial(np.full, layout.devices)
+    plan = Plan(
+        table=table,
+        slots=slots,
+        seed=on_every_device(seed, np.uint32),
+        round=on_every_device(round, np.int32),
+        participation=on_every_device(participation, np.float32),
+        diagnose=None,
+        faulty=None if faulty is None else np.isin(slots.client, faulty),
+    )
+    return devices.scatter(plan), examples, Assignment(cohort, positions, sent)
 
 
 def as_examples(x: Any, y: Any) -> Examples:

@@ -1,4 +1,4 @@
-"""Refuses an algorithm that cannot train this model, or on such cohorts and batches."""
+"""Refuses an algorithm whose parts conflict, or that cannot train this model on such clients."""
 
 import math
 
@@ -9,8 +9,13 @@ import numpy as np
 from normfed.adapters.base import Model
 from normfed.adapters.variables import LEARNED, Path, layer_name, of_layer, read_statistics
 from normfed.errors import InputError
-from normfed.federated.algorithm import Algorithm
+from normfed.federated.algorithm import Algorithm, ConflictError
 from normfed.federated.policies import Policy, Step
+from normfed.federated.roles import Roles
+from normfed.federated.statistics import extra_passes
+from normfed.federated.uploads import faults
+from normfed.federated.uploads.sizes import upload_shapes
+from normfed.federated.uploads.upload import Upload
 from normfed.ops import Moments
 
 
@@ -31,6 +36,35 @@ def check_algorithm(model: Model, algorithm: Algorithm) -> None:
         raise InputError(f"failure_rate={algorithm.failure_rate} must be from 0 to below 1.")
     if not 0 <= (algorithm.average_decay or 0) < 1:
         raise InputError(f"average_decay={algorithm.average_decay} must be from 0 to below 1.")
+
+
+def check_conflicts(model: Model, algorithm: Algorithm, roles: Roles) -> None:
+    """Raises a `ConflictError` if one method would undo or bypass another."""
+    if algorithm.guards_statistics and extra_passes(model, algorithm.policy):
+        by_aggregator = algorithm.aggregator.needs_all_statistics or algorithm.aggregator.is_private
+        part = "aggregator" if by_aggregator else "upload_transform"
+        name = part.replace("_", " ")
+        raise ConflictError(
+            "This statistics policy exchanges statistics outside the clients' uploads, where the "
+            f"{name} cannot reach them. Use a policy such as average, pooled or freeze. (If the "
+            f"{name} is your own and only about the weights, set needs_all_statistics=False.)",
+            *("policy", part),
+        )
+    if count_bits := algorithm.upload_transform.bits:  # It refuses an upload that it cannot shrink.
+        count_bits(upload_shapes(model, algorithm, roles))
+    if algorithm.aggregator.is_private:
+        _check_private(upload_shapes(model, algorithm, roles))
+    faults.check(algorithm, roles)
+
+
+def check_cohort(algorithm: Algorithm, num_clients: int, cohort_size: int) -> None:
+    least = algorithm.aggregator.least_cohort
+    if cohort_size < least:
+        raise InputError(
+            f"This aggregator needs cohorts of at least {least} clients, not {cohort_size}. Raise "
+            "server.clients_per_round, or lower server.faulty."
+        )
+    faults.check_fraction(algorithm, num_clients)
 
 
 def check_senders(algorithm: Algorithm, with_examples: int) -> None:
@@ -54,6 +88,21 @@ def check_batches_of_one(model: Model, policy: Policy) -> None:
                 "by itself, so the model cannot learn. Raise client.batch_size (and give the "
                 "clients more than one example), or use a norm such as layer, or the policy shared."
             )
+
+
+def _check_private(upload: Upload) -> None:
+    if jax.tree.leaves(upload.control):
+        raise ConflictError(
+            "The correction uploads a control variate, which would be neither clipped nor "
+            "accounted for. Use fedprox, or no correction.",
+            *("correction", "aggregator"),
+        )
+    if others := [key for key in upload.update if key[0] != "params"]:
+        raise ConflictError(
+            f"The model uploads {'/'.join(others[0])}, which is neither a weight nor a moment, and "
+            "which clipping and noise would ruin. Use plain batch norm, or one such as layer.",
+            *("model", "aggregator"),
+        )
 
 
 def _takes_the_batchs_mean(model: Model, policy: Policy, path: Path) -> bool:

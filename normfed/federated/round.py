@@ -8,16 +8,17 @@ import jax.numpy as jnp
 from normfed.adapters.base import Model
 from normfed.adapters.variables import Statistics
 from normfed.federated import client as client_side
-from normfed.federated import faults, joint_step, moments, monitor
 from normfed.federated import server as server_side
 from normfed.federated.algorithm import Algorithm
-from normfed.federated.batches import Batches
-from normfed.federated.inputs import Client, RoundInputs
+from normfed.federated.inputs import Batches, Client, RoundInputs
+from normfed.federated.monitoring import monitor
 from normfed.federated.parallel.cohort import ClientOutput, for_each_client
 from normfed.federated.parallel.feed import Examples
 from normfed.federated.parallel.plan import Layout, Plan
 from normfed.federated.roles import Roles
 from normfed.federated.state import ClientState, ServerState
+from normfed.federated.statistics import true_statistics
+from normfed.federated.uploads import faults
 
 
 def run_round(
@@ -36,7 +37,7 @@ def run_round(
     batches = Batches(examples, plan, algorithm.transform)
     learning_rate = _learning_rate(algorithm, plan.round)
     inputs = RoundInputs(model, algorithm, roles, layout, plan, batches, server, learning_rate)
-    clients = joint_step.prepare(inputs, Client(plan.slots, states, faulty=plan.faulty))
+    clients = client_side.join_first_step(inputs, Client(plan.slots, states, faulty=plan.faulty))
 
     def on_client(client: Client) -> ClientOutput:
         trained = client_side.train(inputs, client)
@@ -64,7 +65,7 @@ def measure_statistics(
     """The true statistics of the server's model on a round's cohort, as a program of its own."""
     batches = Batches(examples, plan, algorithm.transform)
     inputs = RoundInputs(model, algorithm, roles, layout, plan, batches, server, jnp.zeros(()))
-    return moments.true_statistics(inputs, server.variables)
+    return true_statistics(inputs, server.variables)
 
 
 def _learning_rate(algorithm: Algorithm, round: jax.Array) -> jax.Array:

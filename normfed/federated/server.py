@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from normfed.adapters.base import Model
 from normfed.adapters.variables import (
-    Statistics,
     Variables,
     cast_like,
     from_optimizer_tree,
@@ -17,21 +17,39 @@ from normfed.adapters.variables import (
     read_statistics,
     to_optimizer_tree,
     widen,
-    write_statistics,
 )
-from normfed.federated import averaging, contracts, moments
+from normfed.federated import contracts
 from normfed.federated.aggregators import Received
-from normfed.federated.batches import derive_key
+from normfed.federated.algorithm import Algorithm
+from normfed.federated.client import first_step_statistics
 from normfed.federated.corrections import controls
-from normfed.federated.inputs import RoundInputs
+from normfed.federated.inputs import RoundInputs, derive_key
 from normfed.federated.parallel.cohort import CohortOutput
 from normfed.federated.parallel.devices import DEVICE_AXIS
-from normfed.federated.policies import Cohort, weighted_means
 from normfed.federated.roles import Roles
-from normfed.federated.state import ClientState, ServerState
-from normfed.federated.upload import Upload
+from normfed.federated.state import Average, ClientState, ServerState
+from normfed.federated.statistics import set_statistics
+from normfed.federated.uploads.sizes import empty_upload
+from normfed.federated.uploads.upload import Upload
 
 _SERVER = 2**31 - 1  # The client id in the server's random key. No client has it.
+
+
+def init(model: Model, algorithm: Algorithm, roles: Roles, variables: Variables) -> ServerState:
+    """The server's state before the first round."""
+    parameters = _optimized_parameters(variables, roles)
+    averaged = Average(
+        widen(pick(variables, roles.shared + roles.statistics)), jnp.zeros((), jnp.float32)
+    )
+    return ServerState(
+        variables=variables,
+        initial=pick(variables, parameters),
+        optimizer=algorithm.server_optimizer.init(to_optimizer_tree(parameters)),
+        policy=algorithm.policy.init(read_statistics(variables, model.layers.momentum)),
+        control=algorithm.correction.init(widen(pick(variables, roles.shared))),
+        aggregator=algorithm.aggregator.init(empty_upload(variables, algorithm, roles)),
+        average=() if algorithm.average_decay is None else averaged,
+    )
 
 
 def receive(inputs: RoundInputs, upload: Upload) -> Upload:
@@ -46,7 +64,7 @@ def aggregate(inputs: RoundInputs, cohort: CohortOutput) -> tuple[Upload, Any]:
     aggregator = algorithm.aggregator
     if algorithm.stacks_uploads:
         uploads = jax.vmap(aggregator.prepare, axis_size=len(cohort.weights))(uploads)
-        if not aggregator.needs_every_upload:  # They were stacked only for an attack.
+        if not aggregator.needs_every_upload:  # Only the simulator needed them stacked.
             weigh = functools.partial(jnp.tensordot, cohort.weights, axes=1, precision="highest")
             update, control = jax.tree.map(weigh, (uploads.update, uploads.control))
             uploads = uploads._replace(update=update, control=control)
@@ -73,7 +91,8 @@ def update(
     """
     server, participation = inputs.server, inputs.plan.participation
     variables, optimizer_state = _step_parameters(inputs, upload.update)
-    variables, policy_state = _set_statistics(inputs, variables, upload.statistics, clients)
+    first_step = functools.partial(first_step_statistics, inputs, clients)
+    variables, policy_state = set_statistics(inputs, variables, upload.statistics, first_step)
     decay = inputs.algorithm.average_decay
     updated = server._replace(
         variables=variables,
@@ -81,7 +100,7 @@ def update(
         policy=policy_state,
         control=controls.update_mean(server.control, upload.control, participation),
         aggregator=aggregator_state,
-        average=() if decay is None else averaging.update(server.average, variables, decay),
+        average=() if decay is None else _move_average(server.average, variables, decay),
     )
     if inputs.algorithm.aggregator.is_private:
         return updated  # A model that stays as it was would reveal that nobody took part.
@@ -89,7 +108,7 @@ def update(
     return optax.tree.where(participation > 0, updated, server)
 
 
-def optimized_parameters(variables: Variables, roles: Roles) -> Variables:
+def _optimized_parameters(variables: Variables, roles: Roles) -> Variables:
     """The parameters that the server optimizer is shown.
 
     They include the model's private parameters, so that the tree is the one that the user wrote
@@ -100,7 +119,7 @@ def optimized_parameters(variables: Variables, roles: Roles) -> Variables:
 
 def _step_parameters(inputs: RoundInputs, update: Variables) -> tuple[Variables, optax.OptState]:
     server, shared = inputs.server, inputs.roles.shared
-    params = optimized_parameters(server.variables, inputs.roles)
+    params = _optimized_parameters(server.variables, inputs.roles)
     gradient = optax.tree.zeros_like(params) | {key: -update[key] for key in shared}
     steps, state = inputs.algorithm.server_optimizer.update(
         to_optimizer_tree(gradient), server.optimizer, to_optimizer_tree(params)
@@ -111,24 +130,10 @@ def _step_parameters(inputs: RoundInputs, update: Variables) -> tuple[Variables,
     return server.variables | cast_like(moved, server.variables), state
 
 
-def _set_statistics(
-    inputs: RoundInputs, variables: Variables, uploaded: Statistics, clients: ClientState
-) -> tuple[Variables, Any]:
-    server, momentum = inputs.server, inputs.model.layers.momentum
-    cohort = Cohort(
-        round=inputs.plan.round,
-        clients=uploaded,
-        previous=read_statistics(server.variables, momentum),
-        momentum=momentum,
-        old_variables=server.variables,
-        new_variables=variables,
-        measure=functools.partial(moments.true_statistics, inputs),
-        first_step=functools.partial(moments.after_first_step, inputs, clients),
+def _move_average(average: Average, variables: Variables, decay: float | jax.Array) -> Average:
+    """Takes the step `e <- decay * e + (1 - decay) * w`, corrected for its start as in Adam."""
+    weight = decay * average.weight + (1 - decay)
+    newest = widen(pick(variables, average.variables))
+    return Average(
+        optax.incremental_update(newest, average.variables, (1 - decay) / weight), weight
     )
-    # A layer for which the policy returns nothing gets the weighted means, as under FedAvg.
-    variables = write_statistics(variables, weighted_means(cohort, ())[0])
-    cohort = cohort._replace(new_variables=variables)
-    statistics, state = contracts.aggregate_statistics(
-        inputs.algorithm.policy, cohort, server.policy
-    )
-    return write_statistics(variables, statistics), state

@@ -151,8 +151,8 @@ def test_a_client_fails_at_the_rate_whoever_else_is_sampled():
 
 
 def test_a_cap_gives_ragged_clients_loops_of_one_length_on_an_accelerator():
-    shapes = {"cohort_size": 3, "batch_size": 4, "epochs": 1, "probe_rows": 0, "devices": 1}
+    batching = schedule.Batching(4, max_steps=3, even=False)
     layout = plan.lay_out(
-        np.array([9, 50, 4000]), **shapes, most_in_flight=3, accelerator=True, max_steps=3
+        np.array([9, 50, 4000]), 3, batching, plan.Hardware(1, 3, accelerator=True)
     )
     assert (layout.fixed_steps, layout.widths, layout.rows) == ((1, 3), (4,), 16)

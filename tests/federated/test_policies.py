@@ -263,7 +263,7 @@ def test_fedbn_without_a_norm_is_refused():
 
 def test_fedbn_keeps_a_layer_norm_too():
     state = toy.federation("layer", policy=policies.fedbn()).init(toy.initial("layer"))
-    assert set(state.newcomer.variables) == {
+    assert set(state.initial_client.variables) == {
         ("params", layer, name) for layer in toy.NORMS for name in ("scale", "bias")
     }
 

@@ -117,7 +117,7 @@ def test_an_empty_cohort_gets_noise_too(monkeypatch):
 def test_neither_the_devices_nor_a_cohort_that_overflows_its_slots_changes_it(stream, monkeypatch):
     options = {"cohort_size": EXPECTED, "batch_size": 4, "stream": stream}
     expected, *_ = toy.train(toy.federation(aggregator=NOISY), 4, **options)
-    monkeypatch.setattr(federated.federation, "usual_most", lambda *_: 1)
+    monkeypatch.setattr(federated.population, "poisson_bound", lambda *_: 1)
     variables, _, population, _ = toy.train(
         toy.federation(devices=1, aggregator=NOISY), 4, **options
     )

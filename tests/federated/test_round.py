@@ -6,7 +6,7 @@ import optax
 import pytest
 
 from normfed import federated
-from normfed.federated.parallel import memory, plan
+from normfed.federated.parallel import memory, plan, schedule
 from tests.federated import toy
 
 MOMENTUM = functools.partial(federated.client_optimizer, momentum=0.5)
@@ -113,9 +113,7 @@ def test_a_users_own_loss_and_labels():
 
 def test_a_large_client_pads_nobody():
     sizes = np.array([400, 4, 4, 4])
-    layout = plan.lay_out(
-        sizes, cohort_size=4, batch_size=4, epochs=1, probe_rows=0, devices=2, most_in_flight=1
-    )
+    layout = plan.lay_out(sizes, 4, schedule.Batching(4, even=False), plan.Hardware(2, 1))
     batches = [np.zeros((size // 4, 4), np.int32) for size in sizes]
     _, slots, _ = plan.fill_slots(layout, np.arange(4), batches, sizes, np.zeros((0, 4)))
     assert (slots.stop - slots.start).tolist() == [[100, 1], [1, 1]]

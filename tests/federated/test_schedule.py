@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from normfed.federated.parallel import schedule
+from normfed.federated.parallel.schedule import Batching
 
 
 def test_cohorts_depend_on_seed_and_round_and_reach_everyone():
@@ -14,7 +15,7 @@ def test_cohorts_depend_on_seed_and_round_and_reach_everyone():
 
 def test_each_epoch_has_every_example_once_in_a_new_order():
     examples = np.arange(100, 110)
-    epochs = schedule.client_batches(0, 1, 7, examples, 4, 2, even=False).reshape(2, 12)
+    epochs = schedule.client_batches(0, 1, 7, examples, Batching(4, 2, even=False)).reshape(2, 12)
     for epoch in epochs:
         assert sorted(epoch[:10]) == examples.tolist()
         assert epoch[10:].tolist() == [-1, -1]
@@ -23,11 +24,14 @@ def test_each_epoch_has_every_example_once_in_a_new_order():
 
 def test_seed_round_and_client_each_change_the_order():
     keys = [(0, 1, 0), (1, 1, 0), (0, 2, 0), (0, 1, 1)]
-    assert len({schedule.client_batches(*key, np.arange(30), 8, 1).tobytes() for key in keys}) == 4
+    assert (
+        len({schedule.client_batches(*key, np.arange(30), Batching(8)).tobytes() for key in keys})
+        == 4
+    )
 
 
 def test_an_empty_client_has_no_batches():
-    assert schedule.client_batches(0, 1, 0, np.arange(0), 4, 3).shape == (0, 4)
+    assert schedule.client_batches(0, 1, 0, np.arange(0), Batching(4, 3)).shape == (0, 4)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +40,7 @@ def test_an_empty_client_has_no_batches():
 )
 def test_even_batches_are_as_many_and_differ_by_one_at_most(size, batch_size, expected):
     even, short = (
-        schedule.client_batches(0, 1, 0, np.arange(size), batch_size, 2, even=even)
+        schedule.client_batches(0, 1, 0, np.arange(size), Batching(batch_size, 2, even=even))
         for even in (True, False)
     )
     assert even.shape == short.shape

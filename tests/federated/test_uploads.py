@@ -40,7 +40,7 @@ def test_what_is_private_is_not_in_the_upload(policy, private, uploads_statistic
     roles, (upload,) = federation.roles, seen
     assert {key[-1] for key in roles.private} == private
     every_key = [*roles.shared, *roles.statistics, *roles.private, *roles.frozen]
-    assert sorted(every_key) == sorted(federation.model.shapes | state.newcomer.variables)
+    assert sorted(every_key) == sorted(federation.model.shapes | state.initial_client.variables)
     dense = {"before_alpha", "before_beta", "BatchNorm_0"}
     assert layers(upload.update) == (dense if "scale" in private else dense | set(toy.NORMS))
     assert set(upload.statistics) == ({("alpha",), ("beta",)} if uploads_statistics else set())

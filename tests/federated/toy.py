@@ -69,7 +69,9 @@ def train(federation, rounds, variables=None, clients=CLIENTS, diagnose=False, *
 
 def batches(round, client, batch_size, epochs, last_batch="even"):
     size = len(CLIENTS[client])
-    orders = schedule.client_batches(0, round, client, CLIENTS[client], size, epochs)
+    orders = schedule.client_batches(
+        0, round, client, CLIENTS[client], schedule.Batching(size, epochs)
+    )
     cuts = -(-size // batch_size) if last_batch == "even" else range(batch_size, size, batch_size)
     return [batch for order in orders for batch in np.array_split(order, cuts)]
 

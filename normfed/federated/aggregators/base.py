@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from normfed.adapters.variables import Path, Statistics
-from normfed.federated.upload import Upload
+from normfed.federated.uploads.upload import Upload
 
 _EPSILON = 1e-5  # Keeps the unit of a constant channel from being zero.
 

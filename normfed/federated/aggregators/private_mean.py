@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from normfed.adapters.variables import Path, Statistics
 from normfed.federated.aggregators.base import Aggregator, Received, squared_units
-from normfed.federated.upload import Upload
+from normfed.federated.uploads.upload import Upload
 from normfed.ops import Moments
 
 # Noise can make a variance negative. It keeps at least this share of its last value, and this size.

@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 from normfed.adapters.variables import Statistics
 from normfed.config import methods
 from normfed.federated.aggregators.base import Aggregator, Received, squared_units
-from normfed.federated.upload import Upload
+from normfed.federated.uploads.upload import Upload
 from normfed.ops import Moments
 
 # From a matrix with a row for each slot, and the number of rows that hold an upload, one row. The

@@ -11,7 +11,7 @@ from jax import lax
 from normfed.federated.parallel.devices import DEVICE_AXIS
 from normfed.federated.parallel.plan import Layout
 from normfed.federated.state import ClientState
-from normfed.federated.upload import Upload
+from normfed.federated.uploads.upload import Upload
 
 
 class ClientOutput(NamedTuple):

@@ -71,6 +71,10 @@ def _aligned(x: Any) -> np.ndarray:
     return aligned
 
 
+def on_accelerator() -> bool:
+    return jax.default_backend() != "cpu"
+
+
 def one_copy(tree: Any) -> Any:
     """Brings values that are the same on every device to the host."""
     return jax.tree.map(lambda x: np.asarray(x.addressable_data(0))[0], tree)

@@ -4,17 +4,30 @@ Each device gets one table of example indices with a row for each batch, its cli
 end. A client loops over its own rows only, so a large client costs the others no padding.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from normfed.federated.parallel import schedule
+from normfed.federated.parallel.schedule import Batching
 
 # A second, smaller batch shape is compiled only if it saves at least this share of the work.
 _LEAST_SAVING = 0.15
+
+
+class Hardware(NamedTuple):
+    """What a round is laid out for.
+
+    Attributes:
+      devices: how many there are.
+      most_in_flight: the most clients that one of them trains at once.
+      accelerator: whether they are GPUs or TPUs.
+    """
+
+    devices: int
+    most_in_flight: int
+    accelerator: bool = False
 
 
 class Layout(NamedTuple):
@@ -31,7 +44,7 @@ class Layout(NamedTuple):
       fixed_steps: if every client takes the same steps, the epochs and the batches in an epoch.
         The loops then have known lengths. Otherwise an accelerator has to wait for the host in
         every step, to learn whether the loop goes on.
-      can_diagnose: whether the program holds the costly diagnostics, behind conditionals.
+      can_diagnose: whether the program holds the periodic diagnostics, behind conditionals.
       max_steps: the most steps that a client takes, if that cuts any client's epochs short.
       expected_cohort: the mean size of a cohort if each client joins independently, and else 0.
       even: whether a client's batches differ by one example at most. If not, its last is short.
@@ -88,7 +101,7 @@ class Plan(NamedTuple):
       seed: the run's seed.
       round: the round, from 1.
       participation: the cohort's share of all the clients' examples.
-      diagnose: whether to take the costly diagnostics. It is set when the round starts.
+      diagnose: whether to take the periodic diagnostics. It is set when the round starts.
       faulty: for each slot, whether its client is faulty; None without an attack.
     """
 
@@ -115,7 +128,7 @@ class Assignment(NamedTuple):
     sizes: np.ndarray
 
 
-def usual_most(expected: int, num_clients: int) -> int:
+def poisson_bound(expected: int, num_clients: int) -> int:
     """A size that a cohort of independently sampled clients exceeds about once in 1,000 rounds."""
     deviation = math.sqrt(expected * (1 - expected / num_clients))
     return min(math.ceil(expected + 3.5 * deviation), num_clients)
@@ -131,22 +144,14 @@ def narrowed(batch_size: int, sizes: np.ndarray) -> int:
 
 
 def lay_out(
-    sizes: np.ndarray,
-    *,
-    cohort_size: int,
-    batch_size: int,
-    epochs: int,
-    probe_rows: int,
-    devices: int,
-    most_in_flight: int,
-    accelerator: bool = False,
-    max_steps: int | None = None,
-    even: bool = False,
+    sizes: np.ndarray, cohort_size: int, batching: Batching, hardware: Hardware, probe_rows: int = 0
 ) -> Layout:
     """Returns shapes that fit any cohort drawn from clients of these sizes.
 
     On a CPU a loop of unknown length costs nothing, and one program then serves all client sizes.
     """
+    batch_size, epochs, max_steps, even = batching
+    devices, most_in_flight, accelerator = hardware
     slots = -(-cohort_size // devices)
     waves = -(-slots // most_in_flight)
     in_flight = -(-slots // waves)
@@ -180,54 +185,6 @@ def lay_out(
 def _even_widths(batch_size: int, sizes: np.ndarray) -> np.ndarray:
     """For each client, the most examples that one of its even batches has."""
     return -(-sizes // np.maximum(-(-sizes // batch_size), 1))
-
-
-def plan_round(
-    layout: Layout,
-    clients: Sequence[np.ndarray],
-    sizes: np.ndarray,
-    probe: np.ndarray,
-    *,
-    seed: int,
-    round: int,
-    cohort: np.ndarray,
-    epochs: int,
-    failure_rate: float = 0.0,
-    weighted: bool = True,
-    faulty: np.ndarray | None = None,
-    least_senders: int = 1,
-) -> tuple[Plan, Assignment]:
-    """Samples a round's batches. The plan has a first axis over the devices.
-
-    Unless they are `weighted`, all clients with examples count alike. `faulty` has clients' ids.
-    With fewer than `least_senders`, nobody trains.
-    """
-    # A client that fails is planned like one without examples.
-    sent = np.where(schedule.sample_failures(seed, round, cohort, failure_rate), 0, sizes[cohort])
-    if np.count_nonzero(sent) < least_senders:
-        sent = np.zeros_like(sent)
-    cut = layout.widths[0], epochs, layout.max_steps, layout.even
-    batches = [
-        schedule.client_batches(seed, round, i, clients[i][:size], *cut)
-        for i, size in zip(cohort, sent, strict=True)
-    ]
-    table, slots, positions = fill_slots(layout, cohort, batches, sent, probe)
-    participation = sent.sum() / max(sizes.sum(), 1)
-    if not weighted:
-        senders = int(np.count_nonzero(sent))
-        slots = slots._replace(weight=((slots.weight > 0) / max(senders, 1)).astype(np.float32))
-        participation = senders / max(int(np.count_nonzero(sizes)), 1)
-    on_every_device = functools.partial(np.full, layout.devices)
-    plan = Plan(
-        table=table,
-        slots=slots,
-        seed=on_every_device(seed, np.uint32),
-        round=on_every_device(round, np.int32),
-        participation=on_every_device(participation, np.float32),
-        diagnose=None,
-        faulty=None if faulty is None else np.isin(slots.client, faulty),
-    )
-    return plan, Assignment(cohort, positions, sent)
 
 
 def fill_slots(

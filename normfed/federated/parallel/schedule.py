@@ -4,10 +4,28 @@ Everything here is a function of (seed, round, client id), so a run needs no sam
 resume, and neither the model nor the number of devices changes what a client sees.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 # Streams that keep draws from one seed independent of each other.
 _COHORT, _BATCHES, _PROBE, _FAILURES, _FAULTY = range(5)
+
+
+class Batching(NamedTuple):
+    """How a client goes through its examples in a round.
+
+    Attributes:
+      batch_size: the most examples in a batch.
+      epochs: the passes over its examples.
+      max_steps: the most batches that it trains on, if there is a limit.
+      even: whether its batches differ by one example at most. If not, its last is short.
+    """
+
+    batch_size: int
+    epochs: int = 1
+    max_steps: int | None = None
+    even: bool = True
 
 
 def sample_cohort(seed: int, round: int, num_clients: int, size: int) -> np.ndarray:
@@ -37,16 +55,10 @@ def sample_failures(seed: int, round: int, cohort: np.ndarray, rate: float) -> n
 
 
 def client_batches(
-    seed: int,
-    round: int,
-    client: int,
-    examples: np.ndarray,
-    batch_size: int,
-    epochs: int,
-    max_steps: int | None = None,
-    even: bool = True,
+    seed: int, round: int, client: int, examples: np.ndarray, batching: Batching
 ) -> np.ndarray:
     """Returns one row of example indices for each local step, reshuffled every epoch."""
+    batch_size, epochs, max_steps, even = batching
     rng = np.random.default_rng([seed, _BATCHES, round, client])
     rows = [as_rows(rng.permutation(examples), batch_size, even) for _ in range(epochs)]
     return np.concatenate(rows)[:max_steps]

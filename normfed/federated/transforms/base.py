@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from normfed.federated.upload import Upload
+from normfed.federated.uploads.upload import Upload
 
 
 class Sender(NamedTuple):

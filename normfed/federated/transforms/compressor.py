@@ -6,7 +6,7 @@ from normfed.adapters.layers import Layers
 from normfed.adapters.variables import Variables
 from normfed.errors import InputError
 from normfed.federated.transforms.base import plain_bits
-from normfed.federated.upload import Upload
+from normfed.federated.uploads.upload import Upload
 
 
 def compressible(update: Variables, layers: Layers) -> Variables:

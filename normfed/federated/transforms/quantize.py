@@ -8,7 +8,7 @@ from normfed.adapters.layers import Layers
 from normfed.config import methods
 from normfed.federated.transforms.base import Sender, Transform
 from normfed.federated.transforms.compressor import compressible, counting
-from normfed.federated.upload import Upload
+from normfed.federated.uploads.upload import Upload
 
 
 def quantize(bits: int, layers: Layers) -> Transform:

@@ -12,7 +12,7 @@ from normfed.config import methods
 from normfed.errors import InputError
 from normfed.federated.transforms.base import Sender, Transform
 from normfed.federated.transforms.compressor import compressible, counting
-from normfed.federated.upload import Upload
+from normfed.federated.uploads.upload import Upload
 
 
 def top_k(fraction: float, layers: Layers) -> Transform:

@@ -37,7 +37,7 @@ def watch(
 ) -> tuple[StepSums, tuple[Variables, Any]]:
     """Returns the sums with this step added, and the result of `optimizer_step(learning_rate)`.
 
-    Only a round that takes the costly diagnostics adds anything, and the others must not pay for
+    Only a round that takes the periodic diagnostics adds anything, and the others must not pay for
     it. So the measuring branch computes the update again, rather than have it kept in memory.
     """
     if not inputs.layout.can_diagnose:

@@ -13,8 +13,8 @@ from jax import lax
 from normfed.adapters.base import Model
 from normfed.adapters.variables import Path, Variables
 from normfed.federated.algorithm import Algorithm, Context
-from normfed.federated.batches import derive_key, take_batch
 from normfed.federated.federation import Federation
+from normfed.federated.inputs import derive_key, take_batch
 from normfed.federated.parallel import feed
 from normfed.federated.parallel.feed import Examples
 from normfed.federated.parallel.schedule import as_rows

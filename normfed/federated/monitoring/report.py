@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from normfed.adapters.variables import layer_name
-from normfed.federated.monitor import Measurements
+from normfed.federated.monitoring.monitor import Measurements
 from normfed.federated.parallel.plan import Assignment
 
 
@@ -37,7 +37,7 @@ class Report(NamedTuple):
 
 def make_report(measured: Measurements, assignment: Assignment, diagnose: bool) -> Report:
     clients, slots, sizes = assignment
-    taken = measured.every_round | (measured.costly if diagnose else {})
+    taken = measured.every_round | (measured.periodic if diagnose else {})
     diagnostics = {
         metric: {
             layer_name(path): values[slots] if values.ndim else values

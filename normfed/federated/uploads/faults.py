@@ -1,4 +1,4 @@
-"""Replaces the uploads of a cohort's faulty clients, and measures how far all uploads lie apart.
+"""Carries out `Algorithm.attack`: who is faulty, what they train on, and what they upload.
 
 This is the simulator's doing, between the clients and the server: an attack may read the honest
 uploads, and the server never learns who is faulty.
@@ -6,14 +6,33 @@ uploads, and the server never learns who is faulty.
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from normfed.adapters.variables import Path, of_layer
+from normfed.errors import InputError
+from normfed.federated.algorithm import Algorithm, ConflictError
 from normfed.federated.attacks.base import Forgery, Honest
-from normfed.federated.inputs import RoundInputs
+from normfed.federated.inputs import Client, RoundInputs
+from normfed.federated.parallel import schedule
 from normfed.federated.parallel.cohort import CohortOutput, gather_slots
+from normfed.federated.roles import Roles
+
+
+def faulty_clients(algorithm: Algorithm, num_clients: int, seed: int) -> np.ndarray | None:
+    """Their ids, which are the same in every round; None without an attack."""
+    if not algorithm.attack.is_active:
+        return None
+    return schedule.sample_faulty(seed, num_clients, algorithm.faulty_fraction)
+
+
+def labels(inputs: RoundInputs, client: Client, y: jax.Array) -> jax.Array:
+    """The labels that this client trains on."""
+    change = inputs.algorithm.attack.labels
+    return y if change is None or client.faulty is None else jnp.where(client.faulty, change(y), y)
 
 
 def forge(inputs: RoundInputs, cohort: CohortOutput) -> CohortOutput:
+    """Replaces the uploads of the cohort's faulty clients."""
     attack, uploads = inputs.algorithm.attack, cohort.uploads
     if not attack.is_active:
         return cohort
@@ -24,7 +43,7 @@ def forge(inputs: RoundInputs, cohort: CohortOutput) -> CohortOutput:
             return stacked
         mean = _weigh(shares, stacked)
         honest = Honest(mean, jnp.sqrt(_weigh(shares, jnp.square(stacked - mean[None]))))
-        return jax.vmap(lambda own, lies: jnp.where(lies, forgery(own, honest), own))(
+        return jax.vmap(lambda own, is_faulty: jnp.where(is_faulty, forgery(own, honest), own))(
             stacked, faulty
         )
 
@@ -42,7 +61,7 @@ def forge(inputs: RoundInputs, cohort: CohortOutput) -> CohortOutput:
     return cohort._replace(uploads=uploads._replace(update=update, statistics=statistics))
 
 
-def measure(inputs: RoundInputs, cohort: CohortOutput) -> list[dict[Path, dict[str, jax.Array]]]:
+def distances(inputs: RoundInputs, cohort: CohortOutput) -> list[dict[Path, dict[str, jax.Array]]]:
     """For the weight layers and then the batch norms, how each upload compares with honest ones."""
     attack, uploads = inputs.algorithm.attack, cohort.uploads
     if not attack.is_active:
@@ -67,6 +86,33 @@ def measure(inputs: RoundInputs, cohort: CohortOutput) -> list[dict[Path, dict[s
         for path, (_, mean, var) in uploads.statistics.items()
     }
     return [of_weights, of_norms]
+
+
+def check(algorithm: Algorithm, roles: Roles) -> None:
+    """Refuses an attack that would have no effect, or that would void the privacy guarantee."""
+    attack = algorithm.attack
+    reads_running = roles.uploaded_layers and algorithm.policy.reads_running(1)
+    if attack.changes_statistics and not attack.changes_weights and not reads_running:
+        raise ConflictError(
+            "The attack forges only running statistics, and the server reads none: the model "
+            "has no batch norm, or the policy does not upload them. Attack the weights.",
+            *("attack", "policy"),
+        )
+    if attack.reads_honest and algorithm.aggregator.is_private:
+        raise ConflictError(
+            "This attack reads the honest uploads, so one client's data would move several "
+            "uploads, and the guarantee would not hold. Use label_flip, nan or variance.",
+            *("attack", "aggregator"),
+        )
+
+
+def check_fraction(algorithm: Algorithm, num_clients: int) -> None:
+    faulty, fraction = faulty_clients(algorithm, num_clients, 0), algorithm.faulty_fraction
+    if faulty is not None and not (len(faulty) and 0 < fraction <= 1):
+        raise InputError(
+            f"attack.fraction={fraction:g} must be from {1 / num_clients:.3g}, which is one of "
+            f"the {num_clients} clients, to 1."
+        )
 
 
 def _faulty_and_honest(inputs: RoundInputs, cohort: CohortOutput) -> tuple[jax.Array, jax.Array]:

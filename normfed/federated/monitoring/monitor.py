@@ -1,7 +1,7 @@
 """Takes a round's measurements, first on each client and then across the cohort.
 
-Nothing here feeds back into training. It is the simulator's view, so it also reads what a real
-server could not, such as a client's private variables.
+It is the simulator's view, so it also reads what a real server could not, such as a client's
+private variables.
 """
 
 import dataclasses
@@ -24,12 +24,14 @@ from normfed.adapters.variables import (
     widen,
     write_statistics,
 )
-from normfed.federated import faults, moments, step_monitor
-from normfed.federated.client import Progress, policy_step, whole_model
+from normfed.federated.client import Progress, whole_model
 from normfed.federated.inputs import Client, RoundInputs, received_variables
+from normfed.federated.monitoring import step_monitor
 from normfed.federated.parallel.cohort import CohortOutput
 from normfed.federated.parallel.devices import DEVICE_AXIS
 from normfed.federated.state import ServerState
+from normfed.federated.statistics import over_rows, true_statistics, used_in_inference
+from normfed.federated.uploads import faults
 
 
 @jax.tree_util.register_dataclass
@@ -70,14 +72,14 @@ class Measurements(NamedTuple):
       finite: whether that and its model are finite.
       server_finite: whether the new global model is.
       every_round: the diagnostics that every round takes.
-      costly: those that are valid only if the plan asked for them.
+      periodic: those that are valid only if the plan asked for them.
     """
 
     losses: Any
     finite: Any
     server_finite: Any
     every_round: Diagnostics
-    costly: Diagnostics
+    periodic: Diagnostics
 
 
 def observe_client(inputs: RoundInputs, client: Client, trained: Progress) -> Observation:
@@ -96,14 +98,14 @@ def observe_cohort(inputs: RoundInputs, cohort: CohortOutput, server: ServerStat
     clients: Observation = cohort.observations
     gaps = _statistics_gaps(inputs, cohort, server) if _can_probe(inputs) else {}
     every_round = clients.weights | _shares(clients.weights, cohort.weights)
-    for of_uploads in faults.measure(inputs, cohort):
+    for of_uploads in faults.distances(inputs, cohort):
         every_round |= _by_metric(of_uploads)
     return Measurements(
         losses=clients.loss,
         finite=clients.finite,
         server_finite=_all_finite(inputs, server.variables),
         every_round=every_round,
-        costly=clients.steps | _covariate_shifts(clients.outputs, cohort.weights) | gaps,
+        periodic=clients.steps | _covariate_shifts(clients.outputs, cohort.weights) | gaps,
     )
 
 
@@ -128,33 +130,18 @@ def _weight_norms(inputs: RoundInputs, client: Client, trained: Progress) -> Dia
 
 
 def _output_moments(inputs: RoundInputs, client: Client, trained: Progress) -> Statistics:
-    slot, variables = client.slot, _inference_variables(inputs, client, trained)
+    slot, variables = client.slot, whole_model(inputs, client, trained.variables)
+    used = used_in_inference(inputs, client, variables, trained.examples)
+    variables = write_statistics(variables, used)
     # One loop over the probe batch and the client's own data compiles the model only once. In a
-    # round without the costly diagnostics, both have no rows.
+    # round without the periodic diagnostics, both have no rows.
     owners = jnp.stack([-1, slot.client])
     starts = jnp.stack([0, slot.start])
     stops = jnp.stack([inputs.layout.probe_rows, slot.epoch_stop])
     stops = jnp.where(inputs.plan.diagnose & (slot.weight > 0), stops, starts)
     return lax.map(
-        lambda rows: moments.over_rows(inputs, "outputs", variables, *rows), (owners, starts, stops)
+        lambda rows: over_rows(inputs, "outputs", variables, rows), (owners, starts, stops)
     )
-
-
-def _inference_variables(inputs: RoundInputs, client: Client, trained: Progress) -> Variables:
-    """The client's trained model, with the statistics that it really normalizes with.
-
-    Under a policy such as `freeze` those are not its running statistics, which it only reports.
-    """
-    policy, state = inputs.algorithm.policy, inputs.server.policy
-    variables = whole_model(inputs, client, trained.variables)
-    used = {}
-    for path, running in read_statistics(variables, inputs.model.layers.momentum).items():
-        running = running._replace(count=trained.examples)
-        step = policy_step(inputs, client, variables, path, running, running)
-        used[path] = (
-            policy.inference(step, state) if policy.inference else policy.normalize(step, state)[0]
-        )
-    return write_statistics(variables, used)
 
 
 def _shares(norms: Diagnostics, weights: jax.Array) -> Diagnostics:
@@ -193,7 +180,7 @@ def _statistics_gaps(inputs: RoundInputs, cohort: CohortOutput, server: ServerSt
     variables = server.variables | cast_like(lax.psum(sums, DEVICE_AXIS), server.variables)
 
     aggregated, gaps = read_statistics(variables, paths), {}
-    for path, true in moments.true_statistics(inputs, variables, inputs.plan.diagnose).items():
+    for path, true in true_statistics(inputs, variables, inputs.plan.diagnose).items():
         mean, deviation = diagnostics.statistics_gap(aggregated[path], true)
         gaps[path] = {"statistics_mean_gap": mean, "statistics_std_gap": deviation}
     return _by_metric(gaps)
