@@ -3,13 +3,14 @@
 A `layer` argument may be of either kind, because Flax gives both the same attribute names.
 """
 
-from typing import Any
+from typing import Protocol, TypedDict
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from normfed.ops.arguments import (
+    Axes,
     Shape,
     as_axes,
     check_divides,
@@ -21,7 +22,27 @@ from normfed.ops.normalization import NormSpec, Renorm
 from normfed.ops.statistics import Moments
 
 
-def layer_norm_spec(layer: Any, shape: Shape, *, subtract_mean: bool = True) -> NormSpec:
+class Running(TypedDict, total=False):
+    """The arguments by which a batch norm's running statistics reach `normalize`."""
+
+    statistics: Moments
+    renorm: Renorm | None
+
+
+class _HasAxes(Protocol):
+    @property
+    def reduction_axes(self) -> Axes: ...
+    @property
+    def feature_axes(self) -> Axes: ...
+
+
+class _HasLimits(Protocol):
+    r_max: float
+    d_max: float
+    ramp_steps: int
+
+
+def layer_norm_spec(layer: _HasAxes, shape: Shape, *, subtract_mean: bool = True) -> NormSpec:
     """Returns the spec of a `LayerNorm` or an `RMSNorm`."""
     return NormSpec(
         as_axes("reduction_axes", layer.reduction_axes, shape),
@@ -30,7 +51,7 @@ def layer_norm_spec(layer: Any, shape: Shape, *, subtract_mean: bool = True) -> 
     )
 
 
-def group_norm_spec(reduction_axes: Any, num_groups: int, shape: Shape) -> NormSpec:
+def group_norm_spec(reduction_axes: Axes | None, num_groups: int, shape: Shape) -> NormSpec:
     """Returns the spec of a `GroupNorm`, whose channels are last."""
     channel_axes = (len(shape) - 1,)
     if reduction_axes is None:
@@ -74,7 +95,7 @@ def moving_average(running: Moments, batch: Moments, momentum: float) -> Moments
     return running_moments(move(running.mean, batch.mean), move(running.var, batch.var))
 
 
-def ramped_renorm(layer: Any, running: Moments, steps: ArrayLike) -> Renorm:
+def ramped_renorm(layer: _HasLimits, running: Moments, steps: ArrayLike) -> Renorm:
     """Returns a `BatchRenorm`'s current limits, which grow linearly from `r_max=1, d_max=0`."""
     check_not_negative(ramp_steps=layer.ramp_steps)
     check_limits(layer.r_max, layer.d_max)

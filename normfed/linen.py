@@ -5,17 +5,18 @@ replace only the computation, so arguments, defaults, variables and dtypes are F
 `use_fast_variance` is accepted and ignored, and statistics are always taken in at least float32.
 """
 
-from typing import Any
+from typing import Any, Unpack
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax.linen.dtypes import canonicalize_dtype
 from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Bool, Inexact, Num
 
 from normfed import layer_support, ops
 from normfed.ops.activations import batch_norm_spec, instance_norm_spec
-from normfed.ops.arguments import wide_dtype, widen
+from normfed.ops.arguments import AxisName, wide_dtype, widen
 from normfed.ops.normalization import NormSpec, normalize
 
 __all__ = [
@@ -43,11 +44,11 @@ class BatchNorm(nn.BatchNorm):
     @nn.compact
     def __call__(
         self,
-        x: ArrayLike,
+        x: Num[ArrayLike, "*batch features"],
         use_running_average: bool | None = None,
         *,
-        mask: ArrayLike | None = None,
-    ) -> jax.Array:
+        mask: Bool[ArrayLike, "*#batch #features"] | None = None,
+    ) -> Inexact[Array, "*batch features"]:
         return _batch_norm(self, jnp.asarray(x), use_running_average, mask)
 
 
@@ -71,11 +72,11 @@ class BatchRenorm(nn.BatchNorm):
     @nn.compact
     def __call__(
         self,
-        x: ArrayLike,
+        x: Num[ArrayLike, "*batch features"],
         use_running_average: bool | None = None,
         *,
-        mask: ArrayLike | None = None,
-    ) -> jax.Array:
+        mask: Bool[ArrayLike, "*#batch #features"] | None = None,
+    ) -> Inexact[Array, "*batch features"]:
         steps = self.variable("batch_stats", "steps", jnp.zeros, (), jnp.float32)
         return _batch_norm(self, jnp.asarray(x), use_running_average, mask, steps)
 
@@ -84,7 +85,12 @@ class LayerNorm(nn.LayerNorm):
     """`flax.linen.LayerNorm`. Unlike `ops.layer_norm`, it reduces only the last axis by default."""
 
     @nn.compact
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+    def __call__(
+        self,
+        x: Num[ArrayLike, "*batch features"],
+        *,
+        mask: Bool[ArrayLike, "*#batch #features"] | None = None,
+    ) -> Inexact[Array, "*batch features"]:
         x = jnp.asarray(x)
         spec = layer_support.layer_norm_spec(self, x.shape)
         return _normalize(self, x, spec, mask, self.axis_name)[0]
@@ -94,7 +100,12 @@ class RMSNorm(nn.RMSNorm):
     """`flax.linen.RMSNorm`. Unlike `ops.rms_norm`, it reduces only the last axis by default."""
 
     @nn.compact
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+    def __call__(
+        self,
+        x: Num[ArrayLike, "*batch features"],
+        *,
+        mask: Bool[ArrayLike, "*#batch #features"] | None = None,
+    ) -> Inexact[Array, "*batch features"]:
         x = jnp.asarray(x)
         spec = layer_support.layer_norm_spec(self, x.shape, subtract_mean=False)
         return _normalize(self, x, spec, mask, self.axis_name)[0]
@@ -104,7 +115,12 @@ class InstanceNorm(nn.InstanceNorm):
     """`flax.linen.InstanceNorm`. It raises on 1x1 maps, where it would erase its input."""
 
     @nn.compact
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+    def __call__(
+        self,
+        x: Num[ArrayLike, "batch *positions channels"],
+        *,
+        mask: Bool[ArrayLike, "#batch *#positions #channels"] | None = None,
+    ) -> Inexact[Array, "batch *positions channels"]:
         x = jnp.asarray(x)
         spec = instance_norm_spec("feature_axes", self.feature_axes, x.shape)
         return _normalize(self, x, spec, mask, self.axis_name)[0]
@@ -114,7 +130,12 @@ class GroupNorm(nn.GroupNorm):
     """`flax.linen.GroupNorm`, for a mask of any shape that broadcasts."""
 
     @nn.compact
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+    def __call__(
+        self,
+        x: Num[ArrayLike, "*batch features"],
+        *,
+        mask: Bool[ArrayLike, "*#batch #features"] | None = None,
+    ) -> Inexact[Array, "*batch features"]:
         x = jnp.asarray(x)
         num_groups = layer_support.count_groups(self.num_groups, self.group_size, x.shape[-1])
         spec = layer_support.group_norm_spec(self.reduction_axes, num_groups, x.shape)
@@ -126,7 +147,12 @@ class FeatureNorm(nn.Module):
 
     epsilon: float = 1e-6
 
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+    def __call__(
+        self,
+        x: Num[ArrayLike, "*batch features"],
+        *,
+        mask: Bool[ArrayLike, "*#batch #features"] | None = None,
+    ) -> Inexact[Array, "*batch features"]:
         return ops.feature_norm(x, mask=mask, epsilon=self.epsilon)
 
 
@@ -145,7 +171,12 @@ class DynamicTanh(nn.Module):
     is_norm = True
 
     @nn.compact
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+    def __call__(
+        self,
+        x: Num[ArrayLike, "*batch features"],
+        *,
+        mask: Bool[ArrayLike, "*#batch #features"] | None = None,
+    ) -> Inexact[Array, "*batch features"]:
         x = jnp.asarray(x)
         alpha = _constant(self, "alpha", self.initial_alpha, ())
         scale = _constant(self, "scale", 1, x.shape[-1:])
@@ -172,7 +203,12 @@ class FilterResponseNorm(nn.Module):
     scale_invariant = True
 
     @nn.compact
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+    def __call__(
+        self,
+        x: Num[ArrayLike, "batch *positions channels"],
+        *,
+        mask: Bool[ArrayLike, "#batch *#positions #channels"] | None = None,
+    ) -> Inexact[Array, "batch *positions channels"]:
         x = jnp.asarray(x)
         scale = _constant(self, "scale", 1, x.shape[-1:])
         bias = _constant(self, "bias", 0, x.shape[-1:])
@@ -212,20 +248,27 @@ class StandardizedDense(nn.Dense):
         return _standardize(self, value) if name == "kernel" else value
 
 
-def _constant(layer: Any, name: str, value: float, shape: tuple[int, ...]) -> jax.Array:
+def _constant(
+    layer: DynamicTanh | FilterResponseNorm, name: str, value: float, shape: tuple[int, ...]
+) -> jax.Array:
     """Declares a parameter that starts as `value` everywhere."""
     return layer.param(name, nn.initializers.constant(value), shape, layer.param_dtype)
 
 
 def _normalize(
-    layer: Any, x: jax.Array, spec: NormSpec, mask: ArrayLike | None, axis_name: Any, **options: Any
+    layer: nn.BatchNorm | nn.LayerNorm | nn.RMSNorm | nn.InstanceNorm | nn.GroupNorm,
+    x: jax.Array,
+    spec: NormSpec,
+    mask: ArrayLike | None,
+    axis_name: AxisName | None,
+    **options: Unpack[layer_support.Running],
 ) -> tuple[jax.Array, ops.Moments]:
     """Declares the layer's scale and bias, and normalizes with them."""
     shape = tuple(x.shape[axis] for axis in spec.channel_axes)
     scale = bias = None
     if layer.use_scale:
         scale = layer.param("scale", layer.scale_init, shape, layer.param_dtype)
-    if getattr(layer, "use_bias", False):  # RMSNorm has none
+    if not isinstance(layer, nn.RMSNorm) and layer.use_bias:
         bias = layer.param("bias", layer.bias_init, shape, layer.param_dtype)
     dtype = canonicalize_dtype(x, scale, bias, dtype=layer.dtype)
     if layer.dtype is not None:  # a float64 layer takes float64 statistics of a narrower input
@@ -264,7 +307,9 @@ def _batch_norm(
     if inference:
         return _normalize(layer, x, spec, mask, None, statistics=running)[0]
 
-    renorm = None if steps is None else layer_support.ramped_renorm(layer, running, steps.value)
+    renorm = None
+    if isinstance(layer, BatchRenorm) and steps is not None:
+        renorm = layer_support.ramped_renorm(layer, running, steps.value)
     # `init` may run outside the mapped axis, and must not count as a step.
     axis_name = None if layer.is_initializing() else layer.axis_name
     y, batch = _normalize(layer, x, spec, mask, axis_name, renorm=renorm)

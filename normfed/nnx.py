@@ -7,7 +7,7 @@ replace only the computation, so arguments, defaults, variables and dtypes are F
 """
 
 import math
-from typing import Any
+from typing import Any, TypeVar, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from flax import nnx
 from flax.nnx.nn.dtypes import canonicalize_dtype
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Bool, Inexact, Num, PyTree
 
 from normfed import layer_support, ops
 from normfed.ops.activations import batch_norm_spec, instance_norm_spec
@@ -45,11 +46,11 @@ class BatchNorm(nnx.BatchNorm):
 
     def __call__(
         self,
-        x: ArrayLike,
+        x: Num[ArrayLike, "*batch features"],
         use_running_average: bool | None = None,
         *,
-        mask: ArrayLike | None = None,
-    ) -> jax.Array:
+        mask: Bool[ArrayLike, "*#batch #features"] | None = None,
+    ) -> Inexact[Array, "*batch features"]:
         return _batch_norm(self, jnp.asarray(x), use_running_average, mask)
 
 
@@ -80,18 +81,23 @@ class BatchRenorm(nnx.BatchNorm):
 
     def __call__(
         self,
-        x: ArrayLike,
+        x: Num[ArrayLike, "*batch features"],
         use_running_average: bool | None = None,
         *,
-        mask: ArrayLike | None = None,
-    ) -> jax.Array:
-        return _batch_norm(self, jnp.asarray(x), use_running_average, mask, self.steps)
+        mask: Bool[ArrayLike, "*#batch #features"] | None = None,
+    ) -> Inexact[Array, "*batch features"]:
+        return _batch_norm(self, jnp.asarray(x), use_running_average, mask)
 
 
 class LayerNorm(nnx.LayerNorm):
     """`flax.nnx.LayerNorm`. Unlike `ops.layer_norm`, it reduces only the last axis by default."""
 
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+    def __call__(
+        self,
+        x: Num[ArrayLike, "*batch features"],
+        *,
+        mask: Bool[ArrayLike, "*#batch #features"] | None = None,
+    ) -> Inexact[Array, "*batch features"]:
         x = jnp.asarray(x)
         return _normalize(self, x, layer_support.layer_norm_spec(self, x.shape), mask)[0]
 
@@ -99,7 +105,11 @@ class LayerNorm(nnx.LayerNorm):
 class RMSNorm(nnx.RMSNorm):
     """`flax.nnx.RMSNorm`. Unlike `ops.rms_norm`, it reduces only the last axis by default."""
 
-    def __call__(self, x: ArrayLike, mask: ArrayLike | None = None) -> jax.Array:
+    def __call__(
+        self,
+        x: Num[ArrayLike, "*batch features"],
+        mask: Bool[ArrayLike, "*#batch #features"] | None = None,
+    ) -> Inexact[Array, "*batch features"]:
         x = jnp.asarray(x)
         spec = layer_support.layer_norm_spec(self, x.shape, subtract_mean=False)
         return _normalize(self, x, spec, mask)[0]
@@ -108,7 +118,12 @@ class RMSNorm(nnx.RMSNorm):
 class InstanceNorm(nnx.InstanceNorm):
     """`flax.nnx.InstanceNorm`. It raises on 1x1 maps, where it would erase its input."""
 
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+    def __call__(
+        self,
+        x: Num[ArrayLike, "batch *positions channels"],
+        *,
+        mask: Bool[ArrayLike, "#batch *#positions #channels"] | None = None,
+    ) -> Inexact[Array, "batch *positions channels"]:
         x = jnp.asarray(x)
         spec = instance_norm_spec("feature_axes", self.feature_axes, x.shape)
         return _normalize(self, x, spec, mask)[0]
@@ -117,7 +132,12 @@ class InstanceNorm(nnx.InstanceNorm):
 class GroupNorm(nnx.GroupNorm):
     """`flax.nnx.GroupNorm`, for any `reduction_axes` and a mask of any shape that broadcasts."""
 
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+    def __call__(
+        self,
+        x: Num[ArrayLike, "*batch features"],
+        *,
+        mask: Bool[ArrayLike, "*#batch #features"] | None = None,
+    ) -> Inexact[Array, "*batch features"]:
         x = jnp.asarray(x)
         spec = layer_support.group_norm_spec(self.reduction_axes, self.num_groups, x.shape)
         return _normalize(self, x, spec, mask)[0]
@@ -129,7 +149,12 @@ class FeatureNorm(nnx.Module):
     def __init__(self, *, epsilon: float = 1e-6) -> None:
         self.epsilon = epsilon
 
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+    def __call__(
+        self,
+        x: Num[ArrayLike, "*batch features"],
+        *,
+        mask: Bool[ArrayLike, "*#batch #features"] | None = None,
+    ) -> Inexact[Array, "*batch features"]:
         return ops.feature_norm(x, mask=mask, epsilon=self.epsilon)
 
 
@@ -155,7 +180,12 @@ class DynamicTanh(nnx.Module):
         self.scale = nnx.Param(jnp.ones(num_features, param_dtype))
         self.bias = nnx.Param(jnp.zeros(num_features, param_dtype))
 
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+    def __call__(
+        self,
+        x: Num[ArrayLike, "*batch features"],
+        *,
+        mask: Bool[ArrayLike, "*#batch #features"] | None = None,
+    ) -> Inexact[Array, "*batch features"]:
         x, scale = jnp.asarray(x), self.scale[...]
         y = ops.dynamic_tanh(widen(x), scale, self.bias[...], alpha=self.alpha[...], mask=mask)
         return y.astype(canonicalize_dtype(x, scale, dtype=self.dtype))
@@ -187,7 +217,12 @@ class FilterResponseNorm(nnx.Module):
             nnx.Param(jnp.zeros(num_features, param_dtype)) if use_threshold else None
         )
 
-    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+    def __call__(
+        self,
+        x: Num[ArrayLike, "batch *positions channels"],
+        *,
+        mask: Bool[ArrayLike, "#batch *#positions #channels"] | None = None,
+    ) -> Inexact[Array, "batch *positions channels"]:
         x, scale, threshold = jnp.asarray(x), self.scale[...], _value(self.threshold)
         y = ops.filter_response_norm(
             widen(x), scale, self.bias[...], threshold=threshold, mask=mask, epsilon=self.epsilon
@@ -208,7 +243,9 @@ class StandardizedConv(nnx.Conv):
         super().__init__(*args, **kwargs)
         self.rho, self.gain = rho, _gain(self, rho)
 
-    def __call__(self, inputs: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
+    def __call__(
+        self, inputs: Num[Array, "*positions in_features"], *args: Any, **kwargs: Any
+    ) -> Inexact[Array, "*out_positions out_features"]:
         return nnx.Conv.__call__(_standardized(self, self.mask), inputs, *args, **kwargs)
 
 
@@ -219,22 +256,28 @@ class StandardizedLinear(nnx.Linear):
         super().__init__(*args, **kwargs)
         self.rho, self.gain = rho, _gain(self, rho)
 
-    def __call__(self, inputs: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
+    def __call__(
+        self, inputs: Num[Array, "*batch in_features"], *args: Any, **kwargs: Any
+    ) -> Inexact[Array, "*batch out_features"]:
         return nnx.Linear.__call__(_standardized(self), inputs, *args, **kwargs)
+
+
+_Norm = nnx.BatchNorm | nnx.LayerNorm | nnx.RMSNorm | nnx.InstanceNorm | nnx.GroupNorm
+_Standardized = TypeVar("_Standardized", StandardizedConv, StandardizedLinear)
 
 
 def _value(variable: nnx.Variable | None) -> jax.Array | None:
     return None if variable is None else variable[...]
 
 
-def _promote(layer: Any, *arrays: Any) -> Any:
+def _promote(layer: _Norm, *arrays: jax.Array | None) -> tuple[PyTree[Array], ...]:
     """Casts as Flax does, but never down to half precision, which would spoil the statistics."""
     dtype = None if layer.dtype is None else wide_dtype(layer.dtype)
     return layer.promote_dtype(arrays, dtype=dtype)
 
 
 def _normalize(
-    layer: Any, x: jax.Array, spec: NormSpec, mask: ArrayLike | None
+    layer: _Norm, x: jax.Array, spec: NormSpec, mask: ArrayLike | None
 ) -> tuple[jax.Array, ops.Moments]:
     if isinstance(layer, nnx.RMSNorm):
         (x, scale), bias = _promote(layer, x, _value(layer.scale)), None
@@ -244,11 +287,17 @@ def _normalize(
 
 
 def _normalize_with(
-    layer: Any, x: jax.Array, scale: Any, bias: Any, spec: NormSpec, mask: Any, **options: Any
+    layer: _Norm,
+    x: jax.Array,
+    scale: jax.Array | None,
+    bias: jax.Array | None,
+    spec: NormSpec,
+    mask: ArrayLike | None,
+    **options: Unpack[layer_support.Running],
 ) -> tuple[jax.Array, ops.Moments]:
     # NNX stores scale and bias flat, even with several feature axes.
     channels = tuple(x.shape[axis] for axis in spec.channel_axes)
-    scale, bias = (_as_channels(a, channels, x.shape) for a in (scale, bias))
+    scale, bias = (None if a is None else _as_channels(a, channels, x.shape) for a in (scale, bias))
     return normalize(
         x,
         scale,
@@ -263,9 +312,7 @@ def _normalize_with(
     )
 
 
-def _as_channels(flat: jax.Array | None, channels: Shape, shape: Shape) -> Any:
-    if flat is None:
-        return None
+def _as_channels(flat: jax.Array, channels: Shape, shape: Shape) -> jax.Array:
     if flat.size != math.prod(channels):
         raise ValueError(
             f"num_features={flat.size} does not fit an input of shape {shape}, which has "
@@ -279,9 +326,8 @@ def _batch_norm(
     x: jax.Array,
     use_running_average: bool | None,
     mask: ArrayLike | None,
-    steps: nnx.BatchStat | None = None,
 ) -> jax.Array:
-    """Applies batch norm, or with `steps` batch renormalization, and updates the statistics."""
+    """Applies batch norm, or batch renormalization, and updates the statistics."""
     inference = layer.use_running_average if use_running_average is None else use_running_average
     if inference is None:
         raise ValueError(
@@ -298,23 +344,25 @@ def _batch_norm(
     if inference:
         return _normalize_with(layer, x, scale, bias, spec, mask, statistics=running)[0]
 
-    renorm = None if steps is None else layer_support.ramped_renorm(layer, running, steps[...])
+    renorm = None
+    if isinstance(layer, BatchRenorm):
+        renorm = layer_support.ramped_renorm(layer, running, layer.steps[...])
     y, batch = _normalize_with(layer, x, scale, bias, spec, mask, renorm=renorm)
     batch = jax.tree.map(jnp.ravel, lax.stop_gradient(batch))
     stored = layer_support.running_moments(layer.mean[...], layer.var[...])
     _, layer.mean[...], layer.var[...] = layer_support.moving_average(stored, batch, layer.momentum)
-    if steps is not None:
-        steps[...] = layer_support.count_step(steps[...], batch)
+    if isinstance(layer, BatchRenorm):
+        layer.steps[...] = layer_support.count_step(layer.steps[...], batch)
     return y
 
 
-def _gain(layer: nnx.Conv | nnx.Linear, rho: float | None) -> Any:
+def _gain(layer: nnx.Conv | nnx.Linear, rho: float | None) -> nnx.Param | None:
     if rho is not None:
         return nnx.data(None)
     return nnx.Param(jnp.ones(layer.out_features, layer.param_dtype))
 
 
-def _standardized(layer: Any, mask: ArrayLike | None = None) -> Any:
+def _standardized(layer: _Standardized, mask: ArrayLike | None = None) -> _Standardized:
     """Returns a copy of the layer that holds the standardized kernel, for Flax's own `__call__`."""
     copy = nnx.clone(layer)
     copy.kernel = nnx.Param(

@@ -32,7 +32,7 @@ Other layers and variables:
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -40,17 +40,20 @@ import jax
 import jax.numpy as jnp
 from flax.nnx import Module as NNXModule
 from jax.typing import DTypeLike
+from jaxtyping import Array, PyTree
 
 from normfed.adapters import linen, nnx, padding
-from normfed.adapters.base import Chooser, Output
-from normfed.adapters.calls import Call, Framework, Interceptor
+from normfed.adapters.base import Chooser, Example, Inputs, Mask, Output
+from normfed.adapters.calls import Around, Framework
 from normfed.adapters.interceptor import Pass
 from normfed.adapters.layers import Layers
 from normfed.adapters.samples import batch_like
 from normfed.adapters.survey import Activations, survey
-from normfed.adapters.variables import Path, Shapes, Variables, select
+from normfed.adapters.variables import Nested, Shapes, Variables, select
 from normfed.config.rules import CURRENT, Rules
 from normfed.errors import InputError
+
+Module = nn.Module | NNXModule | linen.Wrapper
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,10 +75,10 @@ class AdaptedModel:
         would have had without.
     """
 
-    module: Any
+    module: Module
     layers: Layers
-    example: Any
-    shapes: dict[Path, Any]
+    example: Example
+    shapes: Shapes
     dtype: DTypeLike | None
     fast_convolutions: bool
     output_shape: tuple[int, ...] = ()
@@ -87,8 +90,8 @@ class AdaptedModel:
     def apply(
         self,
         variables: Variables,
-        x: Any,
-        mask: jax.Array,
+        x: Inputs,
+        mask: Mask,
         *,
         train: bool = False,
         key: jax.Array | None = None,
@@ -102,14 +105,14 @@ class AdaptedModel:
     def forward(
         self,
         variables: Variables,
-        x: Any,
-        mask: jax.Array,
+        x: Inputs,
+        mask: Mask,
         train: bool,
         key: jax.Array | None = None,
         choose: Chooser | None = None,
         axis_name: tuple[str, ...] | None = None,
         record: bool = False,
-        around: Callable[[Interceptor, Call], Any] | None = None,
+        around: Around | None = None,
     ) -> tuple[Output, Variables]:
         """`apply`, which also returns the variables after the call. `around` wraps each layer."""
         settings = (
@@ -132,15 +135,15 @@ class AdaptedModel:
         after = {name: value for name, value in after.items() if name in variables}
         return Output(logits, select(after, "batch_stats"), inputs, outputs), after
 
-    def flatten(self, variables: Any) -> Variables:
+    def flatten(self, variables: PyTree[Array]) -> Variables:
         """The flat form of Linen's variables, or of an NNX module or its state."""
         return _framework_of(self.module).flatten(self.module, variables)
 
-    def unflatten(self, variables: Variables | Shapes) -> dict[str, Any]:
+    def unflatten(self, variables: Variables | Shapes) -> Nested:
         """Linen's variables, or for NNX the dict that `nnx.update` takes."""
         return _framework_of(self.module).unflatten(self.module, variables)
 
-    def for_evaluation(self, variables: Any) -> Any:
+    def for_evaluation(self, variables: PyTree[Array]) -> Module:
         """A new NNX module that holds these variables, or the Linen module to apply to them."""
         if isinstance(self.module, NNXModule):
             return nnx.for_evaluation(self.module, self.rules, variables)
@@ -149,8 +152,8 @@ class AdaptedModel:
 
 
 def adapt(
-    module: nn.Module | NNXModule | linen.Wrapper,
-    variables: Any,
+    module: Module,
+    variables: PyTree[Array],
     example_shape: tuple[int, ...] | Mapping[str, tuple[int, ...]],
     *,
     input_dtype: DTypeLike | Mapping[str, DTypeLike] = jnp.float32,
@@ -218,7 +221,7 @@ def _types_agree(model: AdaptedModel) -> bool:
     return True
 
 
-def _framework_of(module: Any) -> Framework:
+def _framework_of(module: object) -> Framework[Any]:
     if isinstance(module, NNXModule):
         return nnx
     if isinstance(module, nn.Module | linen.Wrapper):
@@ -226,7 +229,10 @@ def _framework_of(module: Any) -> Framework:
     raise InputError(f"model must be an instance of a Linen module or an NNX module: {module!r}.")
 
 
-def _as_example(shape: Any, dtype: Any) -> Any:
+def _as_example(
+    shape: tuple[int, ...] | Mapping[str, tuple[int, ...]],
+    dtype: DTypeLike | Mapping[str, DTypeLike],
+) -> Example:
     dtypes = dtype if isinstance(dtype, Mapping) else None
     if dtypes is not None and not (isinstance(shape, Mapping) and dtypes.keys() <= shape.keys()):
         raise InputError(f"input_dtype has the keys {list(dtypes)}, so example_shape needs them.")

@@ -3,11 +3,13 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import jax
+from jaxtyping import Array, PyTree
 
-from normfed.adapters.variables import Path, Shapes, Variables
+from normfed.adapters.base import Inputs
+from normfed.adapters.variables import Nested, Path, Shapes, Variables
 from normfed.config.rules import Rules
 
 
@@ -26,13 +28,13 @@ class Call:
       put: sets one that it has.
     """
 
-    layer: Any
+    layer: Any  # Which attributes it has depends on its kind, which `kinds.py` tells.
     path: Path
     method: Callable
     proceed: Callable
     args: tuple
     kwargs: dict[str, Any]
-    get: Callable[[str], Any]
+    get: Callable[[str], PyTree[Array]]
     put: Callable[[str, jax.Array], None]
 
     @property
@@ -41,15 +43,15 @@ class Call:
         return self.method.__name__ == "__call__"
 
     @property
-    def x(self) -> Any:
+    def x(self) -> PyTree[Array]:
         """The first argument."""
         return next(iter((*self.args, self.kwargs.get("x"))))
 
-    def unchanged(self) -> Any:
+    def unchanged(self) -> PyTree[Array]:
         return self.proceed(*self.args, **self.kwargs)
 
     @contextlib.contextmanager
-    def fields(self, **values: Any) -> Iterator[None]:
+    def fields(self, **values: object) -> Iterator[None]:
         """Sets some of the layer's fields for a while."""
         before = {name: getattr(self.layer, name) for name in values}
         vars(self.layer).update(values)
@@ -59,41 +61,44 @@ class Call:
             vars(self.layer).update(before)
 
 
-Interceptor = Callable[[Call], Any]  # Gives the result that the model gets from the call.
+Interceptor = Callable[[Call], PyTree[Array]]  # Gives what the model gets from the call.
+# Gets each call, and the interceptor that would have got it.
+Around = Callable[[Interceptor, Call], PyTree[Array]]
+_Module = TypeVar("_Module", contravariant=True)
 
 
-class Framework(Protocol):
+class Framework(Protocol[_Module]):
     """What `linen.py` and `nnx.py` each provide."""
 
     def forward(
         self,
-        module: Any,
+        module: _Module,
         rules: Rules,
         variables: Variables,
-        x: Any,
+        x: Inputs,
         train: bool,
         key: jax.Array,
         interceptor: Interceptor,
-    ) -> tuple[Any, Variables]:
+    ) -> tuple[Array, Variables]:
         """Returns the output, and afterwards all the variables that the call may have changed.
 
         `batch_stats` may have more variables than the model has, for the interceptor's own use.
         """
 
-    def flatten(self, module: Any, variables: Any) -> Variables:
+    def flatten(self, module: _Module, variables: PyTree[Array]) -> Variables:
         """As in `Model`."""
 
-    def unflatten(self, module: Any, variables: Variables | Shapes) -> dict[str, Any]:
+    def unflatten(self, module: _Module, variables: Variables | Shapes) -> Nested:
         """As in `Model`."""
 
-    def aliases(self, module: Any) -> dict[Path, tuple[Path, ...]]:
+    def aliases(self, module: _Module) -> dict[Path, tuple[Path, ...]]:
         """As in `Layers`."""
 
 
 # `Framework.forward`, once it has its module and rules.
-Forward = Callable[[Variables, Any, bool, jax.Array, Interceptor], tuple[Any, Variables]]
+Forward = Callable[[Variables, Inputs, bool, jax.Array, Interceptor], tuple[Array, Variables]]
 
 
-def is_transparent(layer: Any) -> bool:
+def is_transparent(layer: object) -> bool:
     """Whether a module only holds the layer at its path, so that its own call is not held up."""
     return getattr(type(layer), "is_transparent", False)

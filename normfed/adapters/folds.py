@@ -4,15 +4,15 @@ The shape cannot tell (batch * time) from (time * batch). So the model is run, a
 changed at a time to see which rows follow it.
 """
 
-import collections
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, PyTree
 
 from normfed.adapters import kinds
+from normfed.adapters.base import Example, Inputs
 from normfed.adapters.calls import Call, Forward
 from normfed.adapters.masks import Rows
 from normfed.adapters.samples import QUICK_COMPILATION, sample_inputs, sample_variables
@@ -24,18 +24,18 @@ _BATCH = 3
 def unfold(
     forward: Forward,
     variables: Variables,
-    example: Any,
+    example: Example,
     folded: Mapping[Path, Rows],
 ) -> dict[Path, Rows]:
     """Returns the rows of those layers for which exactly one way to unfold them fits.
 
     Of the rows in `folded`, only the axis and the product of `outer` and `inner` are known.
     """
-    sums: dict[Path, Any] = collections.defaultdict(float)
+    sums: dict[Path, np.ndarray] = {}
 
-    def watch(call: Call) -> Any:
+    def watch(call: Call) -> PyTree[Array]:
         def add(by_row: np.ndarray) -> None:
-            sums[call.path] += np.asarray(by_row, np.float64)
+            sums[call.path] = sums.get(call.path, 0) + np.asarray(by_row, np.float64)
 
         # The norms over the batch are skipped, since they would pass a change on to every row.
         mixes = call.is_main and (kinds.is_batch_norm(call) or kinds.mixes_examples(call.layer))
@@ -45,7 +45,7 @@ def unfold(
             jax.debug.callback(add, abs(rows.reshape(len(rows), -1)).sum(1, dtype=jnp.float32))
         return y
 
-    def run(variables: Variables, x: Any) -> Any:
+    def run(variables: Variables, x: Inputs) -> Array:
         return forward(variables, x, True, jax.random.key(0), watch)[0]
 
     compiled, values = jax.jit(run, compiler_options=QUICK_COMPILATION), sample_variables(variables)

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
+from jaxtyping import Array, PyTree
 
 from normfed import convolution, ops
 from normfed.adapters import kinds, masks
@@ -73,7 +74,7 @@ class Pass:
             if recorded_side == side
         }
 
-    def __call__(self, call: Call) -> Any:
+    def __call__(self, call: Call) -> PyTree[Array]:
         if not call.is_main:
             return call.unchanged()
         overrides = self._overrides(call)
@@ -91,9 +92,9 @@ class Pass:
             self._record_output(call, y)
         return y
 
-    def _overrides(self, call: Call) -> dict[str, Any]:
+    def _overrides(self, call: Call) -> dict[str, object]:
         layer = call.layer
-        fields: dict[str, Any] = {}
+        fields: dict[str, object] = {}
         may_narrow = self.dtype is not None and (
             kinds.is_known(call.method) or not self.keeps_types
         )
@@ -194,7 +195,7 @@ class Pass:
             moments = jax.tree.map(lambda x, like: x.astype(like.dtype), pooled, before)
         self._write("input", call, moments)
 
-    def _record_output(self, call: Call, y: Any) -> None:
+    def _record_output(self, call: Call, y: object) -> None:
         """Of a layer that is called several times, the last output counts."""
         channels = self.activations.channels.get(call.path)
         if not isinstance(y, jax.Array) or y.ndim < 2 or y.shape[-1] != channels:
@@ -215,6 +216,6 @@ def _put(call: Call, names: Collection[str], values: Collection[jax.Array]) -> N
         call.put(name, value)
 
 
-def _fast_convolution(*args: Any, out_sharding: Any = None, **kwargs: Any) -> jax.Array:
+def _fast_convolution(*args: Any, out_sharding: object = None, **kwargs: Any) -> jax.Array:
     """NNX also passes a sharding, which means nothing on a client's one device."""
     return convolution.conv_general_dilated(*args, **kwargs)

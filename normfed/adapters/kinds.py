@@ -8,7 +8,7 @@ A layer of the user's own declares its kind with class attributes:
 """
 
 import inspect
-from typing import Any
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
@@ -26,7 +26,7 @@ def _classes(names: str) -> tuple[type, ...]:
     return tuple(cls for cls in found if cls is not None)
 
 
-def _calls_of(classes: tuple[type, ...]) -> set[Any]:
+def _calls_of(classes: tuple[type, ...]) -> set[Callable]:
     return {inspect.unwrap(cls.__call__) for cls in classes}
 
 
@@ -47,16 +47,16 @@ _BATCH_NORM_CALLS, _NORM_CALLS = _calls_of(_BATCH_NORMS), _calls_of(_NORMS)
 _LINEAR_CALLS = _calls_of(_LINEAR + _STANDARDIZED)
 
 
-def is_known(method: Any) -> bool:
+def is_known(method: Callable | None) -> bool:
     """Whether this is the `__call__` of a norm or a linear layer of Flax or normfed."""
     return method is not None and inspect.unwrap(method) in _NORM_CALLS | _LINEAR_CALLS
 
 
-def is_norm(layer: Any) -> bool:
+def is_norm(layer: object) -> bool:
     return isinstance(layer, _NORMS) or mixes_examples(layer) or getattr(layer, "is_norm", False)
 
 
-def is_own_norm(layer: Any) -> bool:
+def is_own_norm(layer: object) -> bool:
     """Whether the layer is a norm only because it declares itself one."""
     return is_norm(layer) and not isinstance(layer, _NORMS)
 
@@ -66,11 +66,11 @@ def only_normalizes(call: Call) -> bool:
     return (call.is_main and is_own_norm(call.layer)) or call.method in _NORM_CALLS
 
 
-def mixes_examples(layer: Any) -> bool:
+def mixes_examples(layer: object) -> bool:
     return getattr(layer, "mixes_examples", False)
 
 
-def takes_mask(layer: Any) -> bool:
+def takes_mask(layer: nn.Module | nnx.Module) -> bool:
     parameters = inspect.signature(layer.__call__).parameters.values()
     return any(each.name == "mask" or each.kind == each.VAR_KEYWORD for each in parameters)
 
@@ -79,20 +79,20 @@ def is_batch_norm(call: Call) -> bool:
     return call.method in _BATCH_NORM_CALLS
 
 
-def is_renorm(layer: Any) -> bool:
+def is_renorm(layer: object) -> bool:
     return isinstance(layer, _RENORMS)
 
 
-def normalizes_weights(layer: Any) -> bool:
+def normalizes_weights(layer: object) -> bool:
     """Whether it is one of Flax's wrappers that normalize the kernel of the layer inside."""
     return isinstance(layer, _WEIGHT_NORMS)
 
 
-def is_spectral_norm(layer: Any) -> bool:
+def is_spectral_norm(layer: object) -> bool:
     return isinstance(layer, _SPECTRAL_NORMS)
 
 
-def is_convolution(layer: Any) -> bool:
+def is_convolution(layer: object) -> bool:
     return isinstance(layer, _CONVOLUTIONS)
 
 
@@ -103,7 +103,7 @@ def is_scale_invariant(call: Call) -> bool:
 
 def is_linear(call: Call) -> bool:
     """Whether scaling all of the layer's parameters alike only scales its output."""
-    layer: Any = call.layer
+    layer = call.layer
     # Standardizing undoes a factor on the kernel, so without a learned gain only the bias grows.
     has_no_gain = getattr(layer, "rho", None) is not None and isinstance(layer, _STANDARDIZED)
     return call.method in _LINEAR_CALLS and not (has_no_gain and layer.use_bias)

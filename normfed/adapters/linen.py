@@ -12,13 +12,17 @@ import flax.errors
 import flax.linen as nn
 import jax
 from flax.linen.module import InterceptorContext
+from jaxtyping import Array, PyTree
 
 from normfed.adapters import variables as flat
+from normfed.adapters.base import Inputs
 from normfed.adapters.calls import Call, Interceptor, is_transparent
 from normfed.adapters.modes import Mode, is_key
 from normfed.adapters.variables import Nested, Path, Shapes, Variables
 from normfed.config.rules import CURRENT, Rules
 from normfed.errors import InputError
+
+Rngs = jax.Array | Mapping[str, jax.Array] | None  # One key, or one for each stream.
 
 _passes = itertools.count()
 
@@ -34,22 +38,27 @@ class Wrapper:
     rules: Rules = CURRENT
 
     def init(
-        self, rngs: Any, x: Any, train: bool = True, *, interceptor: Interceptor = Call.unchanged
-    ) -> Any:
+        self,
+        rngs: Rngs,
+        x: Inputs,
+        train: bool = True,
+        *,
+        interceptor: Interceptor = Call.unchanged,
+    ) -> Mapping[str, PyTree[Array]]:
         """As `nn.Module.init`."""
         with self._running(rngs, train, interceptor) as (module, streams, arguments):
             return module.init(streams, x, **arguments)
 
     def apply(
         self,
-        variables: Any,
-        x: Any,
+        variables: Mapping[str, PyTree[Array]],
+        x: Inputs,
         train: bool = False,
         *,
-        rngs: Any = None,
+        rngs: Rngs = None,
         interceptor: Interceptor = Call.unchanged,
         **options: Any,
-    ) -> Any:
+    ) -> PyTree[Array]:
         """As `nn.Module.apply`."""
         with self._running(rngs, train, interceptor) as (module, streams, arguments):
             return module.apply(variables, x, rngs=streams, **options | arguments)
@@ -64,7 +73,7 @@ class Wrapper:
 
     @contextlib.contextmanager
     def _running(
-        self, rngs: Any, train: bool, interceptor: Interceptor
+        self, rngs: Rngs, train: bool, interceptor: Interceptor
     ) -> Iterator[tuple[nn.Module, dict[str, jax.Array], dict[str, Any]]]:
         # Flax derives every stream that a model asks for from that of "params".
         given = {} if rngs is None else rngs if isinstance(rngs, Mapping) else {"params": rngs}
@@ -88,11 +97,11 @@ def forward(
     module: nn.Module | Wrapper,
     rules: Rules,
     variables: Variables,
-    x: Any,
+    x: Inputs,
     train: bool,
     key: jax.Array,
     interceptor: Interceptor,
-) -> tuple[Any, Variables]:
+) -> tuple[Array, Variables]:
     try:
         output, changed = wrapped(module, rules).apply(
             flat.unflatten(variables), x, train, rngs=key, interceptor=interceptor,
@@ -103,7 +112,7 @@ def forward(
     return output, flat.flatten(changed)
 
 
-def flatten(module: nn.Module, variables: Mapping[str, Any]) -> Variables:
+def flatten(module: nn.Module, variables: Mapping[str, PyTree[Array]]) -> Variables:
     return flat.flatten(variables)
 
 
@@ -116,7 +125,9 @@ def aliases(module: nn.Module) -> dict[Path, tuple[Path, ...]]:
     return {}
 
 
-def for_evaluation(module: nn.Module | Wrapper, rules: Rules, variables: Any, x: Any) -> Any:
+def for_evaluation(
+    module: nn.Module | Wrapper, rules: Rules, variables: Nested, x: Inputs
+) -> nn.Module | Wrapper:
     """The module, with any attribute that holds its mode set to evaluation.
 
     If Flax's own `apply` still cannot evaluate it on inputs like `x`, it is wrapped.
@@ -127,7 +138,7 @@ def for_evaluation(module: nn.Module | Wrapper, rules: Rules, variables: Any, x:
     return plain if _flax_evaluates(plain, arguments, variables, x) else Wrapper(module, rules)
 
 
-def check_uses_batch(module: nn.Module, path: Path, variables: Any, x: Any) -> None:
+def check_uses_batch(module: nn.Module, path: Path, variables: Nested, x: Inputs) -> None:
     """Raises unless the batch norm at `path` takes the batch's moments in Flax's inference too.
 
     If it does, it writes to its statistics there, and Flax raises.
@@ -144,12 +155,14 @@ def intercepting(
 ) -> contextlib.AbstractContextManager:
     """Sends the calls of all Linen layers through `interceptor`. Paths start with `place()`."""
 
-    def intercept(proceed: Callable, args: tuple, kwargs: dict, context: InterceptorContext) -> Any:
+    def intercept(
+        proceed: Callable, args: tuple, kwargs: dict, context: InterceptorContext
+    ) -> object:
         layer, scope = context.module, context.module.scope
         if scope is None or context.method_name == "setup" or is_transparent(layer):
             return proceed(*args, **kwargs)
 
-        def get(name: str) -> Any:
+        def get(name: str) -> jax.Array | None:
             # A transform may show a layer variables that cannot be set, as `nn.WeightNorm` does.
             is_ours = scope.is_mutable_collection("batch_stats")
             return scope.get_variable("batch_stats", name) if is_ours else None
@@ -162,7 +175,9 @@ def intercepting(
     return nn.intercept_methods(intercept)
 
 
-def _flax_evaluates(module: nn.Module, arguments: dict[str, Any], variables: Any, x: Any) -> bool:
+def _flax_evaluates(
+    module: nn.Module, arguments: Mapping[str, Any], variables: Nested, x: Inputs
+) -> bool:
     try:
         jax.eval_shape(functools.partial(module.apply, **arguments), variables, x)
     except (flax.errors.FlaxError, TypeError, ValueError, NameError):
@@ -170,7 +185,7 @@ def _flax_evaluates(module: nn.Module, arguments: dict[str, Any], variables: Any
     return True
 
 
-def _in_mode(module: nn.Module, mode: Mode) -> tuple[nn.Module, dict[str, Any]]:
+def _in_mode(module: nn.Module, mode: Mode) -> tuple[nn.Module, dict[str, bool]]:
     """The module with its attributes in the mode, and the arguments that put it there."""
     parameters = inspect.signature(module.__call__).parameters
     arguments = mode.arguments(module)
@@ -205,7 +220,7 @@ def _check_no_other_switch(parameters: list[inspect.Parameter], has_mode: bool) 
 
 def _with_signs_of(
     mode: Mode, proceed: Callable, args: tuple, kwargs: dict, context: InterceptorContext
-) -> Any:
+) -> object:
     """Gives a module the answers that it would get in Flax's own training or inference.
 
     Its scope would give the same ones in both: the adapter always writes to `batch_stats`, and

@@ -22,12 +22,13 @@ import dataclasses
 import functools
 import inspect
 import re
+import types
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import flax.linen as nn
 import jax
 from flax import nnx
+from jaxtyping import Array, PyTree
 
 from normfed.adapters.calls import Call, Interceptor
 from normfed.config.rules import Rules
@@ -62,7 +63,7 @@ class Mode:
     key: jax.Array
     rules: Rules
     is_argument: bool = False
-    _callers: list[Any] = dataclasses.field(default_factory=list)
+    _callers: list[object] = dataclasses.field(default_factory=list)
     _keys_given: int = 0
 
     @property
@@ -71,12 +72,12 @@ class Mode:
         names = MODE_NAMES if self.rules.adapter_follows_model else _USUAL_NAMES
         return {name: self.train == in_training for name, in_training in names.items()}
 
-    def arguments(self, module: Any) -> dict[str, bool]:
+    def arguments(self, module: nn.Module | nnx.Module) -> dict[str, bool]:
         """The mode, under each of its names that the module's call takes."""
         takes = inspect.signature(module.__call__).parameters
         return {name: value for name, value in self.values.items() if name in takes}
 
-    def attributes(self, module: Any, kind: Any = bool) -> dict[str, bool]:
+    def attributes(self, module: object, kind: type | types.UnionType = bool) -> dict[str, bool]:
         """The mode, under each of its names that is an attribute of the module, of this type."""
         if not self.rules.adapter_follows_model:
             return {}
@@ -85,7 +86,7 @@ class Mode:
     def before(self, interceptor: Interceptor) -> Interceptor:
         """An interceptor that completes each call, and then hands it on."""
 
-        def intercept(call: Call) -> Any:
+        def intercept(call: Call) -> PyTree[Array]:
             arguments, fields = self._keys(call), {}
             if self.rules.adapter_follows_model:
                 arguments |= self._missing(call)
@@ -120,12 +121,13 @@ class Mode:
                     missing[name] = self.values[name]
         return missing
 
-    def _keys(self, call: Call) -> dict[str, Any]:
+    def _keys(self, call: Call) -> dict[str, object]:
         """The random keys that the model takes, or that a layer of a `Sequential` needs."""
         is_model, follows = not self._callers, self.rules.adapter_follows_model
         if not call.is_main or not (is_model or (follows and self._is_in_sequential)):
             return {}
-        given, keys = _given(call), {}
+        given = _given(call)
+        keys: dict[str, object] = {}
         for name, parameter in list(_parameters(call.method).items())[1:]:
             takes_streams = isinstance(call.layer, nnx.Module) and name == "rngs"
             if not (is_key(name) if follows else takes_streams):
@@ -134,15 +136,16 @@ class Mode:
             if re.search("Rngs|RngStream|Array|Key", annotation):
                 takes_streams = "Rngs" in annotation or "RngStream" in annotation
             if name in given:
-                if isinstance(given[name], nnx.Rngs) and not takes_streams:
-                    keys[name] = given[name]()
+                if isinstance(streams := given[name], nnx.Rngs) and not takes_streams:
+                    keys[name] = streams()
             # A model that can do without a key may take one as the sign of training.
             elif parameter.default is parameter.empty or (is_model and (self.train or not follows)):
                 key = jax.random.fold_in(self.key, self._keys_given)
                 self._keys_given += 1
-                keys[name] = nnx.Rngs(key) if takes_streams else key
                 if "RngStream" in annotation and "Rngs" not in annotation:
-                    keys[name] = keys[name].default
+                    keys[name] = nnx.Rngs(key).default
+                else:
+                    keys[name] = nnx.Rngs(key) if takes_streams else key
         return keys
 
 
@@ -151,7 +154,7 @@ def is_key(name: str) -> bool:
     return bool(_KEY_NAME.fullmatch(name))
 
 
-def _attribute(module: Any, name: str) -> Any:
+def _attribute(module: object, name: str) -> object:
     return inspect.getattr_static(module, name, _ABSENT)
 
 
@@ -167,11 +170,11 @@ def _positions(call: Call) -> list[str]:
     return named[: len(call.args)]
 
 
-def _given(call: Call) -> dict[str, Any]:
+def _given(call: Call) -> dict[str, object]:
     return dict(zip(_positions(call), call.args, strict=False)) | call.kwargs
 
 
-def _with_arguments(call: Call, arguments: Mapping[str, Any]) -> Call:
+def _with_arguments(call: Call, arguments: Mapping[str, object]) -> Call:
     names = _positions(call)
     args = [arguments.get(name, value) for name, value in zip(names, call.args, strict=False)]
     kwargs = call.kwargs | {name: value for name, value in arguments.items() if name not in names}

@@ -17,8 +17,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx, traverse_util
+from jaxtyping import Array, PyTree
 
 from normfed.adapters import kinds, linen, seals
+from normfed.adapters.base import Inputs
 from normfed.adapters.calls import Call, Interceptor, is_transparent
 from normfed.adapters.modes import Mode
 from normfed.adapters.selection import is_inside
@@ -35,13 +37,13 @@ def forward(
     module: nnx.Module,
     rules: Rules,
     variables: Variables,
-    x: Any,
+    x: Inputs,
     train: bool,
     key: jax.Array,
     interceptor: Interceptor,
-) -> tuple[Any, Variables]:
+) -> tuple[Array, Variables]:
     mode = Mode(train, key, rules)
-    copy: Any = _in_mode(module, mode)
+    copy = _in_mode(module, mode)
     nodes = {as_path(path): node for path, node in nnx.iter_graph(copy, graph=True)}
     for name, value in variables.items():
         if name[1:] in nodes:
@@ -70,7 +72,7 @@ def forward(
     return output, {name: value for name, value in _variables(copy) if name in variables} | raw
 
 
-def flatten(module: nnx.Module, variables: Any) -> Variables:
+def flatten(module: nnx.Module, variables: PyTree[Array]) -> Variables:
     """Takes a module, its `nnx.State`, that state as a pure dict, or a tree by collection."""
     if isinstance(variables, nnx.Module):
         return dict(_variables(variables))
@@ -111,7 +113,7 @@ def aliases(module: nnx.Module) -> dict[Path, tuple[Path, ...]]:
     return found
 
 
-def for_evaluation(module: nnx.Module, rules: Rules, variables: Any) -> nnx.Module:
+def for_evaluation(module: nnx.Module, rules: Rules, variables: PyTree[Array]) -> nnx.Module:
     """A copy of the module that holds these variables, in evaluation mode."""
     copy = _in_mode(module, Mode(False, jax.random.key(0), rules))
     given = flatten(module, variables)
@@ -120,13 +122,13 @@ def for_evaluation(module: nnx.Module, rules: Rules, variables: Any) -> nnx.Modu
     return copy
 
 
-def with_text_keys(tree: Mapping) -> dict[str, Any]:
+def with_text_keys(tree: Mapping) -> Nested:
     """A pure dict as a file can hold it: each index as text, apart from any name like it."""
     flat = traverse_util.flatten_dict(tree)
     return traverse_util.unflatten_dict({as_path(key): value for key, value in flat.items()})
 
 
-def with_index_keys(tree: Mapping[str, Any]) -> dict:
+def with_index_keys(tree: Mapping[str, PyTree[Array]]) -> dict:
     """The inverse of `with_text_keys`. Its arrays are JAX's, which a layer can assign to."""
     by_path = {tuple(_as_nnx_key(str(part)) for part in key): x for key, x in _leaves(tree)}
     return traverse_util.unflatten_dict({key: jnp.asarray(x) for key, x in by_path.items()})
@@ -154,7 +156,7 @@ def _in_mode(module: nnx.Module, mode: Mode) -> nnx.Module:
     return copy
 
 
-def _variables(module: nnx.Module) -> Iterator[tuple[Path, Any]]:
+def _variables(module: nnx.Module) -> Iterator[tuple[Path, PyTree[Array]]]:
     for path, node in nnx.iter_graph(module, graph=True):
         if isinstance(node, nnx.Variable) and not isinstance(node, _NOT_KEPT):
             value = node.get_raw_value()
@@ -164,7 +166,7 @@ def _variables(module: nnx.Module) -> Iterator[tuple[Path, Any]]:
                 yield (collection, *as_path(path)), jnp.asarray(value) if is_number else value
 
 
-def _leaves(tree: Any, path: tuple = ()) -> Iterator[tuple[tuple, Any]]:
+def _leaves(tree: PyTree[Array], path: tuple = ()) -> Iterator[tuple[tuple, Array]]:
     if isinstance(tree, Mapping | tuple | list):
         for key, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
             yield from _leaves(child, (*path, key))
@@ -183,15 +185,16 @@ class _Hook:
     interceptor: Interceptor
     places: list[Path]  # The paths of the layers whose calls are under way.
 
-    def __call__(self, layer: Any, method: Callable, proceed: Callable, *arguments: Any) -> Any:
-        def get(name: str) -> Any:
+    def __call__(
+        self, layer: nnx.Module, method: Callable, proceed: Callable, args: tuple, kwargs: dict
+    ) -> PyTree[Array]:
+        def get(name: str) -> jax.Array | None:
             variable = getattr(layer, name, None)
             return variable.get_raw_value() if isinstance(variable, nnx.Variable) else None
 
         def put(name: str, value: jax.Array) -> None:
             getattr(layer, name).set_value(value)
 
-        args, kwargs = arguments
         self.places.append(self.path)
         try:
             call = Call(layer, self.path, method, proceed, args, kwargs, get, put)
@@ -210,7 +213,7 @@ def _with_hooks(cls: type) -> type:
 
     def hooked(name: str) -> Callable:
         @functools.wraps(getattr(cls, name))
-        def method(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        def method(layer: nnx.Module, *args: object, **kwargs: object) -> object:
             proceed = getattr(super(subclass, layer), name)
             if _HOOK not in vars(layer):
                 return proceed(*args, **kwargs)

@@ -2,14 +2,15 @@
 the real examples, state that would be lost, and predictions that depend on chance."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, PyTree
 
 from normfed.adapters import kinds
-from normfed.adapters.calls import Call, Interceptor
+from normfed.adapters.base import Example, Inputs
+from normfed.adapters.calls import Around, Call, Interceptor
 from normfed.adapters.layers import Layers
 from normfed.adapters.samples import QUICK_COMPILATION, sample_inputs, sample_variables
 from normfed.adapters.variables import Variables, layer_name
@@ -20,14 +21,16 @@ _REAL, _PADDED = 3, 7  # The examples in the test batch, without and with its pa
 
 
 def check(
-    forward: Callable, layers: Layers, variables: Variables, example: Any, rules: Rules
+    forward: Callable, layers: Layers, variables: Variables, example: Example, rules: Rules
 ) -> None:
     """Calls `AdaptedModel.forward` on two batches that differ only in their padding."""
     variables = sample_variables(variables)
     x, other = (sample_inputs(example, _PADDED, name) for name in ("x", "other"))
     batches = x, jax.tree.map(_with_other_padding, x, other)
 
-    def run(variables: Variables, x: Any, seed: Any = 0, around: Any = None) -> Any:
+    def run(
+        variables: Variables, x: Inputs, seed: int | Array = 0, around: Around | None = None
+    ) -> list[tuple[Array, Variables, Variables]]:
         mask, results = jnp.arange(_PADDED) < _REAL, []
         for train, choose in (True, lambda path, batch, running: (batch, batch)), (False, None):
             key = jax.random.key(0 if train else seed)
@@ -85,10 +88,10 @@ def _find_culprit(run: Callable, variables: Variables, cases: list) -> tuple[str
     Each of the two cases is a batch and a seed.
     """
 
-    def calls(x: Any, seed: int) -> list[tuple[Call, Any, Any]]:
+    def calls(x: Inputs, seed: int) -> list[tuple[Call, list[Array], list[Array]]]:
         found = []
 
-        def note(adapter: Interceptor, call: Call) -> Any:
+        def note(adapter: Interceptor, call: Call) -> PyTree[Array]:
             y = adapter(call)
             if call.is_main:
                 found.append((call, _real_rows((call.args, call.kwargs)), _real_rows(y)))
@@ -106,7 +109,7 @@ def _find_culprit(run: Callable, variables: Variables, cases: list) -> tuple[str
     return "The model", None
 
 
-def _real_rows(tree: Any) -> list[jax.Array]:
+def _real_rows(tree: object) -> list[jax.Array]:
     return [
         leaf[:_REAL]
         for leaf in jax.tree.leaves(tree)
@@ -114,7 +117,7 @@ def _real_rows(tree: Any) -> list[jax.Array]:
     ]
 
 
-def _same(a: Any, b: Any) -> bool:
+def _same(a: PyTree[Array], b: PyTree[Array]) -> bool:
     pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
     return all(
         np.allclose(np.asarray(x, float), np.asarray(y, float), 1e-4, 1e-5, equal_nan=True)

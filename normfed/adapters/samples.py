@@ -2,12 +2,13 @@
 
 import math
 import zlib
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
+from normfed.adapters.base import Example
 from normfed.adapters.variables import Shapes, Variables
 
 # A check's program runs only a few times, so optimizing it would cost more than it saves.
@@ -22,11 +23,16 @@ def sample_variables(variables: Variables | Shapes) -> Variables:
     version of NumPy and JAX.
     """
 
-    def sample(key: tuple[str, ...], leaf: Any) -> Any:
+    def sample(
+        key: tuple[str, ...], leaf: jax.Array | np.ndarray | jax.ShapeDtypeStruct
+    ) -> jax.Array | np.ndarray:
         made_up = key[0] in ("params", "batch_stats") and jnp.issubdtype(leaf.dtype, jnp.floating)
         if not made_up:
-            is_array = isinstance(leaf, np.ndarray | jax.Array)
-            return leaf if is_array else np.ones(leaf.shape, leaf.dtype)
+            return (
+                leaf
+                if isinstance(leaf, np.ndarray | jax.Array)
+                else np.ones(leaf.shape, leaf.dtype)
+            )
         noise = _generator("/".join(map(str, key))).uniform(-1, 1, leaf.shape)
         if leaf.ndim > 1 and key[0] == "params":  # He's scale keeps a deep network's signal alive.
             values = noise * (6 / max(math.prod(leaf.shape[:-1]), 1)) ** 0.5
@@ -42,7 +48,7 @@ def sample_variables(variables: Variables | Shapes) -> Variables:
     }
 
 
-def sample_inputs(example: Any, count: int, name: str = "x") -> Any:
+def sample_inputs(example: Example, count: int, name: str = "x") -> PyTree[np.ndarray]:
     """A batch of inputs. Integers are 0 or 1, which are valid as token ids too."""
     generator = _generator(name)
 
@@ -54,7 +60,7 @@ def sample_inputs(example: Any, count: int, name: str = "x") -> Any:
     return jax.tree.map(sample, batch_like(example, count))
 
 
-def batch_like(example: Any, count: int) -> Any:
+def batch_like(example: Example, count: int) -> PyTree[jax.ShapeDtypeStruct]:
     """The shape and type of a batch of `count` such inputs."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape), x.dtype), example)
 

@@ -5,8 +5,6 @@ So the variables of each swapped layer include a dict, which only a layer with i
 The seal holds no variable, and so takes no part in training or in the model's own transforms.
 """
 
-from typing import Any
-
 import numpy as np
 from flax import nnx
 
@@ -14,7 +12,7 @@ _PREFIX, _ENTRY = "needs_replace_norms_with_", "unused"
 
 
 class _Seal(nnx.Module):
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name != _ENTRY:
             super().__setattr__(name, value)
 

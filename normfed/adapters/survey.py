@@ -6,8 +6,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import Jaxpr
+from jaxtyping import Array, PyTree
 
 from normfed.adapters import folds, kinds
+from normfed.adapters.base import Example, Inputs
 from normfed.adapters.calls import Call, Forward
 from normfed.adapters.dataflow import Marks
 from normfed.adapters.layers import Layers
@@ -36,7 +39,7 @@ class Activations(NamedTuple):
 def survey(
     forward: Forward,
     variables: Variables,
-    example: Any,
+    example: Example,
     aliases: Mapping[Path, tuple[Path, ...]],
     rules: Rules,
 ) -> tuple[Layers, tuple[int, ...], Activations]:
@@ -143,7 +146,7 @@ class _Watcher:
     one_value_per_example: list[Path] = dataclasses.field(default_factory=list)
     marks: Marks = dataclasses.field(default_factory=Marks)
 
-    def __call__(self, call: Call) -> Any:
+    def __call__(self, call: Call) -> PyTree[Array]:
         layer, path, args = call.layer, call.path, call.args
         if call.is_main:
             self.calls[path] = layer
@@ -222,16 +225,16 @@ def _head(seen: _Watcher, weights: set[Path]) -> tuple[Path, ...]:
     return (*last, *(seen.wrappers[path] for path in last if seen.wrappers.get(path) in weights))
 
 
-def _using_the_batch(forward: Forward, variables: Variables, example: Any) -> set[Path]:
+def _using_the_batch(forward: Forward, variables: Variables, example: Example) -> set[Path]:
     """The batch norms that the model asks for the batch's moments even in evaluation."""
     found = set()
 
-    def watch(call: Call) -> Any:
+    def watch(call: Call) -> PyTree[Array]:
         if kinds.is_batch_norm(call) and not kinds.is_in_inference(call):
             found.add(call.path)
         return call.x if kinds.is_batch_norm(call) else call.unchanged()
 
-    def run(variables: Variables, x: Any) -> Any:
+    def run(variables: Variables, x: Inputs) -> Array:
         return forward(variables, x, False, jax.random.key(0), watch)[0]
 
     jax.eval_shape(run, variables, batch_like(example, _BATCH))
@@ -239,11 +242,11 @@ def _using_the_batch(forward: Forward, variables: Variables, example: Any) -> se
 
 
 def _trace(
-    forward: Forward, variables: Variables, example: Any, watcher: _Watcher
-) -> tuple[Any, jax.ShapeDtypeStruct]:
+    forward: Forward, variables: Variables, example: Example, watcher: _Watcher
+) -> tuple[Jaxpr, jax.ShapeDtypeStruct]:
     """Returns the jaxpr of one call in training mode, and the shape of its output."""
 
-    def run(variables: Variables, x: Any) -> Any:
+    def run(variables: Variables, x: Inputs) -> Array:
         return forward(variables, x, True, jax.random.key(0), watcher)[0]
 
     x = batch_like(example, _BATCH)

@@ -11,11 +11,8 @@
 
 import math
 import os
-import re
 import tempfile
-import warnings
 from pathlib import Path
-from typing import Any
 
 import jax
 from absl import logging
@@ -48,27 +45,3 @@ def _use(cache: Path) -> None:
         shortest_stored = math.inf  # JAX still reads, and does not warn again for each program.
     jax.config.update("jax_compilation_cache_dir", str(cache))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", shortest_stored)
-    _delete_damaged_entries(cache)
-
-
-def _delete_damaged_entries(cache: Path) -> None:
-    """JAX warns of an entry that it cannot read, but never replaces it. Once it is gone, JAX does.
-
-    The warning names the program and not its file, so all entries of that name are deleted.
-    """
-    show = warnings.showwarning
-
-    def delete_or_show(message: Warning | str, *args: Any, **kwargs: Any) -> None:
-        found = re.match(
-            r"Error reading persistent compilation cache entry for '(\w+)'", str(message)
-        )
-        if not found:
-            return show(message, *args, **kwargs)
-        try:
-            for path in cache.glob(f"{found[1]}-*"):
-                path.unlink(missing_ok=True)
-            logging.warning("An entry in %s was damaged. It is compiled and stored again.", cache)
-        except OSError:
-            logging.warning("An entry in %s is damaged. Delete that folder to mend it.", cache)
-
-    warnings.showwarning = delete_or_show

@@ -5,13 +5,19 @@ from typing import Any
 
 import jax
 from jax import lax
+from jaxtyping import Array, Num
 
 from normfed.convolution.fence import fenced
 
 _MIN_ROWS = 128  # With fewer rows, transposing them costs as much as it saves.
 
 
-def dot_general(x: jax.Array, kernel: jax.Array, dimensions: Any, **options: Any) -> jax.Array:
+def dot_general(
+    x: Num[Array, "*batch inputs"],
+    kernel: Num[Array, "inputs outputs"],
+    dimensions: lax.DotDimensionNumbers,
+    **options: Any,
+) -> Num[Array, "*batch outputs"]:
     """Replaces `lax.dot_general` in Flax's `Dense` and `Linear`."""
     if math.prod(x.shape[:-1]) < _MIN_ROWS or options.get("preferred_element_type") is not None:
         return lax.dot_general(x, kernel, dimensions, **options)

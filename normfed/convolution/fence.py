@@ -1,14 +1,17 @@
 """Keeps XLA from fusing an operation with its neighbours."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
 
-def fenced(function: Callable[[Any], Any], x: Any) -> Any:
+
+def fenced(function: Callable[[_In], _Out], x: _In) -> _Out:
     """Returns `function(x)`, with its input and output written to memory, in the backward pass too.
 
     When XLA fuses operations across a reshape, the fused loop needs a division for each index and

@@ -3,11 +3,11 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Num
 
 from normfed.convolution.fence import fenced
 
@@ -18,17 +18,17 @@ _CACHED_VALUES = 2**18  # The shifted copies of this many inputs still fit into 
 
 
 def conv_general_dilated(
-    x: jax.Array,
-    kernel: jax.Array,
+    x: Num[Array, "batch *positions channels"],
+    kernel: Num[Array, "*window inputs outputs"],
     strides: Sequence[int],
     padding: str | Sequence[tuple[int, int]],
     *,
     lhs_dilation: Sequence[int] | None = None,
     rhs_dilation: Sequence[int] | None = None,
-    dimension_numbers: Any = None,
+    dimension_numbers: object = None,
     feature_group_count: int = 1,
     precision: lax.PrecisionLike = None,
-) -> jax.Array:
+) -> Num[Array, "batch *out_positions outputs"]:
     """Replaces `lax.conv_general_dilated` in `flax.linen.Conv`. The channels must be last."""
     del dimension_numbers, precision  # Flax always puts channels last, and a CPU has one precision.
     ones = (1,) * (x.ndim - 2)

@@ -3,11 +3,14 @@
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from normfed.convolution.fence import fenced
 
 
-def max_pool_2x2(x: jax.Array) -> jax.Array:
+def max_pool_2x2(
+    x: Float[Array, "batch height width channels"],
+) -> Float[Array, "batch height//2 width//2 channels"]:
     """Equals `flax.linen.max_pool(x, (2, 2), (2, 2))` for (batch, height, width, channels)."""
     if jax.default_backend() != "cpu":
         return nn.max_pool(x, (2, 2), (2, 2))

@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 from absl import logging
+from jaxtyping import Shaped
 from numpy.typing import ArrayLike
 
 from normfed.config.rules import CURRENT, Rules
@@ -19,12 +20,12 @@ _Arrays = dict[str, np.ndarray]
 
 
 def from_arrays(
-    x_train: ArrayLike,
-    y_train: ArrayLike | None = None,
-    x_test: ArrayLike | None = None,
-    y_test: ArrayLike | None = None,
-    client_train: ArrayLike | None = None,
-    client_test: ArrayLike | None = None,
+    x_train: Shaped[np.ndarray, "train *features"] | ArrayLike,
+    y_train: Shaped[np.ndarray, "train *labels"] | ArrayLike | None = None,
+    x_test: Shaped[np.ndarray, "test *features"] | ArrayLike | None = None,
+    y_test: Shaped[np.ndarray, "test *labels"] | ArrayLike | None = None,
+    client_train: Shaped[np.ndarray, " train"] | ArrayLike | None = None,
+    client_test: Shaped[np.ndarray, " test"] | ArrayLike | None = None,
     *,
     channel_axis: int | None = None,
     labels: str | None = None,

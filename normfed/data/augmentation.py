@@ -5,6 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Int, Integer, PRNGKeyArray, Real
 
 from normfed.data.limits import MAX_CROP_PADDING
 from normfed.errors import InputError, look_up
@@ -15,14 +16,14 @@ _LEVEL_STREAM = 0x5A1F7
 
 
 def feature_shift(
-    x: jax.Array,
-    client_id: jax.Array | int,
-    key: jax.Array,
+    x: Float[Array, "batch *features"],
+    client_id: Int[Array, ""] | int,
+    key: PRNGKeyArray,
     *,
     kind: str,
     strength: float,
-    seed: jax.Array | int,
-) -> jax.Array:
+    seed: Integer[Array, ""] | int,
+) -> Float[Array, "batch *features"]:
     """Returns a scaled batch as one client sees it.
 
     The client's level `u` is uniform on [-strength, strength] and depends on `seed` and
@@ -38,8 +39,12 @@ def feature_shift(
 
 
 def crop_and_flip(
-    x: jax.Array, key: jax.Array, *, padding: int = 4, flip: bool = True
-) -> jax.Array:
+    x: Real[Array, "batch height width channels"],
+    key: PRNGKeyArray,
+    *,
+    padding: int = 4,
+    flip: bool = True,
+) -> Real[Array, "batch height width channels"]:
     """Pads each image by reflection, crops it back at random, and mirrors it half of the time.
 
     Args:

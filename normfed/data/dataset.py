@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from jaxtyping import Int, Integer, Real, Shaped
 
 from normfed.config.rules import CURRENT, Rules
 from normfed.data import groups
@@ -16,7 +18,9 @@ from normfed.errors import InputError
 INPUTS = ("pixels", "table", "tokens")
 LABELS = ("classes", "flags", "numbers", "tokens", "arrays")
 
-Encoding = dict[str, Any]
+Encoding = dict[str, Any]  # JSON, whose keys depend on the kind of data.
+# New examples as a user has them: a table's path, its rows or columns, text, or an array.
+Raw = str | os.PathLike | Iterable
 
 
 class Split(NamedTuple):
@@ -31,10 +35,10 @@ class Split(NamedTuple):
         as a patient's visits; or None.
     """
 
-    x: np.ndarray
-    y: np.ndarray
-    client: np.ndarray | None = None
-    group: np.ndarray | None = None
+    x: Real[np.ndarray, "examples *features"]
+    y: Shaped[np.ndarray, "examples *labels"]
+    client: Int[np.ndarray, " examples"] | None = None
+    group: Integer[np.ndarray, " examples"] | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,12 +1,13 @@
 """Uses a data set's record of how raw rows or text became its examples."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
+from jaxtyping import Real
 
 from normfed.data import tokens
-from normfed.data.dataset import Dataset, Encoding, Split
+from normfed.data.dataset import Dataset, Encoding, Raw, Split
 from normfed.errors import InputError
 
 
@@ -29,7 +30,7 @@ def refill_gaps(dataset: Dataset, validation: Split) -> tuple[Dataset, Split]:
     return dataclasses.replace(dataset, train=train, test=test, encoding=encoding), validation
 
 
-def encode(raw: Any, encoding: Encoding) -> np.ndarray:
+def encode(raw: Raw, encoding: Encoding) -> Real[np.ndarray, "examples *features"]:
     """Returns unscaled examples like those in `Split.x`.
 
     Args:
@@ -44,6 +45,8 @@ def encode(raw: Any, encoding: Encoding) -> np.ndarray:
         return new_rows.encode(raw, encoding)
     if "offset" in encoding:
         return (np.asarray(raw, np.float64) - encoding["offset"]).astype(np.float32)
+    if not isinstance(raw, Iterable):
+        raise InputError(f"x must be a text or several, not a {type(raw).__name__}.")
     texts = [tokens.clean(text) for text in ([raw] if isinstance(raw, str) else raw)]
     if not texts or not all(texts):
         raise InputError("x is empty, or one of its texts is. Give at least one character.")

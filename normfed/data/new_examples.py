@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from absl import logging
+from jaxtyping import Real, Shaped
+from numpy.typing import ArrayLike
 
 from normfed.data import arrays, labels, sources, storage, targets, tokens
 from normfed.data.dataset import Encoding, Split
@@ -31,7 +33,9 @@ class Form(NamedTuple):
     encoding: Encoding | None
 
 
-def as_inputs(x: Any, form: Form, channel_axis: int | None = None, resized: bool = False) -> Any:
+def as_inputs(
+    x: Any, form: Form, channel_axis: int | None = None, resized: bool = False
+) -> Real[np.ndarray, "examples *features"]:
     """Returns unscaled examples. If they will be `resized`, images may have any size."""
     if _is_table(form) or (_has_vocabulary(form) and _is_text(x)):
         return encode(x, form.encoding or {})
@@ -54,7 +58,7 @@ def as_inputs(x: Any, form: Form, channel_axis: int | None = None, resized: bool
     return _on_the_same_scale(examples, form)
 
 
-def as_labels(y: Any, form: Form, kind: str) -> np.ndarray:
+def as_labels(y: ArrayLike, form: Form, kind: str) -> Shaped[np.ndarray, "examples *labels"]:
     """Returns labels of this kind as they are stored. Classes are given by their names."""
     if form.encoding and _is_table(form) and not (kind == "classes" and _is_coded(y, form)):
         from normfed.data.tables import new_rows  # pandas is slow to import.
@@ -146,7 +150,7 @@ def _holds_rows(x: Any) -> bool:
     return is_table or isinstance(next(iter(x), None), Mapping)
 
 
-def _is_coded(y: Any, form: Form) -> bool:
+def _is_coded(y: ArrayLike, form: Form) -> bool:
     """Whether classes come as one-hot rows, or as booleans for 0 and 1."""
     array = np.asarray(y, object)
     is_boolean = array.size > 0 and isinstance(array.flat[0], bool | np.bool_)

@@ -1,9 +1,10 @@
 """What `load` tells the reader of a source."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from normfed.config.rules import CURRENT, Rules
+from normfed.data.dataset import Encoding
 
 DEFAULT_LENGTH = 80
 
@@ -23,7 +24,7 @@ class Options(NamedTuple):
     group: str = ""
     public: Path | None = None
     rules: Rules = CURRENT
-    encoding: dict[str, Any] | None = None
+    encoding: Encoding | None = None
     channel_axis: int | None = None
     resize: int = 0
     hold_out: bool = True

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 from absl import logging
+from jaxtyping import Int
 
 from normfed.data import limits
 from normfed.data.dataset import Split
@@ -43,7 +44,7 @@ def partition(
     alpha: float = 0.5,
     min_examples: int = 0,
     seed: int = 0,
-) -> list[np.ndarray]:
+) -> list[Int[np.ndarray, " _examples"]]:
     """Returns each client's indices into `split`, in ascending order.
 
     No example goes to two clients. All are used, unless `examples_per_class` is set or
@@ -77,8 +78,8 @@ def partition(
 
 
 def client_test_sets(
-    train: Split, clients: list[np.ndarray], test: Split, *, size: int, seed: int
-) -> list[np.ndarray]:
+    train: Split, clients: list[Int[np.ndarray, " _examples"]], test: Split, *, size: int, seed: int
+) -> list[Int[np.ndarray, " _examples"]]:
     """Returns, for each client, indices into `test` of examples like its own.
 
     If both splits have client ids, `clients` must be the natural partition, and each gets the

@@ -1,7 +1,6 @@
 """Fits a data set that the user made to what a run needs of it."""
 
 import dataclasses
-from typing import Any
 
 from normfed.config.rules import CURRENT, Rules
 from normfed.data import sources
@@ -19,7 +18,7 @@ def remade(
     Labels that the user named stay. One that was built or changed by hand is not read again.
     """
     remake = dataset.remake
-    changes: dict[str, Any] = {}
+    changes: dict[str, object] = {}
     if remake is not None:
         labels = remake.keywords["labels"] or labels
         if labels not in (None, dataset.labels):

@@ -3,11 +3,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Real
 
 from normfed.errors import InputError
 
 
-def resize(x: jax.Array | np.ndarray, side: int) -> jax.Array:
+def resize(
+    x: Real[Array | np.ndarray, "batch height width channels"], side: int
+) -> Float[Array, "batch side side channels"]:
     """Returns images (batch, height, width, channels) as float32 squares of that side.
 
     It interpolates linearly, and averages where it shrinks. An oblong image is stretched.

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float, Real
 
 from normfed.config.rules import CURRENT, Rules
 from normfed.data.dataset import INPUTS
@@ -23,12 +23,15 @@ class Scaling(NamedTuple):
     Token ids have neither, so for them both are empty, and the ids stay as they are.
     """
 
-    offset: np.ndarray
-    factor: np.ndarray
+    offset: Float[np.ndarray, " channels"]
+    factor: Float[np.ndarray, " channels"]
 
 
 def fit_scaling(
-    x_train: np.ndarray, scaling: str = "symmetric", inputs: str = "pixels", rules: Rules = CURRENT
+    x_train: Real[np.ndarray, "examples *positions channels"],
+    scaling: str = "symmetric",
+    inputs: str = "pixels",
+    rules: Rules = CURRENT,
 ) -> Scaling:
     """Returns the scaling of that name for these training examples.
 
@@ -59,7 +62,9 @@ def fit_scaling(
     return Scaling(offset.astype(np.float32), factor.astype(np.float32))
 
 
-def scale(x: jax.Array | np.ndarray, scaling: Scaling) -> jax.Array:
+def scale(
+    x: Real[Array | np.ndarray, "*batch channels"], scaling: Scaling
+) -> Real[Array, "*batch channels"]:
     """Returns `x`, with any leading axes, scaled and as float32. Token ids stay integers."""
     if not np.size(scaling.factor):
         return jnp.asarray(x, jnp.int32)

@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float
 
 from normfed.errors import InputError
 from normfed.models.norms.base import Norm
@@ -38,7 +39,12 @@ class Blocks:
     activation: Callable[[jax.Array], jax.Array]
     causal: bool = False
 
-    def __call__(self, x: jax.Array, train: bool, real: jax.Array | None = None) -> jax.Array:
+    def __call__(
+        self,
+        x: Float[Array, "batch time features"],
+        train: bool,
+        real: Bool[Array, "batch time"] | None = None,
+    ) -> Float[Array, "batch time features"]:
         """Transforms (batch, time, features). `real` is false for the steps that are padding."""
         self._check(x.shape[-1])
         mask = None if real is None else real[..., None]

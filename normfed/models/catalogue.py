@@ -2,9 +2,9 @@
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeGuard
 
 import flax.linen as nn
 from flax import nnx
@@ -18,7 +18,7 @@ from normfed.models.norms.base import Norm
 _REGISTERED = methods.REGISTRY["model.name"]
 
 
-def create(name: str, num_classes: int, norm: Norm, **options: Any) -> nn.Module:
+def create(name: str, num_classes: int, norm: Norm, **options: object) -> nn.Module:
     """Returns the model of that name. `options` are further arguments of its factory."""
     factory = look_up("model.name", name, methods.REGISTRY["model.name"])
     supplied = {"num_classes": num_classes, "norm": norm}
@@ -36,12 +36,12 @@ def make_norm(settings: Settings) -> Norm:
     )
 
 
-def make_module(settings: Settings, num_classes: int, seed: int = 0) -> Any:
+def make_module(settings: Settings, num_classes: int, seed: int = 0) -> nn.Module | nnx.Module:
     """The module that the config names. An NNX module draws its weights here, from the seed."""
     name, norm = settings.model.name, make_norm(settings)
     found = _REGISTERED[name] if name in _REGISTERED else _find(name)
     taken = _parameters(found)
-    supplied: dict[str, Any] = {"rngs": nnx.Rngs(seed)} if "rngs" in taken else {}
+    supplied: dict[str, object] = {"rngs": nnx.Rngs(seed)} if "rngs" in taken else {}
     with user_code.explaining_errors(f"Making model.name={name} fails"):
         if name in _REGISTERED:
             options = methods.options("model.name", settings)
@@ -60,7 +60,7 @@ def make_module(settings: Settings, num_classes: int, seed: int = 0) -> Any:
     return found
 
 
-def is_module(value: Any) -> bool:
+def is_module(value: object) -> TypeGuard[nn.Module | nnx.Module]:
     return isinstance(value, nn.Module | nnx.Module)
 
 
@@ -96,17 +96,17 @@ def _wants_name(parameter: inspect.Parameter) -> bool:
     return isinstance(parameter.default, str) or parameter.annotation in (str, "str")
 
 
-def _parameters(found: Any) -> Mapping[str, inspect.Parameter]:
+def _parameters(found: object) -> Mapping[str, inspect.Parameter]:
     return methods.signature(found).parameters if callable(found) and not is_module(found) else {}
 
 
 @functools.lru_cache(maxsize=16)
-def _parameters_by_name(name: str, version: Any) -> Mapping[str, inspect.Parameter]:
+def _parameters_by_name(name: str, version: Hashable) -> Mapping[str, inspect.Parameter]:
     """Checking a config asks several times, and the user's file may be slow to run."""
     return _parameters(_find(name))
 
 
-def _find(name: str) -> Any:
+def _find(name: str) -> object:
     place, _, attributes = name.rpartition(":")
     first, *rest = attributes.split(".")
     try:

@@ -1,15 +1,22 @@
 """What the models share: initialization, the last layer and the check of the input."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypedDict
 
 import flax.linen as nn
 import jax
+from jaxtyping import Array, Float
 
 from normfed.errors import InputError
 from normfed.models.norms.base import Norm
 
 
-def torch_default(fan_in: int) -> dict[str, Any]:
+class Initializers(TypedDict):
+    kernel_init: Callable[..., jax.Array]
+    bias_init: Callable[..., jax.Array]
+
+
+def torch_default(fan_in: int) -> Initializers:
     """A layer's initializers as in PyTorch: kernel and bias uniform on +-1/sqrt(fan_in)."""
     bound = fan_in**-0.5
 
@@ -32,6 +39,8 @@ def check_images(x: jax.Array, model: str, smallest: int) -> None:
         )
 
 
-def classify(x: jax.Array, num_classes: int, norm: Norm, train: bool) -> jax.Array:
+def classify(
+    x: Float[Array, "*batch features"], num_classes: int, norm: Norm, train: bool
+) -> Float[Array, "*batch classes"]:
     x = norm.features(x, train)
     return nn.Dense(num_classes, name="classifier", **torch_default(x.shape[-1]))(x)

@@ -3,6 +3,7 @@
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from normfed.config import methods
 from normfed.models.norms.base import Norm
@@ -18,7 +19,9 @@ class ResNet18(nn.Module):
     norm: Norm = Norm()
 
     @nn.compact
-    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+    def __call__(
+        self, x: Float[Array, "batch height width channels"], train: bool
+    ) -> Float[Array, "batch classes"]:
         check_images(x, "resnet18", 4)
         x = _conv(self.norm, x, 64, 7, 2, "conv0")
         x = self.norm.with_relu(x, train, groups=4, name="norm0", pool=_max_pool_3x3)
@@ -38,7 +41,9 @@ class ResNet20(nn.Module):
     norm: Norm = Norm()
 
     @nn.compact
-    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+    def __call__(
+        self, x: Float[Array, "batch height width channels"], train: bool
+    ) -> Float[Array, "batch classes"]:
         check_images(x, "resnet20", 4)
         x = _conv(self.norm, x, 16, 3, 1, "conv0")
         x = self.norm.with_relu(x, train, groups=2, name="norm0")

@@ -1,7 +1,7 @@
 """The models that train in seconds on a CPU."""
 
 import flax.linen as nn
-import jax
+from jaxtyping import Array, Float
 
 from normfed.config import methods
 from normfed.convolution import max_pool_2x2
@@ -16,7 +16,7 @@ class MLP(nn.Module):
     norm: Norm = Norm()
 
     @nn.compact
-    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+    def __call__(self, x: Float[Array, "batch ..."], train: bool) -> Float[Array, "batch classes"]:
         x = x.reshape(len(x), -1)
         for i in (1, 2):
             x = self.norm.dense(200, name=f"dense{i}", **torch_default(x.shape[-1]))(x)
@@ -31,7 +31,9 @@ class SmallCNN(nn.Module):
     norm: Norm = Norm()
 
     @nn.compact
-    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+    def __call__(
+        self, x: Float[Array, "batch height width channels"], train: bool
+    ) -> Float[Array, "batch classes"]:
         check_images(x, "small_cnn", 4)
         for i, channels in enumerate((16, 32), 1):
             init = torch_default(9 * x.shape[-1])
@@ -47,7 +49,9 @@ class CNN(nn.Module):
     norm: Norm = Norm()
 
     @nn.compact
-    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+    def __call__(
+        self, x: Float[Array, "batch height width channels"], train: bool
+    ) -> Float[Array, "batch classes"]:
         check_images(x, "cnn", 16)
         for i, (channels, groups) in enumerate([(6, 2), (16, 4)], 1):
             init = torch_default(25 * x.shape[-1])

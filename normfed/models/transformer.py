@@ -3,8 +3,8 @@
 from typing import Annotated
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float, Integer
 
 from normfed.config import methods
 from normfed.errors import InputError
@@ -32,7 +32,9 @@ class Transformer(nn.Module):
     transformer_heads: Annotated[int, methods.Range(1)] = 4
 
     @nn.compact
-    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+    def __call__(
+        self, x: Integer[Array, "batch time"], train: bool
+    ) -> Float[Array, "batch time vocabulary"]:
         if x.ndim != 2 or not jnp.issubdtype(x.dtype, jnp.integer):
             raise InputError(
                 "model.name=transformer needs rows of token ids, but the examples are "

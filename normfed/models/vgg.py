@@ -1,7 +1,7 @@
 """VGG-11 as Du et al. 2022 train it."""
 
 import flax.linen as nn
-import jax
+from jaxtyping import Array, Float
 
 from normfed.config import methods
 from normfed.convolution import max_pool_2x2
@@ -21,7 +21,9 @@ class VGG11(nn.Module):
     norm: Norm = Norm()
 
     @nn.compact
-    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+    def __call__(
+        self, x: Float[Array, "batch height width channels"], train: bool
+    ) -> Float[Array, "batch classes"]:
         check_images(x, "vgg11", 32)
         for stage, widths in enumerate(_STAGES, 1):
             for i, channels in enumerate(widths, 1):

@@ -5,6 +5,7 @@ from typing import Annotated
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from normfed.config import methods
 from normfed.errors import InputError
@@ -34,7 +35,9 @@ class ViT(nn.Module):
     vit_patch: Annotated[int | None, methods.Range(1)] = None
 
     @nn.compact
-    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+    def __call__(
+        self, x: Float[Array, "batch height width channels"], train: bool
+    ) -> Float[Array, "batch classes"]:
         check_images(x, "vit", 1)
         x = _patches(x, self.vit_patch or 4)
         x = nn.Dense(self.vit_width or 128, name="patches", **torch_default(x.shape[-1]))(x)
@@ -48,7 +51,9 @@ class Tokens(nn.Module):
     """Puts the class token in front of the patches, and adds a learned vector for each position."""
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(
+        self, x: Float[Array, "batch patches width"]
+    ) -> Float[Array, "batch patches+1 width"]:
         batch, count, width = x.shape
         token = self.param("class_token", nn.initializers.normal(0.02), (width,))
         positions = self.param("positions", nn.initializers.normal(0.02), (1 + count, width))

@@ -1,5 +1,8 @@
 """Normalization as pure functions of `jax.numpy` arrays.
 
+The annotations give shapes as jaxtyping writes them: `*shape` is any number of axes, and `#` marks
+axes that may have size 1 and broadcast.
+
 >>> from normfed import ops
 >>> y, batch = ops.batch_norm([[1.0], [3.0]])
 >>> print(batch.count, batch.mean, batch.var)

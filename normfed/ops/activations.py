@@ -1,8 +1,8 @@
 """The norms of activations. Each one only chooses its axes, and `normalize` does the arithmetic."""
 
-import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Inexact, Num, Real
 
 from normfed.ops.arguments import (
     Axes,
@@ -18,17 +18,17 @@ from normfed.ops.statistics import Moments
 
 
 def batch_norm(
-    x: ArrayLike,
-    scale: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
+    x: Num[ArrayLike, "*shape"],
+    scale: Num[ArrayLike, " channels"] | None = None,
+    bias: Num[ArrayLike, " channels"] | None = None,
     *,
     statistics: Moments | None = None,
     axis_name: AxisName | None = None,
-    mask: ArrayLike | None = None,
+    mask: Bool[ArrayLike, "*#shape"] | None = None,
     channel_axis: int = -1,
     epsilon: float = 1e-5,
     ddof: int = 0,
-) -> tuple[jax.Array, Moments]:
+) -> tuple[Inexact[Array, "*shape"], Moments]:
     """Batch norm (Ioffe and Szegedy 2015): one mean and variance per channel.
 
         y = scale * (x - mean) / sqrt(var + epsilon) + bias
@@ -64,19 +64,19 @@ def batch_norm(
 
 
 def batch_renorm(
-    x: ArrayLike,
-    scale: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
+    x: Num[ArrayLike, "*shape"],
+    scale: Num[ArrayLike, " channels"] | None = None,
+    bias: Num[ArrayLike, " channels"] | None = None,
     *,
     running: Moments,
-    r_max: ArrayLike = 3.0,
-    d_max: ArrayLike = 5.0,
+    r_max: Real[ArrayLike, ""] = 3.0,
+    d_max: Real[ArrayLike, ""] = 5.0,
     axis_name: AxisName | None = None,
-    mask: ArrayLike | None = None,
+    mask: Bool[ArrayLike, "*#shape"] | None = None,
     channel_axis: int = -1,
     epsilon: float = 1e-5,
     ddof: int = 0,
-) -> tuple[jax.Array, Moments]:
+) -> tuple[Inexact[Array, "*shape"], Moments]:
     """Batch renormalization (Ioffe 2017): batch norm, corrected towards the running moments.
 
     With `std = sqrt(var + epsilon)`, and no gradient through `r` and `d`:
@@ -108,16 +108,16 @@ def batch_renorm(
 
 
 def layer_norm(
-    x: ArrayLike,
-    scale: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
+    x: Num[ArrayLike, "*shape"],
+    scale: Num[ArrayLike, " channels"] | None = None,
+    bias: Num[ArrayLike, " channels"] | None = None,
     *,
     axes: Axes | None = None,
-    mask: ArrayLike | None = None,
+    mask: Bool[ArrayLike, "*#shape"] | None = None,
     channel_axis: int = -1,
     epsilon: float = 1e-5,
     ddof: int = 0,
-) -> jax.Array:
+) -> Inexact[Array, "*shape"]:
     """Layer norm (Ba et al. 2016): one mean and variance per example.
 
         y = scale * (x - mean) / sqrt(var + epsilon) + bias
@@ -131,15 +131,15 @@ def layer_norm(
 
 
 def instance_norm(
-    x: ArrayLike,
-    scale: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
+    x: Num[ArrayLike, "batch *rest"],
+    scale: Num[ArrayLike, " channels"] | None = None,
+    bias: Num[ArrayLike, " channels"] | None = None,
     *,
-    mask: ArrayLike | None = None,
+    mask: Bool[ArrayLike, "#batch *#rest"] | None = None,
     channel_axis: int = -1,
     epsilon: float = 1e-5,
     ddof: int = 0,
-) -> jax.Array:
+) -> Inexact[Array, "batch *rest"]:
     """Instance norm (Ulyanov et al. 2016): one mean and variance per example and channel.
 
         y = scale * (x - mean) / sqrt(var + epsilon) + bias
@@ -152,16 +152,16 @@ def instance_norm(
 
 
 def group_norm(
-    x: ArrayLike,
-    scale: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
+    x: Num[ArrayLike, "batch *rest"],
+    scale: Num[ArrayLike, " channels"] | None = None,
+    bias: Num[ArrayLike, " channels"] | None = None,
     *,
     num_groups: int,
-    mask: ArrayLike | None = None,
+    mask: Bool[ArrayLike, "#batch *#rest"] | None = None,
     channel_axis: int = -1,
     epsilon: float = 1e-5,
     ddof: int = 0,
-) -> jax.Array:
+) -> Inexact[Array, "batch *rest"]:
     """Group norm (Wu and He 2018): one mean and variance per example and group of channels.
 
         y = scale * (x - mean) / sqrt(var + epsilon) + bias
@@ -178,14 +178,14 @@ def group_norm(
 
 
 def rms_norm(
-    x: ArrayLike,
-    scale: ArrayLike | None = None,
+    x: Num[ArrayLike, "*shape"],
+    scale: Num[ArrayLike, " channels"] | None = None,
     *,
     axes: Axes | None = None,
-    mask: ArrayLike | None = None,
+    mask: Bool[ArrayLike, "*#shape"] | None = None,
     channel_axis: int = -1,
     epsilon: float = 1e-5,
-) -> jax.Array:
+) -> Inexact[Array, "*shape"]:
     """RMS norm (Zhang and Sennrich 2019): layer norm that does not subtract the mean.
 
         y = scale * x / sqrt(mean(x^2) + epsilon)
@@ -199,12 +199,12 @@ def rms_norm(
 
 
 def feature_norm(
-    x: ArrayLike,
+    x: Num[ArrayLike, "*shape"],
     *,
-    mask: ArrayLike | None = None,
+    mask: Bool[ArrayLike, "*#shape"] | None = None,
     channel_axis: int = -1,
     epsilon: float = 1e-5,
-) -> jax.Array:
+) -> Inexact[Array, "*shape"]:
     """Feature norm (Zhang et al. 2024): gives each vector of `d` channels the length `sqrt(d)`.
 
         y = sqrt(d) * x / sqrt(|x|^2 + d * epsilon)

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +33,7 @@ def output_dtype(x: jax.Array) -> jnp.dtype:
     return x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else wide_dtype(x.dtype)
 
 
-def as_axes(name: str, axes: Any, shape: Shape) -> tuple[int, ...]:
+def as_axes(name: str, axes: Axes, shape: Shape) -> tuple[int, ...]:
     """Returns the user's argument `name` as sorted, distinct, non-negative axes of `shape`."""
     rank = len(shape)
     try:
@@ -47,7 +46,7 @@ def as_axes(name: str, axes: Any, shape: Shape) -> tuple[int, ...]:
     return tuple(sorted({axis % rank for axis in listed}))
 
 
-def as_axis_name(axis_name: Any) -> AxisName | None:
+def as_axis_name(axis_name: AxisName | list[Hashable] | None) -> AxisName | None:
     """Turns a list of axis names into a tuple, since static arguments of `jit` are hashed."""
     return tuple(axis_name) if isinstance(axis_name, list) else axis_name
 
@@ -92,21 +91,21 @@ def per_channel(name: str, value: ArrayLike, channel_axes: Shape, shape: Shape) 
     return value.reshape(aligned)
 
 
-def check_not_negative(**values: Any) -> None:
+def check_not_negative(**values: ArrayLike | None) -> None:
     """Checks Python numbers. A traced value is not known yet, so it is accepted."""
     for name, value in values.items():
         if isinstance(value, int | float) and not value >= 0:
             raise ValueError(f"{name}={value} must be 0 or more.")
 
 
-def check_limits(r_max: Any, d_max: Any) -> None:
+def check_limits(r_max: ArrayLike, d_max: ArrayLike) -> None:
     """Checks the limits of batch renormalization."""
     if isinstance(r_max, int | float) and not r_max >= 1:
         raise ValueError(f"r_max={r_max} must be 1 or more.")
     check_not_negative(d_max=d_max)
 
 
-def check_divides(name: str, value: Any, channels: int) -> None:
+def check_divides(name: str, value: int, channels: int) -> None:
     """Checks a number of groups, or their size, against the number of channels."""
     if not hasattr(value, "__index__") or value <= 0 or channels % value:
         divisors = ", ".join(str(d) for d in range(1, channels + 1) if channels % d == 0)

@@ -1,9 +1,9 @@
 """Standardization of a model's input features."""
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Inexact, Num
 
 from normfed.ops.arguments import (
     Axes,
@@ -18,13 +18,13 @@ from normfed.ops.statistics import Moments, check_moments, per_channel_moments, 
 
 
 def standardize(
-    x: ArrayLike,
+    x: Num[ArrayLike, "*shape"],
     statistics: Moments,
     *,
-    mask: ArrayLike | None = None,
+    mask: Bool[ArrayLike, "*#shape"] | None = None,
     channel_axis: Axes | None = None,
     ddof: int = 0,
-) -> jax.Array:
+) -> Inexact[Array, "*shape"]:
     """Gives each input feature zero mean and unit variance: `(x - mean) / sqrt(var)`.
 
     There is no epsilon, so the result does not depend on a feature's unit. A feature that was

@@ -1,7 +1,7 @@
 """The general normalizing function, which every activation norm and every layer calls."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
@@ -154,7 +154,13 @@ def _compute(
     return over.valid(y), drop_axes(used, over.axes)
 
 
-def _affine(x: jax.Array | None, scale: jax.Array | None, bias: jax.Array | None) -> Any:
+@overload
+def _affine(x: jax.Array, scale: jax.Array | None, bias: jax.Array | None) -> jax.Array: ...
+@overload
+def _affine(x: None, scale: jax.Array | None, bias: jax.Array | None) -> jax.Array | None: ...
+def _affine(
+    x: jax.Array | None, scale: jax.Array | None, bias: jax.Array | None
+) -> jax.Array | None:
     """Returns `x * scale + bias`, where a missing `x` or `bias` is 0 and a missing `scale` is 1."""
     if x is None:
         return bias

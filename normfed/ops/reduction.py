@@ -9,7 +9,7 @@ formula is accurate enough.
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,8 @@ from normfed.ops.arguments import AxisName, Shape
 # `mean^2 / var` is at most this limit, that is, while the mean lies within three standard
 # deviations of zero. It then loses at most one decimal digit.
 _ONE_PASS_LIMIT = 9.0
+
+_Sums = TypeVar("_Sums")
 
 
 @jax.tree_util.register_dataclass
@@ -47,7 +49,7 @@ class Reduction:
         """Sets the masked values to zero. Multiplying by the mask would let a NaN through."""
         return x if self.mask is None else jnp.where(self.mask, x, 0)
 
-    def across_devices(self, values: Any) -> Any:
+    def across_devices(self, values: _Sums) -> _Sums:
         """Sums a tree of values over the named devices, if any."""
         if self.axis_name is None:
             return values
@@ -159,7 +161,9 @@ def _spread(axes: Shape, x: jax.Array, mask: jax.Array | None) -> Spread:
 
 
 @_spread.defjvp
-def _spread_jvp(axes: Shape, primals: Any, tangents: Any) -> tuple[Spread, Spread]:
+def _spread_jvp(
+    axes: Shape, primals: tuple[jax.Array, jax.Array | None], tangents: tuple[jax.Array, object]
+) -> tuple[Spread, Spread]:
     """Uses `d mean = mean(dx)` and `d var = 2 mean((x - mean) dx)`, whichever branch ran."""
     (x, mask), (dx, _) = primals, tangents
     over = Reduction(axes, mask)

@@ -1,8 +1,8 @@
 """Filter response norm, which is a norm and an activation in one."""
 
-import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Inexact, Num
 
 from normfed.ops.activations import instance_norm_spec
 from normfed.ops.arguments import as_mask, output_dtype, per_channel, widen
@@ -11,15 +11,15 @@ from normfed.ops.reduction import Reduction
 
 
 def filter_response_norm(
-    x: ArrayLike,
-    scale: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
+    x: Num[ArrayLike, "batch *rest"],
+    scale: Num[ArrayLike, " channels"] | None = None,
+    bias: Num[ArrayLike, " channels"] | None = None,
     *,
-    threshold: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
+    threshold: Num[ArrayLike, " channels"] | None = None,
+    mask: Bool[ArrayLike, "#batch *#rest"] | None = None,
     channel_axis: int = -1,
     epsilon: float = 1e-6,
-) -> jax.Array:
+) -> Inexact[Array, "batch *rest"]:
     """Filter response norm (Singh and Krishnan 2020): one mean square per example and channel.
 
         y = max(scale * x / sqrt(mean(x^2) + epsilon) + bias, threshold)

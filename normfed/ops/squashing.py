@@ -1,22 +1,22 @@
 """Dynamic tanh, which takes the place of a norm without taking any statistic."""
 
-import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Inexact, Num, Real
 
 from normfed.ops.arguments import as_axes, as_mask, output_dtype, per_channel, widen
 from normfed.ops.reduction import Reduction
 
 
 def dynamic_tanh(
-    x: ArrayLike,
-    scale: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
+    x: Num[ArrayLike, "*shape"],
+    scale: Num[ArrayLike, " channels"] | None = None,
+    bias: Num[ArrayLike, " channels"] | None = None,
     *,
-    alpha: ArrayLike = 0.5,
-    mask: ArrayLike | None = None,
+    alpha: Real[ArrayLike, ""] = 0.5,
+    mask: Bool[ArrayLike, "*#shape"] | None = None,
     channel_axis: int = -1,
-) -> jax.Array:
+) -> Inexact[Array, "*shape"]:
     """Dynamic tanh (Zhu et al. 2025): squashes each value alone, with one learned `alpha`.
 
         y = scale * tanh(alpha * x) + bias

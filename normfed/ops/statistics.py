@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Inexact, Num
 
 from normfed.ops import rows
 from normfed.ops.arguments import (
@@ -22,6 +23,8 @@ from normfed.ops.arguments import (
 )
 from normfed.ops.reduction import Reduction, Spread, about_pivot, as_pivot, local_spread, square
 
+_Pair = tuple[jax.Array, jax.Array]
+
 
 class Moments(NamedTuple):
     """The statistics of a set of values. An empty set has all three at zero.
@@ -32,9 +35,9 @@ class Moments(NamedTuple):
       var: their biased variance, `mean((x - mean)^2)`.
     """
 
-    count: jax.Array  # type: ignore[assignment]  # hides tuple.count
-    mean: jax.Array
-    var: jax.Array
+    count: Float[Array, "*#channels"]  # type: ignore[assignment]  # hides tuple.count
+    mean: Inexact[Array, "*channels"]
+    var: Float[Array, "*channels"]
 
 
 class Centered(NamedTuple):
@@ -55,10 +58,10 @@ class Centered(NamedTuple):
 
 
 def moments(
-    x: ArrayLike,
+    x: Num[ArrayLike, "*shape"],
     axes: Axes,
     *,
-    mask: ArrayLike | None = None,
+    mask: Bool[ArrayLike, "*#shape"] | None = None,
     axis_name: AxisName | None = None,
 ) -> Moments:
     """Returns the count, mean and biased variance of `x` along `axes`, which are dropped.
@@ -156,7 +159,9 @@ def about_zero(x: jax.Array, over: Reduction) -> Centered:
     return Centered(x, zero, Moments(count, zero, mean_square))
 
 
-def _pool(count: jax.Array, parts: Spread, add: Callable[[Any], Any]) -> tuple[jax.Array, Spread]:
+def _pool(
+    count: jax.Array, parts: Spread, add: Callable[[_Pair], _Pair]
+) -> tuple[jax.Array, Spread]:
     """Returns the total count and the spread of the union of several parts.
 
     `add` sums a tree of values over the parts, which lie along an axis or on several devices. It
@@ -179,7 +184,7 @@ def variance(statistics: Moments, ddof: int) -> jax.Array:
     return var * (1 + ddof / jnp.where(count > ddof, count - ddof, jnp.inf))
 
 
-def check_moments(name: str, given: Any) -> None:
+def check_moments(name: str, given: object) -> None:
     if not isinstance(given, Moments):
         raise TypeError(f"{name} is a {type(given).__name__}: pass Moments(count, mean, var).")
 

@@ -1,9 +1,9 @@
 """The norms of weights."""
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Inexact, Num
 
 from normfed.ops.arguments import (
     as_axes,
@@ -19,15 +19,15 @@ from normfed.ops.statistics import center, variance
 
 
 def weight_standardization(
-    kernel: ArrayLike,
-    gain: ArrayLike | None = None,
+    kernel: Num[ArrayLike, "*shape"],
+    gain: Num[ArrayLike, " channels"] | None = None,
     *,
     rho: float | None = None,
-    mask: ArrayLike | None = None,
+    mask: Bool[ArrayLike, "*#shape"] | None = None,
     channel_axis: int = -1,
     epsilon: float | None = None,
     ddof: int = 0,
-) -> jax.Array:
+) -> Inexact[Array, "*shape"]:
     """Gives the `F` weights of each output channel zero mean and a fixed size.
 
     Without `rho`, the scaled form of FedWon (Zhuang and Lyu 2024), which preserves the variance

@@ -3,7 +3,6 @@
 import io
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 from etils import epath
@@ -16,6 +15,7 @@ from matplotlib.path import Path
 from matplotlib.transforms import Affine2D
 from PIL import Image
 
+from normfed.plotting.style import Line
 from normfed.workdir import files
 
 _DPI = 160
@@ -42,7 +42,7 @@ class Sheet:
         self,
         panels: int,
         columns: int,
-        legend: Mapping[str, Mapping[str, Any]],
+        legend: Mapping[str, Line],
         size: tuple[float, float] = (3.5, 2.7),
         bottom: float = 0.5,
     ) -> None:

@@ -9,12 +9,15 @@ import matplotlib.style
 
 from normfed.plotting.colours import GREY
 
+Dashes = Literal["-", "--", "-.", ":", ""]
+
 
 class Line(TypedDict, total=False):
     """The properties of a `Line2D` that the figures use."""
 
+    alpha: float
     color: str
-    linestyle: Literal["-", "--", ":", ""]
+    linestyle: Dashes
     linewidth: float
     marker: str
     markerfacecolor: str

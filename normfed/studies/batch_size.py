@@ -1,7 +1,7 @@
 """How noisy batch norm's statistics are in a small batch, and what that does to accuracy."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypedDict
 
 import jax
 import numpy as np
@@ -12,17 +12,24 @@ from tabulate import tabulate
 from normfed import data, diagnostics, ops
 from normfed.plotting.colours import NORM_COLOURS, palette
 from normfed.plotting.sheet import Sheet
-from normfed.plotting.style import REFERENCE_LINE
+from normfed.plotting.style import REFERENCE_LINE, Line
 from normfed.plotting.ticks import plain_ticks
 from normfed.studies import training
 
 # The learning rate is proportional to the batch size. Its sum over an epoch is then the same for
 # every size.
 _RATE_PER_EXAMPLE = 0.004
-_LAYERS: dict[str, dict[str, Any]] = {
+_LAYERS: dict[str, Line] = {
     "dense": {"color": NORM_COLOURS["batch"], "marker": "s"},
     "conv": {"color": NORM_COLOURS["batch"], "marker": "^", "linestyle": "--"},
 }
+
+
+class Numbers(TypedDict):
+    batch_sizes: list[int]
+    epochs: int
+    accuracy: dict[str, list[list[float]]]  # By norm, batch size and seed.
+    noise: dict[str, dict[str, list[float]]]  # By layer, statistic and batch size.
 
 
 def measure(
@@ -30,7 +37,7 @@ def measure(
     norms: Sequence[str] = ("batch", "layer", "instance", "group"),
     seeds: int = 3,
     epochs: int = 10,
-) -> dict[str, Any]:
+) -> Numbers:
     train, test = training.scaled(data.load("digits"))
 
     def trained(norm: str, size: int, seed: int) -> training.Variables:
@@ -80,9 +87,9 @@ def noise(activations: jax.Array, sizes: Sequence[int], draws: int = 500) -> dic
     return {"mean": means, "deviation": deviations}
 
 
-def draw(numbers: dict[str, Any]) -> Sheet:
+def draw(numbers: Numbers) -> Sheet:
     sizes, colours = np.array(numbers["batch_sizes"]), palette(numbers["accuracy"])
-    legend: dict[str, Any] = {f"after the {name} layer": style for name, style in _LAYERS.items()}
+    legend: dict[str, Line] = {f"after the {name} layer": style for name, style in _LAYERS.items()}
     legend["1 / √batch size"] = REFERENCE_LINE
     legend |= {norm: {"color": colours[norm], "marker": "o"} for norm in numbers["accuracy"]}
     sheet = Sheet(3, 3, legend, size=(3.5, 3.0))
@@ -108,7 +115,7 @@ def draw(numbers: dict[str, Any]) -> Sheet:
     return sheet
 
 
-def findings(numbers: dict[str, Any]) -> list[str]:
+def findings(numbers: Numbers) -> list[str]:
     sizes = numbers["batch_sizes"]
     accuracy = {norm: 100 * np.mean(values, 1) for norm, values in numbers["accuracy"].items()}
     changes = ", ".join(f"{norm} {each[0] - each[-1]:+.1f}" for norm, each in accuracy.items())

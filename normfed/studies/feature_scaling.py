@@ -1,24 +1,34 @@
 """Why standardize at all: gradient descent on two features of very different scale."""
 
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
 from normfed import ops
 from normfed.plotting.colours import GREY
 from normfed.plotting.sheet import Sheet
-from normfed.plotting.style import REFERENCE_LINE
+from normfed.plotting.style import REFERENCE_LINE, Line
 from normfed.plotting.ticks import plain_ticks
 
 # Descent has converged when the loss above its minimum has fallen to this fraction of its start.
 TOLERANCE = 1e-6
 
 _COLOURS = {"raw": "#999933", "standardized": "#aa4499"}
-_MINIMUM: dict[str, Any] = {"color": "black", "marker": "*", "linestyle": "", "markersize": 9}
+_MINIMUM: Line = {"color": "black", "marker": "*", "linestyle": "", "markersize": 9}
 _MOST_STEPS = 100_000
 
 
-def measure(examples: int = 200, seed: int = 0) -> dict[str, Any]:
+class Descent(TypedDict):
+    steps: int
+    condition_number: float
+    learning_rate: float
+    hessian: list[list[float]]
+    optimum: list[float]
+    path: list[list[float]]
+    excess_loss: list[float]
+
+
+def measure(examples: int = 200, seed: int = 0) -> dict[str, Descent]:
     rng = np.random.default_rng(seed)
     x = rng.normal([5, 0.5], [5, 0.5], (examples, 2))
     y = x @ [2, 4] + rng.normal(0, 0.5, examples)
@@ -27,7 +37,7 @@ def measure(examples: int = 200, seed: int = 0) -> dict[str, Any]:
     return {"raw": descend(x, y), "standardized": descend(standardized, y - y.mean())}
 
 
-def descend(x: np.ndarray, y: np.ndarray) -> dict[str, Any]:
+def descend(x: np.ndarray, y: np.ndarray) -> Descent:
     """Minimizes half the mean squared error from zero, at the best fixed rate for this problem."""
     hessian, optimum = x.T @ x / len(x), np.linalg.lstsq(x, y)[0]
     flattest, steepest = np.linalg.eigvalsh(hessian)
@@ -46,8 +56,8 @@ def descend(x: np.ndarray, y: np.ndarray) -> dict[str, Any]:
     }
 
 
-def draw(numbers: dict[str, Any]) -> Sheet:
-    legend: dict[str, Any] = {name: {"color": colour} for name, colour in _COLOURS.items()}
+def draw(numbers: dict[str, Descent]) -> Sheet:
+    legend: dict[str, Line] = {name: {"color": colour} for name, colour in _COLOURS.items()}
     sheet = Sheet(
         3, 3, legend | {"minimum": _MINIMUM, "converged": REFERENCE_LINE}, size=(3.4, 3.48)
     )
@@ -71,7 +81,7 @@ def draw(numbers: dict[str, Any]) -> Sheet:
     return sheet
 
 
-def findings(numbers: dict[str, Any]) -> list[str]:
+def findings(numbers: dict[str, Descent]) -> list[str]:
     return [
         f"Gradient descent runs at each problem's best fixed learning rate, until the loss above "
         f"its minimum has fallen to {TOLERANCE:g} of its initial value:",

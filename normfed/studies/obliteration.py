@@ -5,7 +5,7 @@ averaged vector, divided by its share of the examples. It is 1 when all vectors 
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from normfed import data, federated
 from normfed.plotting.colours import GREY, palette
 from normfed.plotting.sheet import Sheet
-from normfed.plotting.style import REFERENCE_LINE
+from normfed.plotting.style import REFERENCE_LINE, Line
 from normfed.plotting.ticks import plain_ticks
 from normfed.studies import training
 
@@ -23,9 +23,22 @@ _BATCH_SIZE, _LEARNING_RATE, _CLIENTS, _EPOCHS = 16, 0.05, 10, 10
 _NOTICEABLE = 0.9  # a relative share below this counts as obliteration
 
 
+class Vectors(TypedDict):
+    ratio: float
+    clients: list[list[float]]
+    degrees_from_average: list[float]
+
+
+class Numbers(TypedDict):
+    vectors: list[Vectors]
+    ratios: list[float]
+    forced: dict[str, dict[str, list[list[float]]]]  # By norm, client, seed and ratio.
+    federated: dict[str, dict[str, list[list[float]]]]  # By norm, measure, seed and round.
+
+
 def measure(
     norms: Sequence[str] = ("none", "batch", "layer"), rounds: int = 20, seeds: int = 3
-) -> dict[str, Any]:
+) -> Numbers:
     train, test = training.scaled(data.load("digits"))
     return {
         "vectors": [two_vectors(ratio) for ratio in (1, 10)],
@@ -35,7 +48,7 @@ def measure(
     }
 
 
-def two_vectors(ratio: float) -> dict[str, Any]:
+def two_vectors(ratio: float) -> Vectors:
     """Averages two orthogonal vectors, of which the first is `ratio` times as long."""
     vectors = np.diag([ratio, 1.0])
     mean = vectors.mean(0)
@@ -108,9 +121,9 @@ def imbalance(measured: dict[str, dict[str, np.ndarray]], sizes: np.ndarray) -> 
     }
 
 
-def draw(numbers: dict[str, Any]) -> Sheet:
+def draw(numbers: Numbers) -> Sheet:
     colours = palette(numbers["forced"])
-    legend: dict[str, Any] = {norm: {"color": colour} for norm, colour in colours.items()}
+    legend: dict[str, Line] = {norm: {"color": colour} for norm, colour in colours.items()}
     legend["on the stretched client's classes"] = {"color": GREY, "linestyle": "--"}
     sheet = Sheet(6, 3, legend, size=(3.5, 2.9))
     for picture in numbers["vectors"]:
@@ -139,7 +152,7 @@ def draw(numbers: dict[str, Any]) -> Sheet:
     return sheet
 
 
-def _draw_vectors(axes: Axes, picture: dict[str, Any]) -> None:
+def _draw_vectors(axes: Axes, picture: Vectors) -> None:
     first, second = np.array(picture["clients"])
     for name, tip in {"W₁": first, "W₂": second, "average": (first + second) / 2}.items():
         shade = "#aa4499" if name == "average" else GREY
@@ -151,12 +164,12 @@ def _draw_vectors(axes: Axes, picture: dict[str, Any]) -> None:
     axes.grid(False)
 
 
-def _band(axes: Axes, x: Any, seeds: np.ndarray, colour: str) -> None:
+def _band(axes: Axes, x: Sequence[float] | np.ndarray, seeds: np.ndarray, colour: str) -> None:
     axes.plot(x, seeds.mean(0), color=colour)
     axes.fill_between(x, seeds.min(0), seeds.max(0), facecolor=colour, alpha=0.15)
 
 
-def findings(numbers: dict[str, Any]) -> list[str]:
+def findings(numbers: Numbers) -> list[str]:
     picture, ten = numbers["vectors"][-1], numbers["ratios"].index(10)
     near, far = picture["degrees_from_average"]
     lines = [

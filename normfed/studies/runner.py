@@ -8,7 +8,7 @@ import json
 import math
 import os
 import textwrap
-from typing import Any
+from types import ModuleType
 
 import jax
 
@@ -24,7 +24,7 @@ from normfed.studies import (
 )
 from normfed.workdir import files
 
-STUDIES: dict[str, Any] = {
+STUDIES: dict[str, ModuleType] = {
     "feature_scaling": feature_scaling,
     "batch_size": batch_size,
     "scale_invariance": scale_invariance,
@@ -58,7 +58,7 @@ def run(name: str, workdir: str | os.PathLike, mnist: str | os.PathLike | None =
     return "\n".join([*lines, "", f"Figure and numbers: {folder / name}.png, .pdf, .json"])
 
 
-def _without_nan(value: Any) -> Any:
+def _without_nan(value: object) -> object:
     """Replaces NaN and infinity, which a diverged training gives and JSON cannot hold, by None."""
     if isinstance(value, dict):
         return {key: _without_nan(each) for key, each in value.items()}

@@ -5,7 +5,7 @@ This study checks that, and shows what becomes of |W| in training.
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from tabulate import tabulate
 from normfed import data, diagnostics
 from normfed.plotting.colours import GREY, palette
 from normfed.plotting.sheet import Sheet
-from normfed.plotting.style import REFERENCE_LINE
+from normfed.plotting.style import REFERENCE_LINE, Dashes, Line
 from normfed.plotting.ticks import plain_ticks
 from normfed.studies import training
 from normfed.studies.training import Variables
@@ -27,14 +27,41 @@ _FACTORS = [10 ** (exponent / 2) for exponent in range(-8, 7)]
 _STARTS = [0.01, 0.1, 1.0, 10.0]
 _BATCH_SIZE, _LEARNING_RATE = 32, 0.05
 # The norms' lines lie on top of each other. Different dashes keep every colour visible.
-_DASHES = {"none": "-", "batch": "-", "layer": "--", "group": "-.", "instance": ":"}
+_DASHES: dict[str, Dashes] = {
+    "none": "-",
+    "batch": "-",
+    "layer": "--",
+    "group": "-.",
+    "instance": ":",
+}
 
 
-def measure(norms: Sequence[str] = tuple(_DASHES), steps: int = 1000) -> dict[str, Any]:
+class Growth(TypedDict):
+    weight_norm: list[float]
+    growth_inner: float
+    growth_square: float
+    mean_absolute_cosine: float
+
+
+class OfNorm(TypedDict):
+    output_change: list[float]  # By factor.
+    gradient_ratio: list[float]
+    output_change_when_negated: float
+    training: list[Growth]  # By starting scale.
+
+
+class Numbers(TypedDict):
+    factors: list[float]
+    starting_scales: list[float]
+    steps: int
+    norms: dict[str, OfNorm]
+
+
+def measure(norms: Sequence[str] = tuple(_DASHES), steps: int = 1000) -> Numbers:
     train, _ = training.scaled(data.load("digits"))
     order = training.batches(0, len(train.y), _BATCH_SIZE, steps)
     x, y = train.x[order[0]], train.y[order[0]]
-    results = {}
+    results: dict[str, OfNorm] = {}
     for norm in norms:
         model = training.Net(norm)
         variables = training.initialize(model, 0, x)
@@ -77,7 +104,7 @@ def _watch(params: Variables, gradient: Variables, update: Variables) -> dict[st
 
 def _train(
     model: training.Net, variables: Variables, train: data.Split, order: np.ndarray, scale: float
-) -> dict[str, Any]:
+) -> Growth:
     start = training.rescale(variables, (_LAYER,), scale)
     end, steps = training.sgd(model, start, train, order, _LEARNING_RATE, watch=_watch)
     last = float(optax.tree.norm(end["params"][_LAYER]))
@@ -89,9 +116,9 @@ def _train(
     }
 
 
-def draw(numbers: dict[str, Any]) -> Sheet:
+def draw(numbers: Numbers) -> Sheet:
     results, factors, starts = numbers["norms"], numbers["factors"], numbers["starting_scales"]
-    styles: dict[str, Any] = {
+    styles: dict[str, Line] = {
         n: {"color": colour, "linestyle": _DASHES[n]} for n, colour in palette(results).items()
     }
     sheet = Sheet(
@@ -113,14 +140,14 @@ def draw(numbers: dict[str, Any]) -> Sheet:
                 1 + np.arange(len(run["weight_norm"])), run["weight_norm"], **styles[norm]
             )
         cosines = [run["mean_absolute_cosine"] for run in result["training"]]
-        cosine.loglog(starts, cosines, marker="o", **styles[norm])
+        cosine.loglog(starts, cosines, **styles[norm] | {"marker": "o"})
     for axes in (output, gradient, growth, cosine):
         plain_ticks(axes.xaxis)
         plain_ticks(axes.yaxis)
     return sheet
 
 
-def findings(numbers: dict[str, Any]) -> list[str]:
+def findings(numbers: Numbers) -> list[str]:
     factors, starts = numbers["factors"], numbers["starting_scales"]
     ten, small, usual = factors.index(10), factors.index(0.001), starts.index(1)
     header = ["\nnorm", "change\na=10", "change\na=0.001", "change\na=-1", "gradient\na=10"]

@@ -1,18 +1,18 @@
 """The small network that the studies share, and plain SGD to train it on one device."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jaxtyping import Array, PyTree
 
 from normfed import convolution, data, models
 
-Variables = dict[str, Any]
+Variables = dict[str, PyTree[Array]]
 
 # The gradients of JAX's own convolution are very slow inside `scan` on CPU.
 Conv = functools.partial(nn.Conv, conv_general_dilated=convolution.conv_general_dilated)
@@ -53,7 +53,7 @@ def initialize(model: nn.Module, seed: int, x: jax.Array) -> Variables:
 
 def loss(
     params: Variables, model: nn.Module, variables: Variables, x: jax.Array, y: jax.Array
-) -> tuple[jax.Array, Any]:
+) -> tuple[jax.Array, tuple[jax.Array, Mapping[str, PyTree[Array]]]]:
     """Returns the cross-entropy in training mode, with the logits and the updated statistics."""
     logits, statistics = model.apply(
         variables | {"params": params}, x, train=True, mutable="batch_stats"
@@ -68,14 +68,16 @@ def sgd(
     examples: data.Split,
     batches: jax.Array,
     learning_rate: jax.Array,
-    watch: Callable[[Variables, Variables, Variables], Any] = lambda *_: None,
-) -> tuple[Variables, Any]:
+    watch: Callable[[Variables, Variables, Variables], PyTree[Array]] = lambda *_: None,
+) -> tuple[Variables, PyTree[Array]]:
     """Returns the trained variables, and `watch(params, gradient, update)` of every step.
 
     `learning_rate` is one number, or one for each batch.
     """
 
-    def step(variables: Variables, inputs: tuple[jax.Array, jax.Array]) -> tuple[Variables, Any]:
+    def step(
+        variables: Variables, inputs: tuple[jax.Array, jax.Array]
+    ) -> tuple[Variables, PyTree[Array]]:
         rows, rate = inputs
         params, x, y = variables["params"], examples.x[rows], examples.y[rows]
         gradient, (_, statistics) = jax.grad(loss, has_aux=True)(params, model, variables, x, y)
@@ -99,7 +101,7 @@ def correct(
     return (logits.argmax(-1) == examples.y) & jnp.isfinite(logits).all(-1)
 
 
-def rescale(variables: Variables, layers: tuple[str, ...], factor: Any) -> Variables:
+def rescale(variables: Variables, layers: tuple[str, ...], factor: float | jax.Array) -> Variables:
     """Multiplies the kernel and the bias of these layers, together called W, by `factor`."""
     params = variables["params"]
     changed = {name: jax.tree.map(lambda w: factor * w, params[name]) for name in layers}

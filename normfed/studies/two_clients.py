@@ -1,6 +1,6 @@
 """The toy experiment of Du et al.: two clients whose images differ only in their mean value."""
 
-from typing import Any
+from typing import TypedDict
 
 import flax.linen as nn
 import jax
@@ -10,6 +10,7 @@ from tabulate import tabulate
 from normfed import data, linen
 from normfed.errors import InputError
 from normfed.plotting.sheet import Sheet
+from normfed.plotting.style import Line
 from normfed.plotting.ticks import name_ticks, plain_ticks
 from normfed.studies import training
 from normfed.studies.training import Variables
@@ -28,14 +29,35 @@ CONDITIONS = {
 
 _LAYERS, _SIDES = (1, 2, 3), {"before": "conv", "after": "norm"}
 _BATCH_SIZE, _LEARNING_RATE, _TEST_EXAMPLES, _BINS = 32, 0.05, 1000, 50
-_CLIENTS: dict[str, dict[str, Any]] = {
+_CLIENTS: dict[str, Line] = {
     "client 1": {"color": "#44aa99"},
     f"client 2 (pixels + {SHIFT:g})": {"color": "#aa4499", "linestyle": "--"},
 }
-_SIDE_STYLES: dict[str, dict[str, Any]] = {
+_SIDE_STYLES: dict[str, Line] = {
     "before": {"color": "black", "marker": "o", "linestyle": ""},
     "after": {"color": "black", "marker": "o", "linestyle": "", "markerfacecolor": "white"},
 }
+
+
+class Run(TypedDict):
+    histograms: dict[str, list[dict[str, list]]]  # By side and layer.
+    distance: dict[str, list[float]]  # Likewise.
+    accuracy: dict[str, float]
+
+
+class Condition(TypedDict):
+    """The first seed's histograms, and a list over the seeds of a run's other numbers."""
+
+    histograms: dict[str, list[dict[str, list]]]
+    distance: dict[str, list[list[float]]]
+    accuracy: dict[str, list[float]]
+
+
+class Numbers(TypedDict):
+    image_shape: list[int]
+    steps: int
+    shift: float
+    conditions: dict[str, Condition]
 
 
 class Toy(nn.Module):
@@ -52,9 +74,7 @@ class Toy(nn.Module):
         return nn.Dense(self.classes, name="classifier")(x.reshape(len(x), -1))
 
 
-def measure(
-    dataset: data.Dataset | None = None, steps: int = 400, seeds: int = 3
-) -> dict[str, Any]:
+def measure(dataset: data.Dataset | None = None, steps: int = 400, seeds: int = 3) -> Numbers:
     dataset = dataset or data.load("digits")
     shape = dataset.train.x.shape[1:]
     if len(shape) != 3 or min(shape[:2]) < 7:
@@ -67,7 +87,7 @@ def measure(
             training.scaled(dataset), (steps * _BATCH_SIZE, _TEST_EXAMPLES), strict=True
         )
     )
-    conditions = {}
+    conditions: dict[str, Condition] = {}
     for name, (padding, same_order) in CONDITIONS.items():
         model = Toy(dataset.num_classes, padding)
         runs = [_compare(model, train, test, same_order, steps, seed) for seed in range(seeds)]
@@ -92,7 +112,7 @@ def _sample(split: data.Split, count: int) -> data.Split:
 
 def _compare(
     model: Toy, train: data.Split, test: data.Split, same_order: bool, steps: int, seed: int
-) -> dict[str, Any]:
+) -> Run:
     """Trains both clients from one start, and looks at each on its own version of the test set."""
     start, clients, tests = training.initialize(model, seed, train.x[:1]), [], []
     for i, shift in enumerate((0, SHIFT)):
@@ -125,7 +145,7 @@ def _compare(
 
 
 @jax.jit(static_argnums=0)
-def layer_outputs(model: Toy, variables: Variables, x: jax.Array) -> dict[str, Any]:
+def layer_outputs(model: Toy, variables: Variables, x: jax.Array) -> Variables:
     """Returns every layer's output in training mode, as the running statistics lag behind."""
     mutable = ["batch_stats", "intermediates"]
     _, state = model.apply(variables, x, train=True, capture_intermediates=True, mutable=mutable)
@@ -139,7 +159,7 @@ def _histograms(*clients: np.ndarray) -> dict[str, list]:
     return {"edges": edges.tolist(), "shares": np.array(shares).tolist()}
 
 
-def draw(numbers: dict[str, Any]) -> Sheet:
+def draw(numbers: Numbers) -> Sheet:
     conditions = numbers["conditions"]
     legend = _CLIENTS | {f"{side} the norm": style for side, style in _SIDE_STYLES.items()}
     sheet = Sheet(15, 3, legend, size=(3.5, 2.2))
@@ -168,7 +188,7 @@ def draw(numbers: dict[str, Any]) -> Sheet:
     return sheet
 
 
-def findings(numbers: dict[str, Any]) -> list[str]:
+def findings(numbers: Numbers) -> list[str]:
     height, width, _ = numbers["image_shape"]
     header, rows = ["", *(f"{side} {i}" for i in _LAYERS for side in _SIDES)], []
     for name, result in numbers["conditions"].items():

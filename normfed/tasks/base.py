@@ -3,14 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
+from jaxtyping import Array, Bool, Float, Int, Shaped
 from numpy.typing import ArrayLike
 
 from normfed.metric import Metric
 
-Tallies = dict[str, jax.Array]
-Totals = Mapping[str, np.ndarray]
+Outputs = Float[Array, "batch *outputs"]
+Labels = Shaped[Array, "batch *labels"]
+PerExample = Float[Array, " batch"]
+Tallies = dict[str, Shaped[Array, "batch ..."]]
+Totals = Mapping[str, np.ndarray]  # The tallies, summed over the examples.
+Scores = Mapping[str, float | Float[np.ndarray, "*classes"]]
 
 
 class Strata(NamedTuple):
@@ -22,7 +26,7 @@ class Strata(NamedTuple):
       title: what a group is, for the report's figure.
     """
 
-    assign: Callable[[np.ndarray], np.ndarray]
+    assign: Callable[[Shaped[np.ndarray, "examples ..."]], Int[np.ndarray, " examples"]]
     names: tuple[str, ...]
     title: str = "class"
 
@@ -52,11 +56,11 @@ class Task(NamedTuple):
     """
 
     labels: str
-    loss: Callable[[jax.Array, jax.Array], Any]
-    tally: Callable[[jax.Array, jax.Array], Tallies]
-    score: Callable[[Totals], Mapping[str, Any]]
+    loss: Callable[[Outputs, Labels], PerExample | tuple[PerExample, PerExample]]
+    tally: Callable[[Outputs, Labels], Tallies]
+    score: Callable[[Totals], Scores]
     metrics: tuple[Metric, ...]
-    valid: Callable[[jax.Array], jax.Array] | None = None
+    valid: Callable[[Labels], Bool[Array, "batch time"]] | None = None
     strata: Callable[[np.ndarray, Sequence[str]], Strata] | None = None
     fit: Callable[[np.ndarray], "Task"] | None = None
     predict: Callable[[np.ndarray], np.ndarray] = lambda output: output
@@ -78,12 +82,14 @@ def mean_of_defined(values: np.ndarray) -> float:
     return float(ratio(np.nansum(values), np.sum(~np.isnan(values))))
 
 
-def tally_decisions(predicted: jax.Array, true: jax.Array) -> Tallies:
-    """What F1 is computed from, for two boolean arrays of shape (batch, classes)."""
+def tally_decisions(
+    predicted: Bool[Array, "batch classes"], true: Bool[Array, "batch classes"]
+) -> Tallies:
+    """What F1 is computed from."""
     return {"hits": predicted & true, "predicted": predicted, "true": true}
 
 
-def f1_by_class(totals: Totals) -> np.ndarray:
+def f1_by_class(totals: Totals) -> Float[np.ndarray, "*classes"]:
     """It is NaN for a class that neither occurs nor is predicted."""
     return ratio(2 * totals["hits"], totals["predicted"] + totals["true"])
 

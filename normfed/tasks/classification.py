@@ -1,14 +1,14 @@
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 import optax
+from jaxtyping import Array, Float, Integer
 
 from normfed.config import methods
 from normfed.metric import ACCURACY, Metric
 from normfed.tasks import base
-from normfed.tasks.base import Strata, Tallies, Task, Totals
+from normfed.tasks.base import Scores, Strata, Tallies, Task, Totals
 
 _METRICS = (
     ACCURACY,
@@ -23,14 +23,14 @@ def classification() -> Task:
     return Task("classes", loss, _tally, _score, _METRICS, strata=_strata)
 
 
-def _tally(logits: jax.Array, y: jax.Array) -> Tallies:
+def _tally(logits: Float[Array, "batch classes"], y: Integer[Array, " batch"]) -> Tallies:
     predicted, true = (
         jax.nn.one_hot(classes, logits.shape[-1], dtype=bool) for classes in (logits.argmax(-1), y)
     )
     return base.tally_decisions(predicted, true)
 
 
-def _score(totals: Totals) -> dict[str, Any]:
+def _score(totals: Totals) -> Scores:
     return {
         "accuracy": base.ratio(totals["hits"].sum(), totals["true"].sum()),
         "macro_f1": base.mean_of_defined(base.f1_by_class(totals)),

@@ -1,14 +1,13 @@
 from collections.abc import Sequence
-from typing import Any
 
-import jax
 import numpy as np
 import optax
+from jaxtyping import Array, Float, Shaped
 
 from normfed.config import methods
 from normfed.metric import Metric
 from normfed.tasks import base
-from normfed.tasks.base import Strata, Tallies, Task, Totals
+from normfed.tasks.base import Scores, Strata, Tallies, Task, Totals
 
 _METRICS = (
     Metric("macro_f1", "macro-F1"),
@@ -23,17 +22,19 @@ def multilabel() -> Task:
     return Task("flags", _loss, _tally, _score, _METRICS, strata=_by_rarest_label)
 
 
-def _loss(logits: jax.Array, y: jax.Array) -> jax.Array:
+def _loss(
+    logits: Float[Array, "batch labels"], y: Shaped[Array, "batch labels"]
+) -> Float[Array, " batch"]:
     return optax.sigmoid_binary_cross_entropy(logits, y.astype(logits.dtype)).mean(-1)
 
 
-def _tally(logits: jax.Array, y: jax.Array) -> Tallies:
+def _tally(logits: Float[Array, "batch labels"], y: Shaped[Array, "batch labels"]) -> Tallies:
     predicted, true = logits > 0, y > 0
     exact = (predicted == true).all(-1)
     return base.tally_decisions(predicted, true) | {"exact": exact, "inexact": ~exact}
 
 
-def _score(totals: Totals) -> dict[str, Any]:
+def _score(totals: Totals) -> Scores:
     by_label = base.f1_by_class(totals)
     return {
         "macro_f1": base.mean_of_defined(by_label),

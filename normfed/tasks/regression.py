@@ -1,14 +1,14 @@
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from normfed.config import methods
 from normfed.metric import Metric
 from normfed.tasks import base
-from normfed.tasks.base import Strata, Tallies, Task, Totals
+from normfed.tasks.base import Scores, Strata, Tallies, Task, Totals
 
 _UNIT = "the data's units"
 _METRICS = (
@@ -46,11 +46,13 @@ def _standardized(mean: np.ndarray, deviation: np.ndarray) -> Task:
         targets = standardize(y)
         return output.reshape(targets.shape) - targets
 
-    def loss(output: jax.Array, y: jax.Array) -> jax.Array:
+    def loss(
+        output: Float[Array, "batch *targets"], y: Float[Array, "batch ..."]
+    ) -> Float[Array, " batch"]:
         return jnp.square(errors(output, y)).mean(-1)
 
     # These stay on the standard scale, where squares neither overflow nor cancel in float32.
-    def tally(output: jax.Array, y: jax.Array) -> Tallies:
+    def tally(output: Float[Array, "batch *targets"], y: Float[Array, "batch ..."]) -> Tallies:
         error, targets = errors(output, y), standardize(y)
         return {
             "squared_error": jnp.square(error),
@@ -60,7 +62,7 @@ def _standardized(mean: np.ndarray, deviation: np.ndarray) -> Task:
             "examples": jnp.ones(len(y)),
         }
 
-    def score(totals: Totals) -> dict[str, Any]:
+    def score(totals: Totals) -> Scores:
         means = {name: base.ratio(total, totals["examples"]) for name, total in totals.items()}
         variance = means["squared_target"] - np.square(means["target"])
         # Of a constant target only rounding errors remain, and its R2 is not defined.

@@ -20,8 +20,8 @@
 """
 
 import collections
-from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from absl import logging
@@ -38,13 +38,13 @@ from normfed.errors import InputError
 
 
 def replace_norms(
-    module: Any,
+    module: nn.Module | NNXModule,
     norm: models.Norm,
     example_shape: tuple[int, ...],
     *,
     input_dtype: DTypeLike = jnp.float32,
     rules: Rules = CURRENT,
-) -> Any:
+) -> linen.Replaced | NNXModule:
     """Returns the model with `norm` in place of each norm layer, as `model.replace_norms` makes it.
 
     A new layer has the path of the old one. `module` itself stays as it is.

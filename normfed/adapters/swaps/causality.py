@@ -6,15 +6,18 @@ amplitude. In a causal model, that same norm would show each step the future.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
+from jaxtyping import Array, PyTree
 
 from normfed.adapters import kinds
 from normfed.adapters.adapted import AdaptedModel
-from normfed.adapters.calls import Call, Forward, Interceptor
+from normfed.adapters.calls import Around, Call, Forward
 from normfed.adapters.samples import QUICK_COMPILATION, sample_inputs, sample_variables
 from normfed.adapters.variables import Path, Variables
 from normfed.errors import InputError
@@ -36,7 +39,7 @@ class Flow(NamedTuple):
     has_causal_output: bool = False
 
 
-def skip_norms(call: Call) -> Any:
+def skip_norms(call: Call) -> PyTree[Array]:
     return call.x if kinds.only_normalizes(call) else call.unchanged()
 
 
@@ -62,7 +65,7 @@ def check_norm_keeps_causality(model: AdaptedModel, norm: str) -> None:
         return
     x, values = _samples(model.example), sample_variables(model.shapes)
 
-    def is_causal(around: Callable[[Interceptor, Call], Any] | None) -> bool:
+    def is_causal(around: Around | None) -> bool:
         mask = jnp.ones(_BATCH, bool)
         run = _compile(lambda x: model.forward(values, x, mask, False, around=around)[0].logits)
         return _is_causal(run, x)
@@ -94,7 +97,7 @@ class _Watcher:
     sites: dict[Path, int] = dataclasses.field(default_factory=dict)
     is_causal: list[bool] = dataclasses.field(default_factory=list)
 
-    def __call__(self, call: Call) -> Any:
+    def __call__(self, call: Call) -> PyTree[Array]:
         y = skip_norms(call)
         if not kinds.only_normalizes(call) and not kinds.is_known(call.method):
             return y
@@ -111,15 +114,13 @@ class _Watcher:
         sites = self.sites.items() if self.convolves else ()
         return frozenset(path for path, count in sites if self.convolves[max(count - 1, 0)])
 
-    def _note_padding(self, conv: Any, x: jax.Array) -> None:
+    def _note_padding(self, conv: nn.Conv | nnx.Conv, x: jax.Array) -> None:
         """A causal convolution has all of its padding in front, its own or the model's."""
         reach = (_first(conv.kernel_size) - 1) * _first(conv.kernel_dilation)
-        padding: Any = (
-            conv.padding.upper() if isinstance(conv.padding, str) else _first(conv.padding)
-        )
-        own = {"CAUSAL": reach, "VALID": 0}.get(padding, padding)
-        if isinstance(own, str) or own >= reach:
-            self.is_causal.append(not isinstance(own, str))
+        named, padding = {"CAUSAL": reach, "VALID": 0}, conv.padding
+        own = named.get(padding.upper()) if isinstance(padding, str) else _first(padding)
+        if own is None or own >= reach:
+            self.is_causal.append(own is not None)
             return
 
         def note(x: jax.Array) -> None:
@@ -130,7 +131,7 @@ class _Watcher:
         jax.debug.callback(note, x)
 
 
-def _first(sizes: Any) -> int:
+def _first(sizes: object) -> int:
     """Flax takes a size as a number, as a sequence of them, or as None for 1."""
     return next(iter(jax.tree.leaves(sizes)), 1)
 
@@ -139,7 +140,7 @@ def _has_steps(output_shape: tuple[int, ...], example: jax.ShapeDtypeStruct) -> 
     return output_shape[:1] == example.shape[:1] > (1,)
 
 
-def _compile(run: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _compile(run: Callable[[np.ndarray], Array]) -> Callable[[np.ndarray], Array]:
     return jax.jit(run, compiler_options=QUICK_COMPILATION)
 
 
@@ -150,7 +151,7 @@ def _samples(example: jax.ShapeDtypeStruct) -> np.ndarray:
     return (1 + np.indices((_BATCH, *example.shape)).sum(0) % 2).astype(example.dtype)
 
 
-def _is_causal(run: Callable[[Any], Any], x: np.ndarray) -> bool:
+def _is_causal(run: Callable[[np.ndarray], Array], x: np.ndarray) -> bool:
     """Whether the second half of the input changes only the second half of the output.
 
     A model that takes each position alone is no model of time, unless it reads tokens.

@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import flax.errors
 import flax.linen as nn
 import jax
 from flax.linen.module import InterceptorContext
+from jaxtyping import Array, PyTree
 
 from normfed import models
 from normfed.adapters import kinds, linen
@@ -29,7 +29,11 @@ def find_flow(module: nn.Module, rules: Rules, example: jax.ShapeDtypeStruct) ->
 
 
 def replace(
-    module: nn.Module, rules: Rules, norm: models.Norm, flow: causality.Flow | None, x: Any
+    module: nn.Module,
+    rules: Rules,
+    norm: models.Norm,
+    flow: causality.Flow | None,
+    x: jax.ShapeDtypeStruct,
 ) -> tuple["Replaced", Swaps]:
     replaced = Replaced(module, rules, norm=norm, flow=flow)
     jax.eval_shape(replaced.init, jax.random.key(0), x)
@@ -49,7 +53,7 @@ class Replaced(linen.Wrapper):
 
     @contextlib.contextmanager
     def diverting(self, train: bool) -> Iterator[None]:
-        def swap(call: Call) -> Any:
+        def swap(call: Call) -> PyTree[Array]:
             return self._stand_in(call, train) if self.diverts(call) else call.unchanged()
 
         with linen.intercepting(swap), nn.intercept_methods(_skip_old_setup):
@@ -74,12 +78,14 @@ class Replaced(linen.Wrapper):
             ) from error
 
 
-def _is_new(layer: Any) -> bool:
+def _is_new(layer: object) -> bool:
     """Whether the layer belongs to the norm that was put in."""
     return isinstance(layer, StandIn) or (isinstance(layer, nn.Module) and _is_new(layer.parent))
 
 
-def _skip_old_setup(proceed: Callable, args: tuple, kwargs: dict, call: InterceptorContext) -> Any:
+def _skip_old_setup(
+    proceed: Callable, args: tuple, kwargs: dict, call: InterceptorContext
+) -> object:
     """An old norm that makes its variables in `setup` would leave them in the model."""
     is_old = kinds.is_own_norm(call.module) and not _is_new(call.module)
     return None if is_old and call.method_name == "setup" else proceed(*args, **kwargs)

@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx, traverse_util
+from jaxtyping import Array, PyTree
 
 from normfed import models
 from normfed.adapters import kinds, seals
@@ -14,7 +14,7 @@ from normfed.adapters import nnx as adapter
 from normfed.adapters.calls import Call
 from normfed.adapters.swaps import causality
 from normfed.adapters.swaps.stand_in import Place, StandIn, Swaps, place_of
-from normfed.adapters.variables import Path, layer_name
+from normfed.adapters.variables import Nested, Path, Variables, layer_name
 from normfed.config.rules import Rules
 from normfed.errors import InputError
 
@@ -27,24 +27,28 @@ def find_flow(module: nnx.Module, rules: Rules, example: jax.ShapeDtypeStruct) -
 
 
 def replace(
-    module: nnx.Module, rules: Rules, norm: models.Norm, flow: causality.Flow | None, x: Any
+    module: nnx.Module,
+    rules: Rules,
+    norm: models.Norm,
+    flow: causality.Flow | None,
+    x: jax.ShapeDtypeStruct,
 ) -> tuple[nnx.Module, Swaps]:
     seen: dict[Path, tuple[Place, jax.ShapeDtypeStruct, int]] = {}
 
-    def watch(call: Call) -> Any:
+    def watch(call: Call) -> PyTree[Array]:
         if kinds.only_normalizes(call):
             like = jax.ShapeDtypeStruct(call.x.shape, call.x.dtype)
             seen[call.path] = place_of(call, flow), like, _least_rank(call.layer)
             return call.x
         return call.unchanged()
 
-    def run(variables: Any, x: Any) -> Any:
+    def run(variables: Variables, x: Array) -> Array:
         return adapter.forward(module, rules, variables, x, True, jax.random.key(0), watch)[0]
 
     jax.eval_shape(run, adapter.flatten(module, module), x)
     swaps: Swaps = {}
 
-    def swap(parts: tuple, old: Any) -> Any:
+    def swap(parts: tuple, old: nnx.Module) -> nnx.Module:
         path = adapter.as_path(parts)
         if path not in seen:
             return old
@@ -74,9 +78,9 @@ def replace(
 class _Variables(nnx.Module):
     """Linen's variables as attributes, nested like their modules."""
 
-    def __init__(self, variables: Mapping[str, Any]) -> None:
+    def __init__(self, variables: Mapping[str, PyTree[Array]]) -> None:
         for (collection, *path, name), value in traverse_util.flatten_dict(variables).items():
-            node: Any = self
+            node: nnx.Module = self
             for part in path:
                 if not hasattr(node, part):
                     setattr(node, part, _Variables({}))
@@ -89,12 +93,19 @@ class Replaced(_Variables):
 
     is_transparent = True
 
-    def __init__(self, norm: models.Norm, place: Place, variables: Mapping[str, Any]) -> None:
+    def __init__(
+        self, norm: models.Norm, place: Place, variables: Mapping[str, PyTree[Array]]
+    ) -> None:
         super().__init__(variables)
         self.norm, self.place, self.use_running_average = norm, place, False
 
     def __call__(
-        self, x: jax.Array, use_running_average: Any = None, *, mask: Any = None, **modes: Any
+        self,
+        x: jax.Array,
+        use_running_average: bool | Array | None = None,
+        *,
+        mask: Array | None = None,
+        **modes: bool,
     ) -> jax.Array:
         if not isinstance(use_running_average, bool | None):  # RMS norm has its mask in this place.
             use_running_average, mask = None, use_running_average
@@ -106,7 +117,7 @@ class Replaced(_Variables):
         return y
 
 
-def _starting_values(fresh: Mapping[str, Any], old: nnx.Module, rank: int) -> dict[str, Any]:
+def _starting_values(fresh: Mapping[str, PyTree[Array]], old: nnx.Module, rank: int) -> Nested:
     """The old layer's values where the name and the shape agree, and else the fresh ones.
 
     `rank` is that of the old variables in a call. Any further axes stack several layers.
@@ -125,9 +136,10 @@ def _starting_values(fresh: Mapping[str, Any], old: nnx.Module, rank: int) -> di
 def _keep_ties(old: nnx.Module, new: nnx.Module) -> None:
     """Hands on the very variables whose values the new layer has taken. Others may share them."""
     for name, variable in list(vars(new).items()):
-        own: Any = getattr(old, name, None)
-        is_alike = isinstance(variable, nnx.Variable) and isinstance(own, type(variable))
-        if is_alike and own.shape == variable.shape:
+        own = getattr(old, name, None)
+        if not isinstance(variable, nnx.Variable) or not isinstance(own, type(variable)):
+            continue
+        if own.shape == variable.shape:
             setattr(new, name, own)
 
 

@@ -44,7 +44,7 @@ class Place:
     channel_axis: int
     by_position: bool
     groups: int
-    kept: tuple[tuple[str, Any], ...]
+    kept: tuple[tuple[str, object], ...]
     over_time: bool = False
     settings: tuple[tuple[str, float], ...] = ()
 
@@ -58,7 +58,7 @@ class StandIn(nn.Module):
     is_transparent = True
 
     @nn.compact
-    def __call__(self, x: jax.Array, train: bool, mask: Any = None) -> jax.Array:
+    def __call__(self, x: jax.Array, train: bool, mask: jax.Array | None = None) -> jax.Array:
         place = self.place
         if mask is not None:
             mask = jnp.moveaxis(jnp.broadcast_to(mask, x.shape), place.channel_axis, -1)
@@ -86,7 +86,7 @@ class StandIn(nn.Module):
 
 @dataclasses.dataclass(frozen=True)
 class _NormInPlace(models.Norm):
-    holder: Any = None
+    holder: StandIn = dataclasses.field(kw_only=True)
 
     @property
     def method(self) -> models.NormMethod:
@@ -153,7 +153,7 @@ def place_of(call: Call, flow: Flow | None) -> Place:
     )
 
 
-def mask_of(call: Call) -> Any:
+def mask_of(call: Call) -> jax.Array | None:
     return _arguments(call).get("mask")
 
 

@@ -248,7 +248,7 @@ def _load_folder(folder: Path, options: Options) -> Dataset:
             if options.rules.upright_images:
                 sideways = [k for k, p in paths.items() if idx.is_sideways(p) and read[k].ndim > 2]
                 read |= {key: read[key].swapaxes(1, 2) for key in sideways}
-            arrays: dict[str, Any] = writers.with_writers(read, candidate, options.client_feature)
+            arrays = writers.with_writers(read, candidate, options.client_feature)
             if arrays["y_train"].dtype == np.uint8:  # as in MNIST and all its relatives
                 options = options._replace(labels=options.labels or "classes")
             return _from_arrays(arrays, options)

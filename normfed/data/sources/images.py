@@ -40,7 +40,7 @@ _SIDEWAYS = 5, 6, 7, 8  # the EXIF orientations that swap width and height
 _Listing = dict[str, str]  # the class of each image, by path
 
 
-def read(folder: Path, side: int = 0) -> dict[str, Any]:
+def read(folder: Path, side: int = 0) -> dict[str, np.ndarray]:
     """Returns the folder's images and class names under the names that `from_arrays` takes.
 
     With a `side`, the images are resized to it as they are read. Only those that all have one size

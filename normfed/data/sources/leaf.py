@@ -11,7 +11,7 @@ its downloads.
 
 import collections
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -190,7 +190,7 @@ def _check_labels(user: _User) -> None:
                 )
 
 
-def _targets(values: list[Any], folder: Path) -> np.ndarray:
+def _targets(values: Sequence[object], folder: Path) -> np.ndarray:
     try:
         if (y := np.array(values)).dtype != object:
             return y

@@ -29,7 +29,7 @@ import re
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from absl import logging
@@ -41,6 +41,9 @@ from normfed.data.limits import check_size
 from normfed.data.options import Options
 from normfed.data.sources import cache, files
 from normfed.errors import InputError
+
+if TYPE_CHECKING:
+    from tensorflow_datasets.core import DatasetBuilder
 
 _IF_DAMAGED = "If its files are truncated or damaged, delete them and TFDS will prepare it again."
 # TFDS prepares version 1.0.0 in `incomplete.AB12CD_1.0.0`, or formerly `1.0.0.incompleteAB12CD`.
@@ -106,7 +109,7 @@ def _finished_files(folder: str | Path) -> Iterator[str]:
             yield from _finished_files(entry.path) if entry.is_dir() else [entry.path]
 
 
-def _builder(name: str, directory: str) -> Any:
+def _builder(name: str, directory: str) -> "DatasetBuilder":
     import tensorflow_datasets as tfds
 
     try:
@@ -135,7 +138,7 @@ def _builder(name: str, directory: str) -> Any:
 
 def _prepared_builder(
     name: str, directory: str, client_feature: str, labels: str | None = None
-) -> Any:
+) -> "DatasetBuilder":
     builder = _builder(name, directory)
     # Unusable features are refused here, before a download that would be wasted.
     keys = _feature_keys(builder, client_feature)
@@ -197,7 +200,7 @@ def _unreachable(name: str, directory: str, error: Exception) -> InputError:
     return InputError(f"TFDS cannot open {name} in {directory}: {_one_line(error)}")
 
 
-def _feature_keys(builder: Any, client_feature: str) -> dict[str, str]:
+def _feature_keys(builder: "DatasetBuilder", client_feature: str) -> dict[str, str]:
     """Returns the names of the features that serve as `x`, `y` and, if asked for, `client`."""
     import tensorflow_datasets as tfds
 
@@ -209,9 +212,9 @@ def _feature_keys(builder: Any, client_feature: str) -> dict[str, str]:
     labels = [k for k, f in features.items() if isinstance(f, tfds.features.ClassLabel)]
     supervised = info.supervised_keys or (None, None)
 
-    def pick(preferred: list[Any], allowed: list[str], candidates: list[str]) -> str:
+    def pick(preferred: list[str | None], allowed: list[str], candidates: list[str]) -> str:
         for key in [*preferred, *(candidates if len(candidates) == 1 else [])]:
-            if key in allowed:
+            if key is not None and key in allowed:
                 return key
         raise InputError(
             f"data.name={builder.name!r} does not have one image and one label. "
@@ -232,7 +235,7 @@ def _feature_keys(builder: Any, client_feature: str) -> dict[str, str]:
 
 
 def _read(
-    builder: Any, train_split: str, test_split: str, client_feature: str
+    builder: "DatasetBuilder", train_split: str, test_split: str, client_feature: str
 ) -> dict[str, np.ndarray]:
     keys = _feature_keys(builder, client_feature)
     splits = {"train": train_split or _default_split(builder, "train", ["train"]) or "train"}
@@ -250,7 +253,7 @@ def _read(
     }
     for purpose, split in splits.items():
         logging.info("Decoding %d examples of %s, split %s.", sizes[purpose], builder.name, split)
-        columns: dict[str, list[Any]] = {column: [] for column in keys}
+        columns: dict[str, list[np.ndarray]] = {column: [] for column in keys}
         for example in _examples(builder, split):
             x = example[keys["x"]]
             if not columns["x"]:
@@ -271,7 +274,7 @@ def _read(
     return arrays
 
 
-def _default_split(builder: Any, purpose: str, wanted: list[str]) -> str:
+def _default_split(builder: "DatasetBuilder", purpose: str, wanted: list[str]) -> str:
     """Returns the name of TFDS's split for the first of `wanted` that it has, or an empty string.
 
     A name such as `train_extra` is taken only if no split has one of the exact names.
@@ -297,7 +300,7 @@ def _default_split(builder: Any, purpose: str, wanted: list[str]) -> str:
     return names[0]
 
 
-def _split_size(builder: Any, purpose: str, split: str) -> int:
+def _split_size(builder: "DatasetBuilder", purpose: str, split: str) -> int:
     try:
         size = builder.info.splits[split].num_examples
     except (KeyError, ValueError, AssertionError):
@@ -310,7 +313,7 @@ def _split_size(builder: Any, purpose: str, split: str) -> int:
     return size
 
 
-def _examples(builder: Any, split: str) -> Iterator[dict[str, Any]]:
+def _examples(builder: "DatasetBuilder", split: str) -> Iterator[dict[str, np.ndarray]]:
     import tensorflow_datasets as tfds
 
     from normfed.data.sources import tfrecord

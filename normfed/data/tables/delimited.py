@@ -5,7 +5,6 @@ import io
 import itertools
 import statistics
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -35,9 +34,11 @@ def read(text: str, wanted: Sequence[str], source: str) -> tuple[pd.DataFrame, s
     quoted = '"' in text and _has_quoted_cells(content, separator, source)
     uneven: dict[int, list[str]] = {}
 
-    def set_aside(row: Any) -> str:
-        quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-        uneven[row.number] = next(csv.reader([row.text], delimiter=separator, quoting=quoting))
+    def set_aside(row: pyarrow.csv.InvalidRow) -> str:
+        cells = csv.reader(
+            [row.text], delimiter=separator, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+        )
+        uneven[row.number] = next(cells)
         return "skip"
 
     names = [str(position) for position in range(width)]

@@ -26,7 +26,6 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import chardet
-import filetype
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -40,7 +39,12 @@ from normfed.data.tables import cells, delimited, header
 from normfed.errors import InputError
 
 # The content decides the format, since browsers may unpack a download and keep .gz in its name.
-_UNPACKERS: dict[str, Callable[..., Any]] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
+_UNPACKERS: dict[str, Callable[..., Any]] = {
+    "application/gzip": gzip.open,
+    "application/x-bzip2": bz2.open,
+    "application/x-xz": lzma.open,
+}
+_START = 24  # These bytes tell a binary format from text, and not yet one kind of zip from another.
 _PART = 2**25
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252"]
 
@@ -92,17 +96,17 @@ def _numbered(texts: pd.DataFrame) -> pd.DataFrame:
 
 
 def _read(file: IO[bytes], wanted: Sequence[str], source: str) -> Table:
-    if not (start := file.read(8)):
+    if not (start := file.read(_START)):
         raise InputError(f"{source} is empty.")
     file.seek(0)
-    if start.startswith(b"PAR1"):
+    kind = chardet.detect(start, include_encodings=_ENCODINGS)["mime_type"] or ""
+    if kind == "application/vnd.apache.parquet":
         return Table(_parquet(file, source))
     if start.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError(
             f"{source} is an .xls or a password-protected workbook. Save it as a plain .xlsx."
         )
-    packing = getattr(filetype.archive_match(start), "extension", "")
-    if packing == "zip":
+    if kind == "application/zip":
         archive = zipfile.ZipFile(file)
         limits.check_text(sum(member.file_size for member in archive.infolist()), source)
         if "[Content_Types].xml" in archive.namelist():
@@ -110,7 +114,7 @@ def _read(file: IO[bytes], wanted: Sequence[str], source: str) -> Table:
 
             return Table(workbooks.read(file, wanted, source))
         file = archive.open(_only_member(archive, source))
-    if not (unpack := _UNPACKERS.get(packing)):
+    if not (unpack := _UNPACKERS.get(kind)):
         limits.check_text(file.seek(0, io.SEEK_END), source)
         file.seek(0)
     content = _unpacked(file, unpack, source) if unpack else file.read()

@@ -3,20 +3,20 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from normfed.config.rules import Rules
-from normfed.data.dataset import Encoding, Split
+from normfed.data.dataset import Encoding, Raw, Split
 from normfed.data.labels import abridge
 from normfed.data.tables import features, formats, header, splitting, target_columns
 from normfed.data.tables.formats import Table
 from normfed.errors import InputError
 
 
-def read(raw: Any, names: Sequence[str]) -> Table:
+def read(raw: Raw, names: Sequence[str]) -> Table:
     """Returns the rows of a file, of one row, or of whatever `pandas.DataFrame` takes."""
     if isinstance(raw, str | os.PathLike):
         return formats.read(Path(raw).expanduser(), names)
@@ -38,7 +38,7 @@ def feature_names(encoding: Encoding) -> list[str]:
     return [column["name"] for column in encoding["columns"]]
 
 
-def encode(raw: Any, encoding: Encoding) -> np.ndarray:
+def encode(raw: Raw, encoding: Encoding) -> np.ndarray:
     """Returns the features of new rows, which `read` takes."""
     table = _picked(read(raw, feature_names(encoding)), feature_names(encoding))
     columns = features.respelled(encoding["columns"], table, encoding.get("separator"))
@@ -62,7 +62,7 @@ def labelled(
 
 
 def with_targets(
-    raw: Any, encoding: Encoding, target: str, kind: str, names: Sequence[str]
+    raw: Raw, encoding: Encoding, target: str, kind: str, names: Sequence[str]
 ) -> Split:
     """Returns the examples of new rows that hold the columns `target`, for the outputs `names`."""
     table = read(raw, [target, *feature_names(encoding)])
@@ -76,12 +76,13 @@ def with_targets(
     return Split(np.ascontiguousarray(x), y)
 
 
-def as_targets(y: Any, encoding: Encoding, kind: str, names: Sequence[str]) -> np.ndarray:
+def as_targets(
+    y: ArrayLike | Mapping, encoding: Encoding, kind: str, names: Sequence[str]
+) -> np.ndarray:
     """Returns targets that come apart from their rows. Columns with names are matched by them."""
-    if isinstance(y, Mapping) and not any(map(np.ndim, y.values())):
-        y = [y]
     try:
-        frame = pd.DataFrame(y if np.ndim(y) or isinstance(y, Mapping) else [y])
+        is_one_row = not (any(map(np.ndim, y.values())) if isinstance(y, Mapping) else np.ndim(y))
+        frame = pd.DataFrame([y] if is_one_row else y)
     except (TypeError, ValueError) as error:
         raise InputError(f"y is neither a column nor a table ({error}).") from None
     if frame.empty:
@@ -95,7 +96,7 @@ def as_targets(y: Any, encoding: Encoding, kind: str, names: Sequence[str]) -> n
     return found
 
 
-def texts(raw: Any, target: str, client_feature: str) -> list[str]:
+def texts(raw: Raw, target: str, client_feature: str) -> list[str]:
     """Returns a table's column of text, as a passage for each client if the table names them."""
     rows = read(raw, [target]).rows
     (name,) = header.find_all(rows, target, "data.target")

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
 
 from normfed.config import methods
 from normfed.errors import InputError, look_up
@@ -84,7 +85,7 @@ class Norm:
     momentum: float = _UNSET
     epsilon: float = _UNSET
     num_groups: int | None = None
-    options: tuple[tuple[str, Any], ...] = ()
+    options: tuple[tuple[str, object], ...] = ()
 
     def __post_init__(self) -> None:
         look_up("model.norm", self.kind, methods.REGISTRY["model.norm"])
@@ -121,17 +122,23 @@ class Norm:
             )
         return made
 
-    def conv(self, *args: Any, **kwargs: Any) -> nn.Module:
+    def conv(self, *args: object, **kwargs: object) -> nn.Module:
         """A convolution that the norm follows."""
         return self.method.conv(*args, **kwargs)
 
-    def dense(self, *args: Any, **kwargs: Any) -> nn.Module:
+    def dense(self, *args: object, **kwargs: object) -> nn.Module:
         """A dense layer that the norm follows."""
         return self.method.dense(*args, **kwargs)
 
     def __call__(
-        self, x: jax.Array, train: bool, *, groups: int, name: str, mask: jax.Array | None = None
-    ) -> jax.Array:
+        self,
+        x: Float[Array, "batch *positions channels"],
+        train: bool,
+        *,
+        groups: int,
+        name: str,
+        mask: Bool[Array, "batch time 1"] | None = None,
+    ) -> Float[Array, "batch *positions channels"]:
         """Normalizes a hidden layer's output. `groups` is the model's choice for this layer.
 
         `mask` is false for the padding of a sequence, and has the shape (batch, time, 1).
@@ -145,13 +152,13 @@ class Norm:
 
     def with_relu(
         self,
-        x: jax.Array,
+        x: Float[Array, "batch *positions channels"],
         train: bool,
         *,
         groups: int,
         name: str,
         pool: Callable[[jax.Array], jax.Array] | None = None,
-    ) -> jax.Array:
+    ) -> Float[Array, "batch *pooled channels"]:
         """Normalizes, and applies ReLU unless the norm has an activation of its own.
 
         `pool` is a max pooling. It commutes with ReLU and goes first, so that ReLU has less to do.
@@ -163,7 +170,9 @@ class Norm:
             return nn.relu(y) if layer is None else y
         return nn.relu(pool(self(x, train, groups=groups, name=name)))
 
-    def features(self, x: jax.Array, train: bool = False) -> jax.Array:
+    def features(
+        self, x: Float[Array, "batch *positions channels"], train: bool = False
+    ) -> Float[Array, "batch *positions channels"]:
         """Normalizes the classifier's input."""
         site = self._site(x, train, 1, "feature_norm")
         return self._apply(self.method.features(site), x, train, site.name)
@@ -171,12 +180,19 @@ class Norm:
     def _site(self, x: jax.Array, train: bool, groups: int, name: str) -> Site:
         return Site(name, x.shape, train, self.epsilon, self.momentum, self.num_groups or groups)
 
-    def _apply(self, layer: Any, x: jax.Array, train: bool, name: str, mask: Any = None) -> Any:
+    def _apply(
+        self,
+        layer: nn.Module | None,
+        x: jax.Array,
+        train: bool,
+        name: str,
+        mask: jax.Array | None = None,
+    ) -> jax.Array:
         if layer is None:
             return x
         # Whatever its class, the federated adapter must count it among the norms.
         vars(layer)["is_norm"] = True
-        arguments: dict[str, Any] = _mode_arguments(layer, train)
+        arguments: dict[str, bool | jax.Array] = {**_mode_arguments(layer, train)}
         if mask is not None and "mask" in inspect.signature(layer.__call__).parameters:
             arguments["mask"] = mask
         y = layer(x, **arguments)
@@ -203,7 +219,7 @@ def _of_layer(cls: type, make: Callable[[Site], nn.Module], settings: tuple) -> 
     return method._replace(sequences="mixed") if getattr(cls, "mixes_examples", False) else method
 
 
-def _mode_arguments(layer: Any, train: bool) -> dict[str, bool]:
+def _mode_arguments(layer: nn.Module, train: bool) -> dict[str, bool]:
     """The model's mode, under whichever of the usual names the layer's call takes."""
     modes = dict.fromkeys(["train", "training", "is_training"], train)
     modes |= dict.fromkeys(["use_running_average", "deterministic"], not train)

@@ -1,11 +1,13 @@
 """timm's pretrained weights, as variables of the built-in models."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import flax.linen as nn
 import numpy as np
 from absl import logging
 from flax import traverse_util
+from jaxtyping import Float, PyTree
 
 from normfed.errors import InputError
 from normfed.models.catalogue import create
@@ -27,12 +29,12 @@ class Pretrained(NamedTuple):
 
     name: str
     norm: Norm
-    options: Mapping[str, Any]
-    variables: dict[str, Any]
-    mean: np.ndarray
-    std: np.ndarray
+    options: Mapping[str, int]
+    variables: dict[str, PyTree[np.ndarray]]
+    mean: Float[np.ndarray, " channels"]
+    std: Float[np.ndarray, " channels"]
 
-    def module(self, num_classes: int) -> Any:
+    def module(self, num_classes: int) -> nn.Module:
         """The module that takes these variables."""
         return create(self.name, num_classes, self.norm, **self.options)
 

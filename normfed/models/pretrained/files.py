@@ -2,8 +2,9 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
@@ -14,7 +15,17 @@ _HUB_NAME = r"\w[\w.-]*/\w[\w.-]*"
 _FILE_ENDINGS = ".safetensors", ".bin", ".pt", ".pth", ".npz", ".msgpack", ".ckpt"
 
 
-def read(source: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+class Config(TypedDict, total=False):
+    """What is read of timm's `config.json`. The scaling is at its top, or in `pretrained_cfg`."""
+
+    global_pool: str
+    model_args: dict[str, int]
+    pretrained_cfg: "Config"
+    mean: Sequence[float]
+    std: Sequence[float]
+
+
+def read(source: str) -> tuple[dict[str, np.ndarray], Config]:
     """Returns the tensors by name, and the content of `config.json`, which may be empty."""
     try:
         import huggingface_hub  # noqa: F401
@@ -34,7 +45,7 @@ def read(source: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         ) from error
     beside = path.with_name(_CONFIG)
     try:
-        return tensors, dict(json.loads(beside.read_bytes())) if beside.exists() else {}
+        return tensors, Config(**json.loads(beside.read_bytes())) if beside.exists() else {}
     except (ValueError, TypeError) as error:
         raise InputError(f"model.pretrained: {beside} is no JSON object: {error}") from error
 

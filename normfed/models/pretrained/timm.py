@@ -1,11 +1,11 @@
 """Translates the names and the layouts of timm's tensors into those of the built-in models."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from normfed.models.norms.base import Norm
+from normfed.models.pretrained.files import Config
 
 Flat = dict[tuple[str, ...], np.ndarray]
 
@@ -22,8 +22,8 @@ class UnknownModel(ValueError):
 
 
 def convert(
-    tensors: Mapping[str, np.ndarray], config: Mapping[str, Any]
-) -> tuple[str, Norm, dict[str, Any], Flat]:
+    tensors: Mapping[str, np.ndarray], config: Config
+) -> tuple[str, Norm, dict[str, int], Flat]:
     """Returns the model's name, its norm, its options, and its variables."""
     # PyTorch's DataParallel puts "module." in front of every name.
     left = {
@@ -63,7 +63,7 @@ def _resnet18(left: dict[str, np.ndarray]) -> Flat:
     return variables
 
 
-def _vit(left: dict[str, np.ndarray], config: Mapping[str, Any]) -> tuple[dict[str, int], Flat]:
+def _vit(left: dict[str, np.ndarray], config: Config) -> tuple[dict[str, int], Flat]:
     if config.get("global_pool", "token") != "token":
         raise UnknownModel("it does not classify from the class token")
     patches, positions = _kernel(left.pop("patch_embed.proj.weight")), left.pop("pos_embed")[0]
