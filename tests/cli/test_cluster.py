@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import tempfile
-import warnings
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -25,7 +24,6 @@ TWO_NODES = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_TASKS_PER_NODE": "1(x2)"}
 @pytest.fixture
 def start(monkeypatch, tmp_path):
     """Runs `backend.start` against a stand-in for JAX, and returns what it asked of that."""
-    monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
 
     def start(*words, platform="cpu", processes=(0, 1), config=(), failure=None, **environment):
         values = {CACHE: None, "jax_platforms": None, **dict(config)}

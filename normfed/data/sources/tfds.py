@@ -31,6 +31,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import filelock
 import numpy as np
 from absl import logging
 
@@ -188,11 +189,9 @@ def _in_turn(directory: str, name: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if "://" not in directory:
             os.makedirs(directory, exist_ok=True)
-            with contextlib.suppress(ImportError, OSError):
-                import fcntl
-
-                file = stack.enter_context(Path(directory, f".{name}.lock").open("a"))
-                fcntl.flock(file, fcntl.LOCK_EX)
+            lock = filelock.FileLock(Path(directory, f".{name}.lock"), fallback_to_soft=False)
+            with contextlib.suppress(OSError):
+                stack.enter_context(lock)
         yield
 
 
