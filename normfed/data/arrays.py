@@ -155,7 +155,7 @@ def _hold_out(split: Split, labels: str, rules: Rules) -> tuple[Split, Split]:
     return select(split, ~held), select(split, held)
 
 
-def given(**values: ArrayLike | None) -> _Arrays:
+def given(**values: object) -> _Arrays:
     """Returns those of the values that are not None as arrays, or says why one cannot be."""
     arrays = {}
     for key, value in values.items():

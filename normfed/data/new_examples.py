@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from absl import logging
 from jaxtyping import Real, Shaped
-from numpy.typing import ArrayLike
 
 from normfed.data import arrays, labels, sources, storage, targets, tokens
 from normfed.data.dataset import Encoding, Split
@@ -58,7 +57,7 @@ def as_inputs(
     return _on_the_same_scale(examples, form)
 
 
-def as_labels(y: ArrayLike, form: Form, kind: str) -> Shaped[np.ndarray, "examples *labels"]:
+def as_labels(y: object, form: Form, kind: str) -> Shaped[np.ndarray, "examples *labels"]:
     """Returns labels of this kind as they are stored. Classes are given by their names."""
     if form.encoding and _is_table(form) and not (kind == "classes" and _is_coded(y, form)):
         from normfed.data.tables import new_rows  # pandas is slow to import.
@@ -150,7 +149,7 @@ def _holds_rows(x: Any) -> bool:
     return is_table or isinstance(next(iter(x), None), Mapping)
 
 
-def _is_coded(y: ArrayLike, form: Form) -> bool:
+def _is_coded(y: object, form: Form) -> bool:
     """Whether classes come as one-hot rows, or as booleans for 0 and 1."""
     array = np.asarray(y, object)
     is_boolean = array.size > 0 and isinstance(array.flat[0], bool | np.bool_)

@@ -44,7 +44,7 @@ class BuiltModel(NamedTuple):
     description: str | None
     is_nnx: bool
 
-    def trained(self, variables: Nested) -> Module:
+    def trained(self, variables: Nested) -> Module | linen.Wrapper:
         """The model with its swapped norms, for variables in the tree of `result.variables`.
 
         For NNX it is a new module that holds them, in evaluation mode. For Linen it is the module

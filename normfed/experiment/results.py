@@ -8,17 +8,16 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 from absl import logging
 from etils import epath
-from flax import nnx
 from ml_collections import ConfigDict
 from numpy.typing import ArrayLike
 
 from normfed import data, federated
+from normfed.adapters.linen import Wrapper
 from normfed.adapters.nnx import with_index_keys
 from normfed.adapters.variables import Nested, Variables
 from normfed.config.choices import complete, config_of
@@ -177,7 +176,7 @@ class Result:
         return Predictor(*self._parts)
 
     @functools.cached_property
-    def module(self) -> nn.Module | nnx.Module:
+    def module(self) -> Module | Wrapper:
         """The trained model with its swapped norms, which takes examples that are already scaled.
 
         It is an NNX module with its weights, or the Linen module to `apply` to `variables`.

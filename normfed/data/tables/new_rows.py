@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
 
 from normfed.config.rules import Rules
 from normfed.data.dataset import Encoding, Raw, Split
@@ -76,12 +75,11 @@ def with_targets(
     return Split(np.ascontiguousarray(x), y)
 
 
-def as_targets(
-    y: ArrayLike | Mapping, encoding: Encoding, kind: str, names: Sequence[str]
-) -> np.ndarray:
+def as_targets(y: object, encoding: Encoding, kind: str, names: Sequence[str]) -> np.ndarray:
     """Returns targets that come apart from their rows. Columns with names are matched by them."""
     try:
-        is_one_row = not (any(map(np.ndim, y.values())) if isinstance(y, Mapping) else np.ndim(y))
+        columns = y.values() if isinstance(y, Mapping) else [y]
+        is_one_row = not any(np.asarray(column).ndim for column in columns)
         frame = pd.DataFrame([y] if is_one_row else y)
     except (TypeError, ValueError) as error:
         raise InputError(f"y is neither a column nor a table ({error}).") from None
