@@ -6,11 +6,14 @@ layers and norms of different scale can be compared.
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from normfed.ops import Moments
 
 
-def covariate_shift(clients: Moments, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+def covariate_shift(
+    clients: Moments, weights: Float[Array, " clients"]
+) -> tuple[Float[Array, " clients"], Float[Array, " clients"]]:
     """Each client's distance from the cohort's weighted mean: in means, and in deviations.
 
     Args:
@@ -26,7 +29,7 @@ def covariate_shift(clients: Moments, weights: jax.Array) -> tuple[jax.Array, ja
     return distance(clients.mean, mean, var), distance(deviations, deviation, var)
 
 
-def statistics_gap(aggregated: Moments, true: Moments) -> tuple[jax.Array, jax.Array]:
+def statistics_gap(aggregated: Moments, true: Moments) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """The distance of a batch norm's statistics from the true ones: in means, and in deviations."""
     return (
         _distance(aggregated.mean, true.mean, true.var),
@@ -34,6 +37,6 @@ def statistics_gap(aggregated: Moments, true: Moments) -> tuple[jax.Array, jax.A
     )
 
 
-def _distance(value: jax.Array, reference: jax.Array, var: jax.Array) -> jax.Array:
+def _distance(value: Array, reference: Array, var: Array) -> Array:
     unit = var.mean()
     return jnp.sqrt(jnp.square(value - reference).mean() / jnp.where(unit > 0, unit, 1))

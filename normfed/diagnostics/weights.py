@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable, Mapping
 
-import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
+from jaxtyping import Array, Float
 
-Layer = Mapping[str, jax.Array]
+Layer = Mapping[str, Float[Array, "..."]]
 
 
 def weight_norms(
     trained: Layer, received: Layer, initial: Layer, learning_rate: ArrayLike
-) -> dict[str, jax.Array]:
+) -> dict[str, Float[Array, ""]]:
     """The norms of a client's layer after local training.
 
     `weight_norm` covers every parameter but the bias, which for most layers leaves the kernel. The
@@ -28,7 +28,7 @@ def weight_norms(
     }
 
 
-def step_terms(weights: Layer, gradient: Layer, update: Layer) -> dict[str, jax.Array]:
+def step_terms(weights: Layer, gradient: Layer, update: Layer) -> dict[str, Float[Array, ""]]:
     """One step's angle between W and its gradient, and the two terms of the growth of |W|^2.
 
     For any optimizer |W + D|^2 - |W|^2 = 2<W, D> + |D|^2. The first term is zero for plain SGD
@@ -42,7 +42,9 @@ def step_terms(weights: Layer, gradient: Layer, update: Layer) -> dict[str, jax.
     }
 
 
-def share(norms: jax.Array, weights: jax.Array) -> jax.Array:
+def share(
+    norms: Float[Array, " clients"], weights: Float[Array, " clients"]
+) -> Float[Array, " clients"]:
     """Each client's part p_k |v_k| / sum_j p_j |v_j| of an average of vectors with these norms.
 
     A share far below the client's weight p_k means that the others obliterate its vector.
@@ -52,9 +54,9 @@ def share(norms: jax.Array, weights: jax.Array) -> jax.Array:
     return parts / jnp.where(total > 0, total, 1)
 
 
-def _square(arrays: Iterable[jax.Array]) -> jax.Array:
+def _square(arrays: Iterable[Array]) -> Array:
     return sum((jnp.sum(jnp.square(a), dtype=jnp.float32) for a in arrays), jnp.zeros(()))
 
 
-def _inner(a: Layer, b: Layer) -> jax.Array:
+def _inner(a: Layer, b: Layer) -> Array:
     return sum((jnp.sum(a[n] * b[n], dtype=jnp.float32) for n in a), jnp.zeros(()))

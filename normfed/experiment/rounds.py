@@ -204,10 +204,10 @@ def evaluate(
         row |= {f"{split}/{name}": value for name, value in named.items()}
         if federation.model.layers.momentum:
             with_batch = evaluator.metrics(variables, examples, batch_statistics=True)
-            row[f"{split}/{headline.name}_batch_statistics"] = with_batch[headline.name]
+            row[f"{split}/{headline.name}_batch_statistics"] = float(with_batch[headline.name])
         for name, other in other_models.items():
             other_scores = evaluator.metrics(other, examples)
-            row[f"{split}/{headline.name}_{name}"] = other_scores[headline.name]
+            row[f"{split}/{headline.name}_{name}"] = float(other_scores[headline.name])
     clients = evaluator.client_metrics(
         variables, state, held_out["test"], setup.data.test_sets, setup.settings.seed
     )
@@ -234,7 +234,7 @@ def _other_models(
     return models
 
 
-def _over_clients(metric: Metric, scores: Sequence[float]) -> dict[str, float]:
+def _over_clients(metric: Metric, scores: Sequence[float | np.ndarray]) -> dict[str, float]:
     """A client whose score is not defined, such as an F1 without any label, is left out."""
     defined = np.array([score for score in scores if not math.isnan(score)])
     if not len(defined):
@@ -255,7 +255,7 @@ def watch_divergence(setup: Setup, population: federated.Population, test: Examp
     @functools.cache
     def sound_loss() -> float:
         """That of the initial model. Guessing gives a few units in every built-in task."""
-        initial = abs(evaluator.metrics(setup.first_variables(), test)["loss"])
+        initial = abs(float(evaluator.metrics(setup.first_variables(), test)["loss"]))
         is_built_in = methods.is_built_in("task.kind", setup.settings.task.kind)
         return float(np.clip(initial, 1, _EXPLODED if is_built_in else None))
 

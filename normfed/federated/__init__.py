@@ -2,6 +2,7 @@
 
 A round has four stages, which `round.py` shows in order. Each client trains, and transforms what it
 uploads. The server aggregates the uploads, and updates the model and its statistics.
+`statistics.py` says by which routes those statistics travel.
 
 `docs/own-model.md` shows a whole loop. This package knows no data set, config or file.
 """

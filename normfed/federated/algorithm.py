@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
+from normfed.adapters.base import Inputs, Mask
 from normfed.adapters.selection import Selection
 from normfed.errors import InputError
 from normfed.federated.aggregators import Aggregator, mean
@@ -16,6 +17,7 @@ from normfed.federated.attacks import Attack
 from normfed.federated.corrections import Correction
 from normfed.federated.policies import Policy, average
 from normfed.federated.transforms import Transform, identity
+from normfed.tasks.base import Labels, Outputs, PerExample
 
 
 class ConflictError(InputError):
@@ -37,9 +39,9 @@ class Context(NamedTuple):
     """
 
     train: bool
-    seed: jax.Array
-    client: jax.Array
-    key: jax.Array
+    seed: UInt32[Array, ""]
+    client: Int[Array, ""]
+    key: PRNGKeyArray
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -73,16 +75,18 @@ class Algorithm:
       faulty_fraction: the share of all clients that are faulty, if there is an attack.
     """
 
-    learning_rate: float | Callable[[jax.Array], ArrayLike]
-    client_optimizer: Callable[[Any], optax.GradientTransformation] = optax.sgd
+    learning_rate: float | Callable[[Int[Array, ""]], ArrayLike]
+    client_optimizer: Callable[[Float[Array, ""]], optax.GradientTransformation] = optax.sgd
     server_optimizer: optax.GradientTransformation = optax.sgd(1.0)  # noqa: RUF009
     policy: Policy = average()  # noqa: RUF009
     correction: Correction = Correction()  # noqa: RUF009
-    loss: Callable[[jax.Array, jax.Array], Any] = optax.softmax_cross_entropy_with_integer_labels
-    transform: Callable[[Any, Context], Any] = lambda x, context: x
+    loss: Callable[[Outputs, Labels], PerExample | tuple[PerExample, PerExample]] = (
+        optax.softmax_cross_entropy_with_integer_labels
+    )
+    transform: Callable[[Inputs, Context], Inputs] = lambda x, context: x
     upload_transform: Transform = identity()  # noqa: RUF009
     aggregator: Aggregator = mean()  # noqa: RUF009
-    valid: Callable[[jax.Array], jax.Array] | None = None
+    valid: Callable[[Labels], Bool[Array, "batch time"]] | None = None
     trainable: Selection = ()
     private: Selection = ()
     failure_rate: float = 0.0
@@ -101,13 +105,13 @@ class Algorithm:
         by_aggregator = self.aggregator.needs_all_statistics or self.aggregator.is_private
         return by_aggregator or self.upload_transform.needs_all_statistics
 
-    def real_positions(self, mask: jax.Array, y: jax.Array) -> jax.Array:
+    def real_positions(self, mask: Bool[Array, " batch"], y: Labels) -> Mask:
         """The mask for the model, from the mask of a batch's real examples and its labels."""
         return mask if self.valid is None else mask[:, None] & self.valid(y)
 
     def total_loss(
-        self, output: jax.Array, y: jax.Array, mask: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
+        self, output: Outputs, y: Labels, mask: Bool[Array, " batch"]
+    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
         """The summed loss and the summed weight of the examples under `mask`."""
         given = self.loss(output, y)
         losses, weights = given if isinstance(given, tuple) else (given, jnp.ones(mask.shape))
@@ -125,5 +129,5 @@ class Tunable(NamedTuple):
       numbers: their present values, by name.
     """
 
-    make: Callable[[Mapping[str, Any]], Algorithm]
+    make: Callable[[Mapping[str, float | Float[Array, ""]]], Algorithm]
     numbers: Mapping[str, float]

@@ -1,12 +1,13 @@
 """The two stages of a round that run on a client: train, and transform what it uploads."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jaxtyping import Array, Float, PyTree
 
 from normfed.adapters.base import Model
 from normfed.adapters.variables import (
@@ -55,8 +56,8 @@ class Progress(NamedTuple):
 
     variables: Variables
     optimizer: optax.OptState
-    examples: jax.Array
-    loss: jax.Array
+    examples: Float[Array, ""]
+    loss: Float[Array, ""]
     gradient_sum: Variables
     step_sums: step_monitor.StepSums
 
@@ -72,7 +73,7 @@ def init(model: Model, algorithm: Algorithm, roles: Roles, variables: Variables)
 def train(inputs: RoundInputs, client: Client) -> Progress:
     """Takes one optimizer step for each of the client's batches."""
 
-    def step(progress: Progress, row: jax.Array, width: int) -> Progress:
+    def step(progress: Progress, row: Array, width: int) -> Progress:
         gradient = _gradient(inputs, client, progress, row, width)
         return _apply_gradient(inputs, client, progress, gradient)
 
@@ -123,7 +124,7 @@ def join_first_step(inputs: RoundInputs, clients: Client) -> Client:
 
 
 def first_step_statistics(
-    inputs: RoundInputs, states: ClientState, variables: Variables, policy_state: Any
+    inputs: RoundInputs, states: ClientState, variables: Variables, policy_state: PyTree[Array]
 ) -> Statistics:
     """The running statistics that each client would upload after one step from `variables`."""
     server = inputs.server._replace(variables=variables, policy=policy_state)
@@ -164,7 +165,7 @@ def _gradient(
     inputs: RoundInputs,
     client: Client,
     progress: Progress,
-    row: jax.Array,
+    row: Array,
     width: int,
     axis_name: tuple[str, ...] | None = None,
 ) -> Gradient:
@@ -181,7 +182,7 @@ def _gradient(
     examples = mask.sum(dtype=jnp.float32)
     positions = algorithm.real_positions(mask, batch.y)
 
-    def objective(params: Variables) -> tuple[jax.Array, Any]:
+    def objective(params: Variables) -> tuple[Array, tuple[Variables, Array]]:
         variables = whole_model(inputs, client, progress.variables | params)
 
         choose = chooser(inputs, client, variables, examples, progress.examples)
@@ -219,7 +220,7 @@ def _apply_gradient(
     descent = Descent(inputs.plan.round, params, batch.loss, inputs.learning_rate)
     batch = batch._replace(gradient=inputs.algorithm.policy.limit(batch.gradient, descent))
 
-    def optimizer_step(learning_rate: jax.Array) -> tuple[Variables, optax.OptState]:
+    def optimizer_step(learning_rate: Array) -> tuple[Variables, optax.OptState]:
         gradient = batch.gradient | _correct(inputs, client, params, batch.gradient)
         updates, state = inputs.algorithm.client_optimizer(learning_rate).update(
             to_optimizer_tree(gradient), progress.optimizer, to_optimizer_tree(params)

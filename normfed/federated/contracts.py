@@ -3,12 +3,13 @@
 Without this, a slip in a user's method would surface deep inside JAX, or not at all.
 """
 
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, PyTree, PyTreeDef
 
-from normfed.adapters.variables import Statistics, layer_name
+from normfed.adapters.variables import Statistics, Tree, layer_name
 from normfed.errors import InputError
 from normfed.federated.aggregators import Aggregator, Received
 from normfed.federated.policies import Cohort, Policy, Step
@@ -16,8 +17,10 @@ from normfed.federated.transforms import Sender, Transform
 from normfed.federated.uploads.upload import Upload
 from normfed.ops import Moments
 
+Given = TypeVar("Given")
 
-def normalize(policy: Policy, step: Step, state: Any) -> tuple[Moments, Moments]:
+
+def normalize(policy: Policy, step: Step, state: object) -> tuple[Moments, Moments]:
     name = "The policy's normalize"
     used, running = _pair(name, "(moments, running)", policy.normalize(step, state))
     for moments in used, running:
@@ -25,7 +28,7 @@ def normalize(policy: Policy, step: Step, state: Any) -> tuple[Moments, Moments]
     return used, running
 
 
-def aggregate_statistics(policy: Policy, cohort: Cohort, state: Any) -> tuple[Statistics, Any]:
+def aggregate_statistics(policy: Policy, cohort: Cohort, state: Tree) -> tuple[Statistics, Tree]:
     name = "The policy's aggregate"
     statistics, new_state = _pair(name, "(statistics, state)", policy.aggregate(cohort, state))
     if not isinstance(statistics, dict) or not statistics.keys() <= cohort.previous.keys():
@@ -35,7 +38,9 @@ def aggregate_statistics(policy: Policy, cohort: Cohort, state: Any) -> tuple[St
     return statistics, _same_state(name, new_state, state)
 
 
-def transform(method: Transform, upload: Upload, state: Any, sender: Sender) -> tuple[Upload, Any]:
+def transform(
+    method: Transform, upload: Upload, state: Tree, sender: Sender
+) -> tuple[Upload, Tree]:
     name = "The transform's apply"
     changed, new_state = _pair(name, "(upload, state)", method.apply(upload, state, sender))
     if not isinstance(changed, Upload) or _shapes(changed) != _shapes(upload):
@@ -43,7 +48,7 @@ def transform(method: Transform, upload: Upload, state: Any, sender: Sender) -> 
     return changed, _same_state(name, new_state, state)
 
 
-def aggregate_uploads(method: Aggregator, received: Received, state: Any) -> tuple[Upload, Any]:
+def aggregate_uploads(method: Aggregator, received: Received, state: Tree) -> tuple[Upload, Tree]:
     name = "The aggregator's apply"
     upload, new_state = _pair(name, "(upload, state)", method.apply(received, state))
     given = received.uploads.update, received.uploads.control
@@ -57,13 +62,13 @@ def aggregate_uploads(method: Aggregator, received: Received, state: Any) -> tup
     return upload, _same_state(name, new_state, state)
 
 
-def _pair(name: str, form: str, result: Any) -> tuple[Any, Any]:
+def _pair(name: str, form: str, result: tuple[Given, Tree]) -> tuple[Given, Tree]:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise InputError(f"{name} must return the pair {form}, not a {type(result).__name__}.")
     return result[0], result[1]
 
 
-def _check_moments(name: str, moments: Any, like: Moments, path: tuple[str, ...]) -> None:
+def _check_moments(name: str, moments: object, like: Moments, path: tuple[str, ...]) -> None:
     if not isinstance(moments, Moments):
         raise InputError(f"{name} must give ops.Moments, not a {type(moments).__name__}.")
     for shape in {jnp.shape(moments.mean), jnp.shape(moments.var)} - {like.mean.shape}:
@@ -74,7 +79,7 @@ def _check_moments(name: str, moments: Any, like: Moments, path: tuple[str, ...]
         )
 
 
-def _same_state(name: str, new: Any, old: Any) -> Any:
+def _same_state(name: str, new: Tree, old: Tree) -> Tree:
     if _shapes(new)[0] != _shapes(old)[0]:
         raise InputError(
             f"{name} must return a state with the structure of the one it got. Set `init` to a "
@@ -83,6 +88,6 @@ def _same_state(name: str, new: Any, old: Any) -> Any:
     return new
 
 
-def _shapes(tree: Any, first_axis: int = 0) -> tuple[Any, list[tuple[int, ...]]]:
+def _shapes(tree: PyTree[Array], first_axis: int = 0) -> tuple[PyTreeDef, list[tuple[int, ...]]]:
     leaves, structure = jax.tree.flatten(tree)
     return structure, [jnp.shape(leaf)[first_axis:] for leaf in leaves]

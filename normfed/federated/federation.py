@@ -4,14 +4,15 @@ import copy
 import functools
 import weakref
 from collections.abc import Mapping, MutableMapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 import optax
+from jaxtyping import Array, Bool, Int, Integer, PyTree, Shaped
 
 from normfed.adapters.base import Model
 from normfed.adapters.variables import (
+    Nested,
     Variables,
     cast_like,
     write_statistics,
@@ -47,6 +48,8 @@ from normfed.federated.state import ClientState, ServerState, State
 from normfed.federated.uploads import faults
 from normfed.federated.uploads.sizes import UploadSize, stacked_bytes, upload_size
 
+_Planned = tuple[Plan[Array], Examples, Assignment]
+
 
 class Federation:
     """A model and an algorithm, compiled for some devices. One serves any number of runs.
@@ -67,7 +70,7 @@ class Federation:
         model: Model,
         algorithm: Algorithm | Tunable,
         *,
-        devices: Sequence[Any] | None = None,
+        devices: Sequence[jax.Device] | None = None,
         clients_in_flight: int | None = None,
     ) -> None:
         tunable = algorithm if isinstance(algorithm, Tunable) else _without_numbers(algorithm)
@@ -78,16 +81,16 @@ class Federation:
         self.roles = assign_roles(model.shapes, model.layers, algorithm)
         refusals.check_conflicts(model, algorithm, self.roles)
         self._clients_in_flight = clients_in_flight
-        self._next_plans: MutableMapping[Population, Any] = weakref.WeakKeyDictionary()
+        self._next_plans: MutableMapping[Population, tuple[int, _Planned]] = (
+            weakref.WeakKeyDictionary()
+        )
         # One compilation, where running it eagerly would take one for each shape of zeros.
         self._initial_states = jax.jit(self._make_initial_states)
         self._run_round = self.devices.pmap(
-            functools.partial(run_round, model, tunable.make, self.roles),
-            static_broadcasted_argnums=0,
+            functools.partial(run_round, model, tunable.make, self.roles), static=(0,)
         )
         self._measure_statistics = self.devices.pmap(
-            functools.partial(measure_statistics, model, algorithm, self.roles),
-            static_broadcasted_argnums=0,
+            functools.partial(measure_statistics, model, algorithm, self.roles), static=(0,)
         )
 
     def with_numbers(self, numbers: Mapping[str, float]) -> "Federation":
@@ -100,16 +103,16 @@ class Federation:
         other.algorithm = self.tunable.make(numbers)
         return other
 
-    def init(self, variables: Any) -> State:
+    def init(self, variables: PyTree[Array]) -> State:
         """The state before the first round, from what `module.init` or `nnx.state` gives."""
         server, initial_client = jax.device_get(self._initial_states(self.model.flatten(variables)))
         return State(0, self.devices.replicate(server), {}, initial_client)
 
     def populate(
         self,
-        x: np.ndarray | Mapping[str, np.ndarray],
-        y: np.ndarray,
-        clients: Sequence[np.ndarray],
+        x: Shaped[np.ndarray, "examples ..."] | Mapping[str, Shaped[np.ndarray, "examples ..."]],
+        y: Shaped[np.ndarray, "examples ..."],
+        clients: Sequence[Integer[np.ndarray, " _own"] | Bool[np.ndarray, " examples"]],
         *,
         batch_size: int | None = None,
         epochs: int = 1,
@@ -152,7 +155,8 @@ class Federation:
         sampling = Sampling(cohort_size or len(indices), batching, seed, probe_size)
         sampling.check(len(indices))
         if self.algorithm.loss is optax.softmax_cross_entropy_with_integer_labels:
-            check_class_labels(examples.y[np.concatenate(indices)], self.model.output_shape[-1])
+            labels = np.take(examples.y, np.concatenate(indices))
+            check_class_labels(labels, self.model.output_shape[-1])
         self.check_clients(
             sizes, sampling.cohort_size, batch_size, epochs, max_steps, check_batches
         )
@@ -161,7 +165,7 @@ class Federation:
 
     def check_clients(
         self,
-        sizes: np.ndarray,
+        sizes: Int[np.ndarray, " clients"],
         cohort_size: int,
         batch_size: int | None,
         epochs: int,
@@ -187,7 +191,7 @@ class Federation:
             room = cohort_room(self.algorithm, num_clients, cohort_size)
             check_stack(size, room, len(self.devices.local))
 
-    def faulty_clients(self, num_clients: int, seed: int) -> np.ndarray | None:
+    def faulty_clients(self, num_clients: int, seed: int) -> Int[np.ndarray, " faulty"] | None:
         """The ids of the clients that `Algorithm.attack` makes faulty; None without an attack."""
         return faults.faulty_clients(self.algorithm, num_clients, seed)
 
@@ -226,7 +230,7 @@ class Federation:
         client: int | None = None,
         *,
         exact: bool = False,
-    ) -> dict[str, Any]:
+    ) -> Nested:
         """The global model's Flax variables, or those of one client. `nnx.update` takes NNX's.
 
         What the clients keep private has no global value. The weighted mean over the clients that
@@ -247,7 +251,7 @@ class Federation:
 
     def averaged_variables(
         self, state: State, population: Population, *, exact: bool = False
-    ) -> dict[str, Any]:
+    ) -> Nested:
         """Like `variables`, for the moving average that `Algorithm.average_decay` asks for.
 
         Batch norm's statistics are measured for the averaged weights. They are averaged like the
@@ -255,7 +259,7 @@ class Federation:
         bypass an aggregator or a transform that has to see all statistics.
         """
         algorithm = self.algorithm
-        if algorithm.average_decay is None:
+        if algorithm.average_decay is None or not state.server.average:
             raise InputError("There is no average to give. Set Algorithm.average_decay.")
         variables = self.model.flatten(self.variables(state, population, exact=exact))
         variables |= cast_like(one_copy(state.server.average.variables), variables)
@@ -265,8 +269,8 @@ class Federation:
         return self.with_true_statistics(averaged, state, population)
 
     def with_true_statistics(
-        self, variables: Any, state: State, population: Population
-    ) -> dict[str, Any]:
+        self, variables: PyTree[Array], state: State, population: Population
+    ) -> Nested:
         """These variables, with batch norm's statistics measured on the last round's cohort.
 
         It is what the policy `recompute` does. If that cohort had no examples, nothing changes.
@@ -289,7 +293,7 @@ class Federation:
         given = self.model, self.algorithm, self.roles, variables
         return server_side.init(*given), client_side.init(*given)
 
-    def _plan(self, population: Population, round: int) -> tuple[Plan, Examples, Assignment]:
+    def _plan(self, population: Population, round: int) -> _Planned:
         return plan_round(population, self.algorithm, self.devices, round=round)
 
     def _arguments(
@@ -299,7 +303,7 @@ class Federation:
         # An accelerator stalls at every conditional, so its ordinary program has no diagnostics.
         layout = population.layout_in(state.round + 1)._replace(can_diagnose=not on_accelerator())
         planned_round, planned = self._next_plans.pop(population, (None, None))
-        if planned_round != state.round + 1:
+        if planned is None or planned_round != state.round + 1:
             planned = self._plan(population, state.round + 1)
         plan, examples, assignment = planned
         states = [state.initial_client] * (layout.devices * layout.slots)

@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
-from normfed.adapters.base import Model
+from normfed.adapters.base import Inputs, Model
 from normfed.adapters.variables import Variables
 from normfed.federated.algorithm import Algorithm, Context
 from normfed.federated.parallel.feed import Examples
@@ -16,19 +17,19 @@ from normfed.federated.parallel.plan import Layout, Plan, Slot
 from normfed.federated.roles import Roles
 from normfed.federated.state import ClientState, ServerState
 
-InputTransform = Callable[[Any, Context], Any]
+InputTransform = Callable[[Inputs, Context], Inputs]
 
 
 class Batch(NamedTuple):
     """The model's inputs, their labels, and a mask that is false for padding."""
 
-    x: Any
-    y: jax.Array
-    mask: jax.Array
+    x: Inputs
+    y: Shaped[Array, "batch ..."]
+    mask: Bool[Array, " batch"]
 
 
 def take_batch(
-    examples: Examples, indices: jax.Array, transform: InputTransform, context: Context
+    examples: Examples, indices: Int[Array, " batch"], transform: InputTransform, context: Context
 ) -> Batch:
     """The batch at these indices. Padding, marked by -1, repeats the batch's first example."""
     mask = indices >= 0
@@ -37,7 +38,7 @@ def take_batch(
     return Batch(transform(x, context), y, mask)
 
 
-def derive_key(seed: ArrayLike, *counters: ArrayLike) -> jax.Array:
+def derive_key(seed: ArrayLike, *counters: ArrayLike) -> PRNGKeyArray:
     """The random key for this seed and these counters, such as a round, a client and a step."""
     key = jax.random.key(seed)
     for counter in counters:
@@ -50,12 +51,12 @@ class Batches:
     """The batches of one device in one round."""
 
     examples: Examples
-    plan: Plan
+    plan: Plan[Array]
     transform: InputTransform
 
     def read(
-        self, client: jax.Array, start: jax.Array, row: jax.Array, width: int | None, train: bool
-    ) -> tuple[Batch, jax.Array]:
+        self, client: Array, start: Array, row: Array, width: int | None, train: bool
+    ) -> tuple[Batch, PRNGKeyArray]:
         """Returns the batch in a row of the plan's table, and a random key for the model.
 
         The client's rows begin at `start`. Keys depend on the step, `row - start`, and so not on
@@ -89,10 +90,10 @@ class RoundInputs:
     algorithm: Algorithm
     roles: Roles
     layout: Layout
-    plan: Plan
+    plan: Plan[Array]
     batches: Batches
     server: ServerState
-    learning_rate: jax.Array
+    learning_rate: Float[Array, ""]
 
 
 class Gradient(NamedTuple):
@@ -107,8 +108,8 @@ class Gradient(NamedTuple):
 
     gradient: Variables
     batch_stats: Variables
-    loss: jax.Array
-    examples: jax.Array
+    loss: Float[Array, ""]
+    examples: Float[Array, ""]
 
 
 class Client(NamedTuple):
@@ -121,10 +122,10 @@ class Client(NamedTuple):
       faulty: whether it is faulty, if there is an attack.
     """
 
-    slot: Slot
+    slot: Slot[Array]
     state: ClientState
     first_gradient: Gradient | None = None
-    faulty: jax.Array | None = None
+    faulty: Bool[Array, ""] | None = None
 
 
 def received_variables(inputs: RoundInputs, client: Client) -> Variables:

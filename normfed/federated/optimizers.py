@@ -1,17 +1,17 @@
 """Client and server optimizers, as optax transformations."""
 
-import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from flax import traverse_util
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from normfed.adapters.layers import Layers
 from normfed.adapters.selection import is_inside
+from normfed.adapters.variables import Nested, Path
 from normfed.config.rules import CURRENT, Rules
 from normfed.errors import look_up
 
@@ -25,7 +25,7 @@ def client_optimizer(
     momentum: float = 0,
     weight_decay: float = 0,
     clip_norm: float = 0,
-    decay_mask: Any = None,
+    decay_mask: PyTree[bool] | Callable[[Nested], PyTree[bool]] | None = None,
 ) -> optax.GradientTransformation:
     """`sgd`, `adam` or `adamw` as PyTorch defines them, after clipping the gradient's global norm.
 
@@ -45,15 +45,14 @@ def client_optimizer(
     return optax.chain(clip, *look_up("client.optimizer", name, by_name))
 
 
-def all_but_norms_and_biases(layers: Layers) -> Callable[[Any], Any]:
+def all_but_norms_and_biases(layers: Layers) -> Callable[[Nested], PyTree[bool]]:
     """A `decay_mask` that spares the norms' parameters and every bias."""
 
-    def decays(path: Any, _: Any) -> bool:
-        return path[-1] != "bias" and not any(
-            is_inside(p, layers.norms) for p in layers.paths_of(path)
-        )
+    def decays(path: Path) -> bool:
+        in_norm = any(is_inside(each, layers.norms) for each in layers.paths_of(path))
+        return path[-1] != "bias" and not in_norm
 
-    return functools.partial(traverse_util.path_aware_map, decays)
+    return lambda params: unflatten_dict({path: decays(path) for path in flatten_dict(params)})
 
 
 def server_optimizer(
@@ -81,12 +80,12 @@ def server_optimizer(
     return optax.chain(scale, optax.scale_by_learning_rate(learning_rate))
 
 
-def _is_on(setting: Any) -> bool:
+def _is_on(setting: ArrayLike) -> bool:
     """A traced setting cannot be compared with zero, and is taken to be on."""
     return isinstance(setting, jax.core.Tracer) or bool(setting)
 
 
-def _second_moment(params: Any, start: float) -> Any:
+def _second_moment(params: optax.Params, start: float) -> optax.Params:
     """It is never zero, or with an epsilon of zero a weight that has not moved would get NaN."""
     return optax.tree.full_like(params, start**2 + 1e-30)
 
@@ -96,7 +95,7 @@ def _as_published(
 ) -> optax.GradientTransformation:
     """Starts the second moment at `start` squared, and turns off the bias correction."""
 
-    def init(params: Any) -> optax.ScaleByAdamState:
+    def init(params: optax.Params) -> optax.ScaleByAdamState:
         return optax.ScaleByAdamState(
             count=jnp.array(2**30),  # At so late a step, optax's bias correction is exactly 1.
             mu=optax.tree.zeros_like(params),
@@ -109,10 +108,12 @@ def _as_published(
 def _scale_by_adagrad(epsilon: float, start: float) -> optax.GradientTransformation:
     """optax's Adagrad puts epsilon under the root, where 1e-3 would act as 0.03."""
 
-    def init(params: Any) -> optax.ScaleByRssState:
+    def init(params: optax.Params) -> optax.ScaleByRssState:
         return optax.ScaleByRssState(_second_moment(params, start))
 
-    def update(gradient: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+    def update(
+        gradient: optax.Updates, state: optax.OptState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, optax.OptState]:
         _, state = optax.scale_by_rss().update(gradient, state)
         scaled = jax.tree.map(lambda g, v: g / (v**0.5 + epsilon), gradient, state.sum_of_squares)
         return scaled, state

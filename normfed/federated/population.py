@@ -4,9 +4,11 @@ import dataclasses
 import functools
 import numbers
 from collections.abc import Iterable, Mapping, Set
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Array, Int, PyTree
+from numpy.typing import ArrayLike
 
 from normfed.adapters.base import Model
 from normfed.errors import InputError, look_up
@@ -74,17 +76,17 @@ class Population:
     """
 
     examples: Examples
-    clients: list[np.ndarray]
-    sizes: np.ndarray
-    probe: np.ndarray
+    clients: list[Int[np.ndarray, " _own"]]
+    sizes: Int[np.ndarray, " clients"]
+    probe: Int[np.ndarray, "rows batch"]
     cohort_size: int
     epochs: int
     seed: int
     layout: Layout
     capacity: int = 0
-    faulty: np.ndarray | None = None
+    faulty: Int[np.ndarray, " faulty"] | None = None
 
-    def cohort(self, round: int) -> np.ndarray:
+    def cohort(self, round: int) -> Int[np.ndarray, " cohort"]:
         """The ids of a round's clients."""
         is_poisson = self.layout.expected_cohort > 0
         sample = schedule.sample_poisson_cohort if is_poisson else schedule.sample_cohort
@@ -141,7 +143,7 @@ def cohort_room(algorithm: Algorithm, num_clients: int, cohort_size: int) -> int
 
 def plan_round(
     population: Population, algorithm: Algorithm, devices: Devices, round: int
-) -> tuple[Plan, Examples, Assignment]:
+) -> tuple[Plan[Array], Examples, Assignment]:
     """A round's plan and examples, on the devices. They do not depend on earlier rounds."""
     seed, sizes, faulty = population.seed, population.sizes, population.faulty
     layout, cohort = population.layout_in(round), population.cohort(round)
@@ -171,20 +173,20 @@ def plan_round(
         seed=on_every_device(seed, np.uint32),
         round=on_every_device(round, np.int32),
         participation=on_every_device(participation, np.float32),
-        diagnose=None,
+        diagnose=on_every_device(False),
         faulty=None if faulty is None else np.isin(slots.client, faulty),
     )
     return devices.scatter(plan), examples, Assignment(cohort, positions, sent)
 
 
-def as_examples(x: Any, y: Any) -> Examples:
+def as_examples(x: ArrayLike | Mapping[str, ArrayLike], y: ArrayLike) -> Examples:
     """Inputs and labels as NumPy arrays of numbers, with one entry for each example.
 
     The inputs may be a dict of such arrays.
     """
     labels = _as_array("y", y)
 
-    def as_inputs(name: str, values: Any) -> Any:
+    def as_inputs(name: str, values: object) -> PyTree[np.ndarray]:
         if isinstance(values, Mapping):
             if not values:
                 raise InputError(f"{name} is an empty dict. Give at least one array.")
@@ -200,7 +202,7 @@ def as_examples(x: Any, y: Any) -> Examples:
     return Examples(as_inputs("x", x), labels)
 
 
-def as_indices(name: str, selection: Any, count: int) -> np.ndarray:
+def as_indices(name: str, selection: object, count: int) -> np.ndarray:
     """One client's examples as indices. A boolean mask over all `count` examples works too."""
     array = np.asarray(sorted(selection) if isinstance(selection, Set) else selection)
     # `np.nonzero` and `np.argwhere` add an axis of length one.
@@ -224,7 +226,7 @@ def as_indices(name: str, selection: Any, count: int) -> np.ndarray:
     return array.astype(np.int32)
 
 
-def as_clients(clients: Any, count: int) -> list[np.ndarray]:
+def as_clients(clients: object, count: int) -> list[np.ndarray]:
     if isinstance(clients, Mapping) or not isinstance(clients, Iterable):
         raise InputError(
             f"clients must be a list with each client's indices, not a {type(clients).__name__}. "
@@ -240,8 +242,8 @@ def is_even(last_batch: str) -> bool:
     return look_up("last_batch", last_batch, {"even": True, "short": False})
 
 
-def check_whole_number(name: str, value: Any, least: int, most: int = 2**32 - 1) -> None:
-    if not isinstance(value, numbers.Integral) or not least <= value <= most:  # type: ignore[operator]
+def check_whole_number(name: str, value: object, least: int, most: int = 2**32 - 1) -> None:
+    if not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
         raise InputError(f"{name}={value!r} must be a whole number from {least} to {most:,}.")
 
 
@@ -260,7 +262,7 @@ def check_class_labels(labels: np.ndarray, classes: int) -> None:
         )
 
 
-def _as_array(name: str, values: Any) -> np.ndarray:
+def _as_array(name: str, values: object) -> np.ndarray:
     if isinstance(values, Mapping):
         raise InputError(f"{name} is a dict, but must be one array. Join its arrays into one.")
     try:

@@ -29,7 +29,7 @@ def run_round(
     server: ServerState,
     states: ClientState,
     examples: Examples,
-    plan: Plan,
+    plan: Plan[jax.Array],
     numbers: Mapping[str, jax.Array],
 ) -> tuple[ServerState, ClientState, monitor.Measurements]:
     """Returns the server's new state, the new states of this device's clients, and measurements."""
@@ -39,7 +39,7 @@ def run_round(
     inputs = RoundInputs(model, algorithm, roles, layout, plan, batches, server, learning_rate)
     clients = client_side.join_first_step(inputs, Client(plan.slots, states, faulty=plan.faulty))
 
-    def on_client(client: Client) -> ClientOutput:
+    def on_client(client: Client) -> ClientOutput[monitor.Observation]:
         trained = client_side.train(inputs, client)
         upload, state = client_side.transform(inputs, client, trained)
         upload = server_side.receive(inputs, upload)
@@ -60,7 +60,7 @@ def measure_statistics(
     layout: Layout,
     server: ServerState,
     examples: Examples,
-    plan: Plan,
+    plan: Plan[jax.Array],
 ) -> Statistics:
     """The true statistics of the server's model on a round's cohort, as a program of its own."""
     batches = Batches(examples, plan, algorithm.transform)

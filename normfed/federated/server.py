@@ -1,12 +1,12 @@
 """The two stages of a round that run on the server: aggregate the uploads, and update the model."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jaxtyping import Array, PyTree
 
 from normfed.adapters.base import Model
 from normfed.adapters.variables import (
@@ -58,7 +58,7 @@ def receive(inputs: RoundInputs, upload: Upload) -> Upload:
     return upload if algorithm.stacks_uploads else algorithm.aggregator.prepare(upload)
 
 
-def aggregate(inputs: RoundInputs, cohort: CohortOutput) -> tuple[Upload, Any]:
+def aggregate(inputs: RoundInputs, cohort: CohortOutput) -> tuple[Upload, PyTree[Array]]:
     """Returns the cohort's combined upload, and the aggregator's new state."""
     plan, algorithm, uploads = inputs.plan, inputs.algorithm, cohort.uploads
     aggregator = algorithm.aggregator
@@ -83,7 +83,7 @@ def aggregate(inputs: RoundInputs, cohort: CohortOutput) -> tuple[Upload, Any]:
 
 
 def update(
-    inputs: RoundInputs, upload: Upload, aggregator_state: Any, clients: ClientState
+    inputs: RoundInputs, upload: Upload, aggregator_state: PyTree[Array], clients: ClientState
 ) -> ServerState:
     """The server optimizer steps the shared parameters, and then the policy sets the statistics.
 
@@ -93,14 +93,14 @@ def update(
     variables, optimizer_state = _step_parameters(inputs, upload.update)
     first_step = functools.partial(first_step_statistics, inputs, clients)
     variables, policy_state = set_statistics(inputs, variables, upload.statistics, first_step)
-    decay = inputs.algorithm.average_decay
+    average, decay = server.average, inputs.algorithm.average_decay
     updated = server._replace(
         variables=variables,
         optimizer=optimizer_state,
         policy=policy_state,
         control=controls.update_mean(server.control, upload.control, participation),
         aggregator=aggregator_state,
-        average=() if decay is None else _move_average(server.average, variables, decay),
+        average=_move_average(average, variables, decay) if average and decay is not None else (),
     )
     if inputs.algorithm.aggregator.is_private:
         return updated  # A model that stays as it was would reveal that nobody took part.
@@ -130,7 +130,7 @@ def _step_parameters(inputs: RoundInputs, update: Variables) -> tuple[Variables,
     return server.variables | cast_like(moved, server.variables), state
 
 
-def _move_average(average: Average, variables: Variables, decay: float | jax.Array) -> Average:
+def _move_average(average: Average, variables: Variables, decay: float | Array) -> Average:
     """Takes the step `e <- decay * e + (1 - decay) * w`, corrected for its start as in Adam."""
     weight = decay * average.weight + (1 - decay)
     newest = widen(pick(variables, average.variables))

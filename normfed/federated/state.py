@@ -7,13 +7,14 @@ renaming one changes the format.
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import optax
+from jaxtyping import Array, Float, PyTree
 
-from normfed.adapters.variables import Variables
+from normfed.adapters.variables import Tree, Variables
 from normfed.errors import InputError
 from normfed.federated.parallel.devices import Devices, one_copy
 
@@ -29,7 +30,7 @@ class Average(NamedTuple):
     """
 
     variables: Variables
-    weight: jax.Array
+    weight: Float[Array, ""]
 
 
 class ServerState(NamedTuple):
@@ -49,10 +50,10 @@ class ServerState(NamedTuple):
     variables: Variables
     initial: Variables
     optimizer: optax.OptState
-    policy: Any
+    policy: PyTree[Array]
     control: Variables
-    aggregator: Any = ()
-    average: Any = ()
+    aggregator: PyTree[Array] = ()
+    average: Average | tuple[()] = ()
 
 
 class ClientState(NamedTuple):
@@ -66,7 +67,7 @@ class ClientState(NamedTuple):
 
     variables: Variables
     control: Variables
-    transform: Any = ()
+    transform: PyTree[Array] = ()
 
 
 class State(NamedTuple):
@@ -91,11 +92,11 @@ class _Stack:
 
     arrays: Sequence[np.ndarray]
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
         return np.stack(self.arrays)
 
 
-def save_state(state: State) -> dict[str, Any]:
+def save_state(state: State) -> dict[str, np.ndarray]:
     """The named arrays of a checkpoint.
 
     The clients' states can be most of a run's memory. So they are stacked in blocks of a few, in
@@ -123,7 +124,7 @@ def restore_state(
     if saved != {name: value.shape for name, value in expected.items()}:
         raise InputError("The checkpoint is of a model with other layers. Use another workdir.")
 
-    def take(prefix: str, like: Any) -> Any:
+    def take(prefix: str, like: Tree) -> Tree:
         named = _by_name(prefix, like)
         leaves = [_as_type(arrays.pop(name), leaf.dtype) for name, leaf in named.items()]
         return jax.tree.unflatten(jax.tree.structure(like), leaves)
@@ -150,5 +151,5 @@ def _as_type(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return array.view(dtype) if array.dtype.kind == "V" else array.astype(dtype, copy=False)
 
 
-def _by_name(prefix: str, tree: Any) -> dict[str, Any]:
+def _by_name(prefix: str, tree: PyTree[np.ndarray]) -> dict[str, np.ndarray]:
     return {prefix + jax.tree_util.keystr(p): leaf for p, leaf in jax.tree.leaves_with_path(tree)}

@@ -26,11 +26,11 @@ their kind. Counts of different kinds must not be pooled, since their units diff
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, PyTree
 
 from normfed import ops
 from normfed.adapters.base import Chooser, Model
@@ -52,7 +52,7 @@ from normfed.ops import Moments
 
 
 def chooser(
-    inputs: RoundInputs, client: Client, variables: Variables, examples: jax.Array, seen: jax.Array
+    inputs: RoundInputs, client: Client, variables: Variables, examples: Array, seen: Array
 ) -> Chooser:
     """Lets the policy choose for a batch of so many `examples`, after `seen` in this round."""
     reused = inputs.model.layers.reused
@@ -69,7 +69,7 @@ def chooser(
 
 
 def used_in_inference(
-    inputs: RoundInputs, client: Client, variables: Variables, seen: jax.Array
+    inputs: RoundInputs, client: Client, variables: Variables, seen: Array
 ) -> Statistics:
     """What a client's model normalizes with, once it has trained on `seen` examples.
 
@@ -85,7 +85,7 @@ def used_in_inference(
     return used
 
 
-def with_weight(statistics: Statistics, weight: jax.Array) -> Statistics:
+def with_weight(statistics: Statistics, weight: Array) -> Statistics:
     """A client's statistics as the server gets them, with its share of the cohort as the count."""
     return {path: each._replace(count=weight) for path, each in statistics.items()}
 
@@ -94,8 +94,8 @@ def set_statistics(
     inputs: RoundInputs,
     variables: Variables,
     uploaded: Statistics,
-    first_step: Callable[[Variables, Any], Statistics],
-) -> tuple[Variables, Any]:
+    first_step: Callable[[Variables, PyTree[Array]], Statistics],
+) -> tuple[Variables, PyTree[Array]]:
     """Returns the server's new `variables` with the policy's statistics, and the policy's state."""
     server, momentum = inputs.server, inputs.model.layers.momentum
     cohort = Cohort(
@@ -130,7 +130,7 @@ def extra_passes(model: Model, policy: Policy) -> int:
             calls.append(True)
             return read_statistics(variables, momentum)
 
-        def first_step(variables: Variables, state: Any) -> Statistics:
+        def first_step(variables: Variables, state: PyTree[Array]) -> Statistics:
             calls.append(True)
             return clients
 
@@ -146,7 +146,7 @@ def extra_passes(model: Model, policy: Policy) -> int:
 
 
 def true_statistics(
-    inputs: RoundInputs, variables: Variables, wanted: jax.Array | bool = True
+    inputs: RoundInputs, variables: Variables, wanted: Array | bool = True
 ) -> Statistics:
     """What one training-mode pass over all the cohort's examples together would normalize with.
 
@@ -163,8 +163,8 @@ def true_statistics(
         return {}
     batches = inputs.layout.fixed_steps[1] if inputs.layout.fixed_steps else None
 
-    def one_pass(_: jax.Array, variables: Variables) -> Variables:
-        def of_client(slot: Slot) -> Statistics:
+    def one_pass(_: Array, variables: Variables) -> Variables:
+        def of_client(slot: Slot[Array]) -> Statistics:
             rows = slot.client, slot.start, slot.epoch_stop
             return over_rows(inputs, "inputs", variables, rows, most_rows=batches)
 
@@ -180,7 +180,7 @@ def over_rows(
     inputs: RoundInputs,
     side: str,
     variables: Variables,
-    rows: tuple[jax.Array, jax.Array, jax.Array],
+    rows: tuple[Array, Array, Array],
     most_rows: int | None = None,
 ) -> Statistics:
     """The moments that the model records in inference mode, pooled over rows of the plan's table.
@@ -192,12 +192,12 @@ def over_rows(
     client, start, stop = rows
 
     @jax.jit  # So the model is traced once, although both its shapes and its values are needed.
-    def of_row(row: jax.Array) -> Statistics:
+    def of_row(row: Array) -> Statistics:
         batch, _ = inputs.batches.read(client, start, row, None, train=False)
         mask = inputs.algorithm.real_positions(batch.mask & (row < stop), batch.y)
         return getattr(inputs.model.apply(variables, batch.x, mask, record=True), side)
 
-    def add(i: jax.Array, total: Statistics) -> Statistics:
+    def add(i: Array, total: Statistics) -> Statistics:
         return _pool(jax.tree.map(lambda a, b: jnp.stack([a, b]), total, of_row(start + i)))
 
     empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_row, start))

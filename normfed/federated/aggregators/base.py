@@ -1,9 +1,9 @@
 """The interface of an aggregator, which combines a cohort's uploads on the server."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from normfed.adapters.variables import Path, Statistics
 from normfed.federated.uploads.upload import Upload
@@ -30,12 +30,12 @@ class Received(NamedTuple):
     """
 
     uploads: Upload
-    weights: jax.Array
-    round: jax.Array
-    key: jax.Array
-    clients: jax.Array
+    weights: Float[Array, " slots"]
+    round: Int[Array, ""]
+    key: PRNGKeyArray
+    clients: Int[Array, " slots"]
     previous: Statistics
-    reads_statistics: jax.Array | bool = True
+    reads_statistics: Bool[Array, ""] | bool = True
     expected_size: int = 0
 
 
@@ -61,8 +61,8 @@ class Aggregator(NamedTuple):
         send an upload is called off.
     """
 
-    apply: Callable[[Received, Any], tuple[Upload, Any]]
-    init: Callable[[Upload], Any] = lambda upload: ()
+    apply: Callable[[Received, PyTree[Array]], tuple[Upload, PyTree[Array]]]
+    init: Callable[[Upload], PyTree[Array]] = lambda upload: ()
     needs_every_upload: bool = False
     needs_all_statistics: bool = True
     prepare: Callable[[Upload], Upload] = lambda upload: upload
@@ -72,6 +72,6 @@ class Aggregator(NamedTuple):
     least_cohort: int = 1
 
 
-def squared_units(previous: Statistics) -> dict[Path, jax.Array]:
+def squared_units(previous: Statistics) -> dict[Path, Float[Array, "*channels"]]:
     """For each channel, the variance against which changes to its statistics are measured."""
     return {path: each.var + _EPSILON for path, each in previous.items()}

@@ -1,11 +1,11 @@
-import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Int
 
 from normfed.config import methods
 from normfed.federated.aggregators.base import Aggregator
 from normfed.federated.aggregators.median import median_of_rows
-from normfed.federated.aggregators.robust import Faulty, is_upload, robust
+from normfed.federated.aggregators.robust import Faulty, Row, Rows, is_upload, robust
 
 _ITERATIONS = 64
 _SMOOTHING = 1e-4  # The least distance that counts, as a share of the uploads' median distance.
@@ -18,14 +18,14 @@ def geometric_median(faulty: Faulty = 1) -> Aggregator:
     from the last estimate. It starts from the median, which no single upload can move far.
     """
 
-    def rule(rows: jax.Array, count: jax.Array) -> jax.Array:
-        def distances(point: jax.Array) -> jax.Array:
+    def rule(rows: Rows, count: Int[Array, ""]) -> Row:
+        def distances(point: Array) -> Array:
             return jnp.linalg.norm(rows - point[None], axis=1)
 
         start = median_of_rows(rows, count)
         least = _SMOOTHING * median_of_rows(distances(start)[:, None], count)[0] + 1e-20
 
-        def step(_: jax.Array, point: jax.Array) -> jax.Array:
+        def step(_: Array, point: Array) -> Array:
             weights = is_upload(rows, count) / jnp.maximum(distances(point), least)
             return jnp.tensordot(weights / weights.sum(), rows, 1, precision="highest")
 

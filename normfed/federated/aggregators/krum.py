@@ -1,10 +1,10 @@
-import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Int
 
 from normfed.config import methods
 from normfed.federated.aggregators.base import Aggregator
-from normfed.federated.aggregators.robust import Faulty, is_upload, robust
+from normfed.federated.aggregators.robust import Faulty, Row, Rows, is_upload, robust
 
 
 def krum(faulty: Faulty = 1) -> Aggregator:
@@ -15,7 +15,7 @@ def krum(faulty: Faulty = 1) -> Aggregator:
     clients that collude would be each other's nearest, and win.
     """
 
-    def rule(rows: jax.Array, count: jax.Array) -> jax.Array:
+    def rule(rows: Rows, count: Int[Array, ""]) -> Row:
         # Inner products would be faster, but one huge upload would drown the others in rounding.
         distances = lax.map(lambda row: jnp.square(rows - row[None]).sum(1), rows)
         present, rank = is_upload(rows, count), jnp.arange(len(rows))[None]

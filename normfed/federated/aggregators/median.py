@@ -1,8 +1,8 @@
-import jax
+from jaxtyping import Array, Int
 
 from normfed.config import methods
 from normfed.federated.aggregators.base import Aggregator
-from normfed.federated.aggregators.robust import Faulty, robust, sorted_by_column
+from normfed.federated.aggregators.robust import Faulty, Row, Rows, robust, sorted_by_column
 
 
 def median(faulty: Faulty = 1) -> Aggregator:
@@ -15,7 +15,7 @@ def median(faulty: Faulty = 1) -> Aggregator:
     return robust(median_of_rows, least_cohort=2 * faulty + 1)
 
 
-def median_of_rows(rows: jax.Array, count: jax.Array) -> jax.Array:
+def median_of_rows(rows: Rows, count: Int[Array, ""]) -> Row:
     """For an even count, it is the mean of the middle two."""
     ordered = sorted_by_column(rows, count)
     return (ordered[(count - 1) // 2] + ordered[count // 2]) / 2

@@ -1,13 +1,11 @@
 """User-level differential privacy, for the weights and for batch norm's statistics."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from normfed.adapters.variables import Path, Statistics
+from normfed.adapters.variables import Path, Statistics, Tree
 from normfed.federated.aggregators.base import Aggregator, Received, squared_units
 from normfed.federated.uploads.upload import Upload
 from normfed.ops import Moments
@@ -43,11 +41,11 @@ def private_mean(
     def prepare(upload: Upload) -> Upload:
         return upload._replace(update=_clip(upload.update, clip_norm))
 
-    def apply(received: Received, state: Any) -> tuple[Upload, Any]:
+    def apply(received: Received, state: object) -> tuple[Upload, object]:
         uploads, present = received.uploads, received.weights > 0
         weights_key, statistics_key = jax.random.split(received.key)
 
-        def release(total: Any, sensitivity: ArrayLike, share: ArrayLike, key: jax.Array) -> Any:
+        def release(total: Tree, sensitivity: ArrayLike, share: ArrayLike, key: jax.Array) -> Tree:
             deviation = sensitivity * noise_multiplier / jnp.sqrt(share)
             noisy = optax.tree.add_scale(total, deviation, optax.tree.random_like(key, total))
             # The true size of the cohort would reveal whether a client took part.
@@ -74,7 +72,7 @@ def private_mean(
     return Aggregator(apply, prepare=prepare, weighted=False, outlives_faults=True, is_private=True)
 
 
-def _clip(tree: Any, largest: ArrayLike) -> Any:
+def _clip(tree: Tree, largest: ArrayLike) -> Tree:
     """Shortens the tree to this norm. If its norm is not finite, it becomes zero."""
     norm = optax.tree.norm(tree)
     factor = largest / jnp.maximum(norm, largest)

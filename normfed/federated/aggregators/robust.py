@@ -1,13 +1,14 @@
 """What the robust aggregators share: they screen the uploads, and apply one rule to each part."""
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from normfed.adapters.variables import Statistics
+from normfed.adapters.variables import Statistics, Tree
 from normfed.config import methods
 from normfed.federated.aggregators.base import Aggregator, Received, squared_units
 from normfed.federated.uploads.upload import Upload
@@ -15,7 +16,9 @@ from normfed.ops import Moments
 
 # From a matrix with a row for each slot, and the number of rows that hold an upload, one row. The
 # uploads come first, in the order of the clients' ids, and the other rows are zero.
-Rule = Callable[[jax.Array, jax.Array], jax.Array]
+Rows = Float[Array, "slots values"]
+Row = Float[Array, " values"]
+Rule = Callable[[Rows, Int[Array, ""]], Row]
 
 Faulty = Annotated[int, methods.Range(0)]
 
@@ -30,12 +33,12 @@ def robust(rule: Rule, least_cohort: int) -> Aggregator:
     once, since it could lie about its size too.
     """
 
-    def apply(received: Received, state: Any) -> tuple[Upload, Any]:
+    def apply(received: Received, state: object) -> tuple[Upload, object]:
         uploads = received.uploads
         valid = (received.weights > 0) & jax.vmap(_is_valid)(uploads)
         order, count = jnp.lexsort((received.clients, ~valid)), valid.sum()
 
-        def combine(stacked: Any) -> Any:
+        def combine(stacked: Tree) -> Tree:
             if not jax.tree.leaves(stacked):
                 return stacked
             rows = jax.vmap(lambda tree: ravel_pytree(tree)[0])(stacked)
@@ -55,22 +58,22 @@ def robust(rule: Rule, least_cohort: int) -> Aggregator:
     )
 
 
-def sorted_by_column(rows: jax.Array, count: jax.Array) -> jax.Array:
+def sorted_by_column(rows: Rows, count: Int[Array, ""]) -> Rows:
     """Sorts each column's first `count` values. The rows after them become infinite."""
     return jnp.sort(jnp.where(is_upload(rows, count)[:, None], rows, jnp.inf), axis=0, stable=False)
 
 
-def is_upload(rows: jax.Array, count: jax.Array) -> jax.Array:
+def is_upload(rows: Rows, count: Int[Array, ""]) -> Bool[Array, " slots"]:
     return jnp.arange(len(rows)) < count
 
 
-def _is_valid(upload: Upload) -> jax.Array:
+def _is_valid(upload: Upload) -> Array:
     checks = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(upload)]
     return jnp.array(checks + [(each.var >= 0).all() for each in upload.statistics.values()]).all()
 
 
 def _combine_statistics(
-    combine: Callable[[Any], Any], clients: Statistics, previous: Statistics
+    combine: Callable[[PyTree[Array]], PyTree[Array]], clients: Statistics, previous: Statistics
 ) -> Statistics:
     """Returns two rows that stand for the cohort, under a policy that averages and one that pools.
 

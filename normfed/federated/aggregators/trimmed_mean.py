@@ -1,9 +1,9 @@
-import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Int
 
 from normfed.config import methods
 from normfed.federated.aggregators.base import Aggregator
-from normfed.federated.aggregators.robust import Faulty, robust, sorted_by_column
+from normfed.federated.aggregators.robust import Faulty, Row, Rows, robust, sorted_by_column
 
 
 def trimmed_mean(faulty: Faulty = 1) -> Aggregator:
@@ -12,7 +12,7 @@ def trimmed_mean(faulty: Faulty = 1) -> Aggregator:
     If too few uploads arrive for that, it trims all but the middle one or two.
     """
 
-    def rule(rows: jax.Array, count: jax.Array) -> jax.Array:
+    def rule(rows: Rows, count: Int[Array, ""]) -> Row:
         trimmed, rank = jnp.minimum(faulty, (count - 1) // 2), jnp.arange(len(rows))[:, None]
         kept = (rank >= trimmed) & (rank < count - trimmed)
         return jnp.where(kept, sorted_by_column(rows, count), 0).sum(0) / (count - 2 * trimmed)

@@ -1,9 +1,9 @@
 """The interface of an attack, which says what a faulty client does."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
+from jaxtyping import Array, Float, Shaped
 
 from normfed.config import methods
 from normfed.errors import look_up
@@ -14,12 +14,12 @@ TARGETS = ("weights", "statistics", "both")
 class Honest(NamedTuple):
     """The mean and the standard deviation of one array over the cohort's honest clients."""
 
-    mean: jax.Array
-    deviation: jax.Array
+    mean: Float[Array, "*shape"]
+    deviation: Float[Array, "*shape"]
 
 
 # From an array that a faulty client would have sent, and the honest ones, what it sends instead.
-Forgery = Callable[[jax.Array, Honest], jax.Array]
+Forgery = Callable[[Float[Array, "*shape"], Honest], Float[Array, "*shape"]]
 
 
 class Attack(NamedTuple):
@@ -33,7 +33,7 @@ class Attack(NamedTuple):
       reads_honest: whether a forgery depends on the honest uploads, which privacy cannot allow.
     """
 
-    labels: Callable[[jax.Array], jax.Array] | None = None
+    labels: Callable[[Shaped[Array, "batch ..."]], Shaped[Array, "batch ..."]] | None = None
     update: Forgery | None = None
     mean: Forgery | None = None
     variance: Forgery | None = None
@@ -53,9 +53,8 @@ class Attack(NamedTuple):
 
     def only_on(self, target: str) -> "Attack":
         """This attack without its forgeries of anything but the `weights` or the `statistics`."""
-        spared = {"weights": ("mean", "variance"), "statistics": ("update",), "both": ()}
-        honest: dict[str, Any] = dict.fromkeys(look_up("attack.target", target, spared))
-        return self._replace(**honest)
+        confined = self._replace(mean=None, variance=None), self._replace(update=None), self
+        return look_up("attack.target", target, dict(zip(TARGETS, confined, strict=True)))
 
 
 def no_attack() -> Attack:

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
+from jaxtyping import Array, Integer, PyTree, Shaped
 
 from normfed.adapters.base import Model
 from normfed.adapters.variables import Path, Variables
@@ -16,6 +17,7 @@ from normfed.federated.algorithm import Algorithm, Context
 from normfed.federated.federation import Federation
 from normfed.federated.inputs import derive_key, take_batch
 from normfed.federated.parallel import feed
+from normfed.federated.parallel.devices import Placed
 from normfed.federated.parallel.feed import Examples
 from normfed.federated.parallel.schedule import as_rows
 from normfed.federated.policies import where
@@ -23,20 +25,21 @@ from normfed.federated.population import as_examples, as_indices, check_whole_nu
 from normfed.federated.state import State
 from normfed.ops import Moments
 from normfed.tasks import Task, ratio
+from normfed.tasks.base import Scores
 
 # A device gets this many batches in one call, so that one compiled shape serves any amount of work.
 _ROWS = 8
 
 
-class _Sums(NamedTuple):
+class _Sums(NamedTuple, Generic[Placed]):
     """Over some examples, the sums of the loss, of its weights and of what the task tallies."""
 
-    loss: Any
-    weight: Any
-    tallies: dict[str, Any]
+    loss: Placed
+    weight: Placed
+    tallies: dict[str, Placed]
 
 
-class _Row(NamedTuple):
+class _Row(NamedTuple, Generic[Placed]):
     """One batch to score.
 
     Attributes:
@@ -48,11 +51,11 @@ class _Row(NamedTuple):
       private: the owner's private variables.
     """
 
-    indices: Any
-    client: Any
-    number: Any
-    seed: Any
-    batch_statistics: Any
+    indices: Placed
+    client: Placed
+    number: Placed
+    seed: Placed
+    batch_statistics: Placed
     private: Variables
 
 
@@ -82,13 +85,23 @@ class Evaluator:
         self._score_totals = task.score if task else _accuracy
         self._sum_rows = self._devices.pmap(functools.partial(_sum_rows, model, algorithm, tally))
 
-    def place(self, x: np.ndarray, y: np.ndarray, *, stream: bool | None = None) -> Examples:
+    def place(
+        self,
+        x: PyTree[Shaped[np.ndarray, "examples ..."]],
+        y: Shaped[np.ndarray, "examples ..."],
+        *,
+        stream: bool | None = None,
+    ) -> Examples:
         """Makes test examples available to the devices. `stream` is as in `Federation.populate`."""
         return feed.place(self._devices, as_examples(x, y), stream)
 
     def metrics(
-        self, variables: Mapping[str, Any], examples: Examples, *, batch_statistics: bool = False
-    ) -> dict[str, Any]:
+        self,
+        variables: Mapping[str, PyTree[Array]],
+        examples: Examples,
+        *,
+        batch_statistics: bool = False,
+    ) -> Scores:
         """`loss` and the task's metrics, in inference mode or with each batch's own statistics."""
         everything = {-1: np.arange(feed.count(examples))}
         flat = self._flatten(variables)
@@ -96,12 +109,12 @@ class Evaluator:
 
     def client_metrics(
         self,
-        variables: Mapping[str, Any],
+        variables: Mapping[str, PyTree[Array]],
         state: State,
         examples: Examples,
-        test_sets: Mapping[int, np.ndarray],
+        test_sets: Mapping[int, Integer[np.ndarray, " _own"]],
         seed: int = 0,
-    ) -> list[dict[str, Any]]:
+    ) -> list[Scores]:
         """The metrics of each client of `test_sets`, in order, on its own indices into `examples`.
 
         A client that has trained uses its private variables; any other uses `variables`.
@@ -115,16 +128,17 @@ class Evaluator:
         self,
         variables: Variables,
         examples: Examples,
-        test_sets: Mapping[int, np.ndarray],
+        test_sets: Mapping[int, Integer[np.ndarray, " _own"]],
         private: Mapping[int, Variables],
         seed: int,
         batch_statistics: bool,
-    ) -> list[dict[str, Any]]:
+    ) -> list[Scores]:
         if not test_sets:
             return []
         keys = variables.keys() & next(iter(private.values()), {}).keys()
         # A batch wider than all the data would hold nothing but more padding.
         width = min(self._batch_size, max([feed.count(examples), *map(len, test_sets.values())]))
+        of_all = np.asarray(np.uint32(seed)), np.asarray(batch_statistics)
         rows, owners = [], []
         for owner, (client, indices) in enumerate(test_sets.items()):
             own = {key: private.get(client, variables)[key] for key in keys}
@@ -132,7 +146,7 @@ class Evaluator:
             shuffled = np.random.default_rng(0).permutation(indices)
             batches = as_rows(shuffled, width, self._even)
             for number, batch in enumerate(batches if len(indices) else [np.full(width, -1, "i4")]):
-                rows.append(_Row(batch, client, number, np.uint32(seed), batch_statistics, own))
+                rows.append(_Row(batch, np.asarray(client), np.asarray(number), *of_all, own))
                 owners.append(owner)
         by_row = self._run(self._devices.replicate(variables), examples, rows)
         firsts = np.searchsorted(owners, np.arange(len(test_sets)))
@@ -145,7 +159,9 @@ class Evaluator:
             for i in range(len(test_sets))
         ]
 
-    def _run(self, variables: Variables, examples: Examples, rows: Sequence[_Row]) -> _Sums:
+    def _run(
+        self, variables: Variables, examples: Examples, rows: Sequence[_Row[np.ndarray]]
+    ) -> _Sums[np.ndarray]:
         """Returns the sums of each row."""
         devices = len(self._devices)
         pending = []
@@ -174,17 +190,17 @@ class Evaluator:
 def _sum_rows(
     model: Model,
     algorithm: Algorithm,
-    tally: Callable[[jax.Array, jax.Array], dict[str, jax.Array]],
+    tally: Callable[[Array, Array], dict[str, Array]],
     variables: Variables,
     examples: Examples,
-    rows: _Row,
-) -> _Sums:
+    rows: _Row[Array],
+) -> _Sums[Array]:
     @jax.jit  # The model is then traced once, though the shapes of the sums are asked for first.
-    def sum_row(row: _Row) -> _Sums:
+    def sum_row(row: _Row[Array]) -> _Sums[Array]:
         def choose(path: Path, batch: Moments, running: Moments) -> tuple[Moments, Moments]:
             return where(row.batch_statistics, batch, running), running
 
-        def total(values: jax.Array) -> jax.Array:
+        def total(values: Array) -> Array:
             real = mask.reshape(-1, *[1] * (values.ndim - 1))
             return jnp.where(real, values, 0).sum(0, dtype=float)
 
@@ -196,14 +212,14 @@ def _sum_rows(
         loss, weight = algorithm.total_loss(output, y, mask)
         return _Sums(loss, weight, jax.tree.map(total, tally(output, y)))
 
-    def sum_unless_empty(row: _Row) -> _Sums:
+    def sum_unless_empty(row: _Row[Array]) -> _Sums[Array]:
         zeros = optax.tree.zeros_like(sum_row.eval_shape(row))
         return lax.cond(row.indices[0] >= 0, sum_row, lambda row: zeros, row)
 
     return lax.map(sum_unless_empty, rows)
 
 
-def _tally_hits(algorithm: Algorithm, output: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
+def _tally_hits(algorithm: Algorithm, output: Array, y: Array) -> dict[str, Array]:
     """Tallies nothing unless the output has several logits for each label."""
     if jnp.shape(output)[:-1] != y.shape or output.shape[-1] == 1:
         return {}
@@ -211,5 +227,5 @@ def _tally_hits(algorithm: Algorithm, output: jax.Array, y: jax.Array) -> dict[s
     return {"hits": (output.argmax(-1) == y) & real, "labels": real}
 
 
-def _accuracy(totals: Mapping[str, np.ndarray]) -> dict[str, Any]:
+def _accuracy(totals: Mapping[str, np.ndarray]) -> Scores:
     return {"accuracy": ratio(totals["hits"].sum(), totals["labels"].sum())} if totals else {}

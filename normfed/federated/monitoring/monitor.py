@@ -5,12 +5,13 @@ private variables.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jaxtyping import Array, Bool, Float
 
 from normfed import diagnostics
 from normfed.adapters.variables import (
@@ -40,7 +41,7 @@ class ByLayer:
     """One value for each layer, on the last axis. One array leaves a device faster than many."""
 
     layers: tuple[Path, ...] = dataclasses.field(metadata={"static": True})
-    values: Any
+    values: Float[Array, "*slots layers"]
 
 
 Diagnostics = dict[str, ByLayer]  # By metric.
@@ -57,8 +58,8 @@ class Observation(NamedTuple):
       outputs: the moments of each layer's output, on the probe batch and then on its own data.
     """
 
-    loss: jax.Array
-    finite: jax.Array
+    loss: Float[Array, ""]
+    finite: Bool[Array, ""]
     weights: Diagnostics
     steps: Diagnostics
     outputs: Statistics
@@ -75,9 +76,9 @@ class Measurements(NamedTuple):
       periodic: those that are valid only if the plan asked for them.
     """
 
-    losses: Any
-    finite: Any
-    server_finite: Any
+    losses: Float[Array, " slots"]
+    finite: Bool[Array, " slots"]
+    server_finite: Bool[Array, ""]
     every_round: Diagnostics
     periodic: Diagnostics
 
@@ -94,8 +95,10 @@ def observe_client(inputs: RoundInputs, client: Client, trained: Progress) -> Ob
     )
 
 
-def observe_cohort(inputs: RoundInputs, cohort: CohortOutput, server: ServerState) -> Measurements:
-    clients: Observation = cohort.observations
+def observe_cohort(
+    inputs: RoundInputs, cohort: CohortOutput[Observation], server: ServerState
+) -> Measurements:
+    clients = cohort.observations
     gaps = _statistics_gaps(inputs, cohort, server) if _can_probe(inputs) else {}
     every_round = clients.weights | _shares(clients.weights, cohort.weights)
     for of_uploads in faults.distances(inputs, cohort):
@@ -144,7 +147,7 @@ def _output_moments(inputs: RoundInputs, client: Client, trained: Progress) -> S
     )
 
 
-def _shares(norms: Diagnostics, weights: jax.Array) -> Diagnostics:
+def _shares(norms: Diagnostics, weights: Array) -> Diagnostics:
     if not norms:
         return {}
     share = jax.vmap(diagnostics.share, (1, None), 1)
@@ -154,7 +157,7 @@ def _shares(norms: Diagnostics, weights: jax.Array) -> Diagnostics:
     }
 
 
-def _covariate_shifts(outputs: Statistics, weights: jax.Array) -> Diagnostics:
+def _covariate_shifts(outputs: Statistics, weights: Array) -> Diagnostics:
     shifts = {}
     for path, both in outputs.items():
         means, deviations = jax.vmap(diagnostics.covariate_shift, (1, None))(both, weights)
@@ -167,7 +170,9 @@ def _covariate_shifts(outputs: Statistics, weights: jax.Array) -> Diagnostics:
     return _by_metric(shifts)
 
 
-def _statistics_gaps(inputs: RoundInputs, cohort: CohortOutput, server: ServerState) -> Diagnostics:
+def _statistics_gaps(
+    inputs: RoundInputs, cohort: CohortOutput[Observation], server: ServerState
+) -> Diagnostics:
     """Private variables have no global value, so the cohort's weighted mean stands in for them."""
     roles, paths = inputs.roles, inputs.model.layers.momentum
     if not paths:
@@ -186,13 +191,13 @@ def _statistics_gaps(inputs: RoundInputs, cohort: CohortOutput, server: ServerSt
     return _by_metric(gaps)
 
 
-def _all_finite(inputs: RoundInputs, variables: Variables) -> jax.Array:
+def _all_finite(inputs: RoundInputs, variables: Variables) -> Array:
     """Frozen variables are left out: a constant such as an attention mask may hold infinities."""
     changing = pick(variables, [key for key in inputs.roles.changing if key in variables])
     return jnp.isfinite(optax.tree.sum(widen(changing)))
 
 
-def _by_metric(layers: dict[Path, dict[str, jax.Array]]) -> Diagnostics:
+def _by_metric(layers: dict[Path, dict[str, Array]]) -> Diagnostics:
     return {
         metric: ByLayer(tuple(layers), jnp.stack([each[metric] for each in layers.values()], -1))
         for metric in next(iter(layers.values()), {})

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
 from normfed.adapters.variables import layer_name
 from normfed.federated.monitoring.monitor import Measurements
@@ -22,12 +23,12 @@ class Report(NamedTuple):
       diagnostics: by metric and layer name, an array, or a scalar if it describes the server.
     """
 
-    clients: np.ndarray
-    sizes: np.ndarray
-    losses: np.ndarray
-    finite: np.ndarray
+    clients: Int[np.ndarray, " cohort"]
+    sizes: Int[np.ndarray, " cohort"]
+    losses: Float[np.ndarray, " cohort"]
+    finite: Bool[np.ndarray, " cohort"]
     server_finite: bool
-    diagnostics: dict[str, dict[str, np.ndarray]]
+    diagnostics: dict[str, dict[str, Float[np.ndarray, "*cohort"]]]
 
     @property
     def loss(self) -> float | None:
@@ -41,9 +42,9 @@ def make_report(measured: Measurements, assignment: Assignment, diagnose: bool) 
     diagnostics = {
         metric: {
             layer_name(path): values[slots] if values.ndim else values
-            for path, values in zip(by_layer.layers, by_layer.values.T, strict=True)
+            for path, values in zip(by_layer.layers, np.transpose(by_layer.values), strict=True)
         }
         for metric, by_layer in taken.items()
     }
-    losses, finite = measured.losses[slots], measured.finite[slots]
+    losses, finite = np.take(measured.losses, slots), np.take(measured.finite, slots)
     return Report(clients, sizes, losses, finite, bool(measured.server_finite), diagnostics)

@@ -1,7 +1,7 @@
 """The diagnostics that watch each local step: the gradient's angle, and the weights' growth."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from normfed.adapters.variables import Path, Variables, of_layer
 from normfed.federated.inputs import RoundInputs
 
 Terms = dict[Path, dict[str, jax.Array]]  # By layer and metric.
-OptimizerStep = Callable[[jax.Array], tuple[Variables, Any]]
+OptimizerStep = Callable[[jax.Array], tuple[Variables, optax.OptState]]
 
 
 class StepSums(NamedTuple):
@@ -34,7 +34,7 @@ def watch(
     params: Variables,
     gradient: Variables,
     optimizer_step: OptimizerStep,
-) -> tuple[StepSums, tuple[Variables, Any]]:
+) -> tuple[StepSums, tuple[Variables, optax.OptState]]:
     """Returns the sums with this step added, and the result of `optimizer_step(learning_rate)`.
 
     Only a round that takes the periodic diagnostics adds anything, and the others must not pay for

@@ -1,20 +1,33 @@
 """The loop over a device's clients, and the collectives that bring their results together."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jaxtyping import Array, Float
 
+from normfed.adapters.variables import Tree, Variables
 from normfed.federated.parallel.devices import DEVICE_AXIS
-from normfed.federated.parallel.plan import Layout
+from normfed.federated.parallel.plan import Layout, Slot
 from normfed.federated.state import ClientState
 from normfed.federated.uploads.upload import Upload
 
+Observed = TypeVar("Observed")
+_Summed = tuple[Variables, Variables]  # The large parts of an upload: the update and the control.
 
-class ClientOutput(NamedTuple):
+
+class _InSlot(Protocol):
+    @property
+    def slot(self) -> Slot[Array]: ...
+
+
+Client = TypeVar("Client", bound=_InSlot)
+
+
+class ClientOutput(NamedTuple, Generic[Observed]):
     """What one client's turn gives.
 
     Attributes:
@@ -25,10 +38,10 @@ class ClientOutput(NamedTuple):
 
     upload: Upload
     state: ClientState
-    observation: Any
+    observation: Observed
 
 
-class CohortOutput(NamedTuple):
+class CohortOutput(NamedTuple, Generic[Observed]):
     """What all the clients' turns give.
 
     Attributes:
@@ -39,21 +52,24 @@ class CohortOutput(NamedTuple):
     """
 
     uploads: Upload
-    weights: jax.Array
+    weights: Float[Array, " slots"]
     states: ClientState
-    observations: Any
+    observations: Observed
 
 
 def for_each_client(
-    function: Callable[[Any], ClientOutput], clients: Any, layout: Layout, stack_uploads: bool
-) -> CohortOutput:
+    function: Callable[[Client], ClientOutput[Observed]],
+    clients: Client,
+    layout: Layout,
+    stack_uploads: bool,
+) -> CohortOutput[Observed]:
     """Runs `function` on this device's stacked clients, and joins the results of all devices.
 
     Unless `stack_uploads` is set, the large parts of the uploads are summed as the clients finish,
     so that memory does not grow with the cohort.
     """
 
-    def turn(client: Any) -> tuple[Any, ClientOutput]:
+    def turn(client: Client) -> tuple[_Summed, ClientOutput[Observed]]:
         output = function(client)
         if stack_uploads:
             return ({}, {}), output
@@ -72,7 +88,7 @@ def for_each_client(
     return CohortOutput(Upload(update, statistics, control), weights, outputs.state, observations)
 
 
-def gather_slots(tree: Any) -> Any:
+def gather_slots(tree: Tree) -> Tree:
     """Joins every device's slots on the first axis. The small leaves travel as one array."""
     leaves, structure = jax.tree.flatten(tree)
     dtype = jnp.result_type(jnp.float32, *leaves)
@@ -85,7 +101,9 @@ def gather_slots(tree: Any) -> Any:
     )
 
 
-def _sum_and_stack(turn: Callable, clients: Any, layout: Layout) -> tuple[Any, Any]:
+def _sum_and_stack(
+    turn: Callable[[Client], tuple[_Summed, Tree]], clients: Client, layout: Layout
+) -> tuple[_Summed, Tree]:
     """Runs the clients wave by wave. Sums the first result of `turn`, and stacks the second."""
     # Even a vmap over one client would slow the step loops down, by batching their conditions.
     vectorized = layout.in_flight > 1
@@ -93,13 +111,13 @@ def _sum_and_stack(turn: Callable, clients: Any, layout: Layout) -> tuple[Any, A
         clients = jax.tree.map(lambda x: x.reshape(layout.waves, -1, *x.shape[1:]), clients)
 
     @jax.jit  # So the clients' training is traced once, although its shapes are needed first.
-    def wave(clients: Any) -> tuple[Any, Any]:
+    def wave(clients: Client) -> tuple[_Summed, Tree]:
         if not vectorized:
             return turn(clients)
         parts, results = jax.vmap(turn)(clients)
         return jax.tree.map(lambda x: x.sum(0), parts), results
 
-    def add(total: Any, clients: Any) -> tuple[Any, Any]:
+    def add(total: _Summed, clients: Client) -> tuple[_Summed, Tree]:
         part, results = wave(clients)
         return optax.tree.add(total, part), results
 

@@ -1,20 +1,25 @@
 """Moves values between the host and the devices of a pmap, in one process or several."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.typing import ArrayLike
+from jaxtyping import Array, PyTree
 
 DEVICE_AXIS = "clients"  # The name of pmap's axis.
 _ALIGNMENT = 64
+
+# The arrays of a structure that is on the host at one time, and on the devices at another.
+Placed = TypeVar("Placed", np.ndarray, Array)
 
 
 class Devices:
     """The devices that a round runs on, in the order of pmap's axis."""
 
-    def __init__(self, devices: Sequence[Any] | None = None) -> None:
+    def __init__(self, devices: Sequence[jax.Device] | None = None) -> None:
         # Device ids are not consecutive across processes, so only positions are ever used.
         self.all = sorted(devices or jax.devices(), key=lambda device: device.process_index)
         # The positions of this process's own devices.
@@ -25,28 +30,31 @@ class Devices:
     def __len__(self) -> int:
         return len(self.all)
 
-    def pmap(self, function: Callable, **options: Any) -> Any:
-        return jax.pmap(function, DEVICE_AXIS, devices=self.all, **options)
+    def pmap(
+        self, function: Callable[..., object], static: tuple[int, ...] = ()
+    ) -> jax.stages.Wrapped:
+        """The arguments at the positions in `static` are constants of the program."""
+        return jax.pmap(function, DEVICE_AXIS, devices=self.all, static_broadcasted_argnums=static)
 
-    def scatter(self, tree: Any) -> Any:
+    def scatter(self, tree: PyTree[np.ndarray]) -> PyTree[Array]:
         """Splits arrays along their first axis, which has one entry for each device."""
         return self.scatter_local(jax.tree.map(lambda x: x[self.local], tree))
 
-    def scatter_local(self, tree: Any) -> Any:
+    def scatter_local(self, tree: PyTree[np.ndarray]) -> PyTree[Array]:
         """Likewise, for arrays that have entries only for this process's devices."""
         return jax.device_put(tree, self._sharding)
 
-    def replicate(self, tree: Any) -> Any:
+    def replicate(self, tree: PyTree[ArrayLike]) -> PyTree[Array]:
         """Gives each device the same values. CPU devices share one copy of them."""
 
-        def put(x: Any) -> jax.Array:
+        def put(x: ArrayLike) -> Array:
             shard = (_aligned(x) if self.all[0].platform == "cpu" else np.asarray(x))[None]
             shape = (len(self.local), *shard.shape[1:])
             return jax.make_array_from_callback(shape, self._sharding, lambda index: shard)
 
         return jax.tree.map(put, tree)
 
-    def gather(self, tree: Any) -> Any:
+    def gather(self, tree: PyTree[Array]) -> PyTree[np.ndarray]:
         """Brings every device's entry to the host, in every process."""
         tree = jax.device_get(tree)
         if len(self.local) == len(self.all):
@@ -54,7 +62,7 @@ class Devices:
         return multihost_utils.process_allgather(tree, tiled=True)
 
 
-def _aligned(x: Any) -> np.ndarray:
+def _aligned(x: ArrayLike) -> np.ndarray:
     """The values in a form that a CPU device uses in place, where it would copy any other.
 
     That takes a contiguous array of a type that JAX has, which starts on a 64-byte boundary.
@@ -75,6 +83,6 @@ def on_accelerator() -> bool:
     return jax.default_backend() != "cpu"
 
 
-def one_copy(tree: Any) -> Any:
+def one_copy(tree: PyTree[Array]) -> PyTree[np.ndarray]:
     """Brings values that are the same on every device to the host."""
     return jax.tree.map(lambda x: np.asarray(x.addressable_data(0))[0], tree)

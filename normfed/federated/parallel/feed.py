@@ -4,12 +4,13 @@ Data that is streamed stays on the host, where it may be mapped from a file. The
 same either way, and so are the results.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import psutil
 from jax.experimental import multihost_utils
+from jaxtyping import Array, PyTree, Shaped
 
 from normfed.federated.parallel import memory
 from normfed.federated.parallel.devices import Devices
@@ -20,8 +21,8 @@ _MOST_RESIDENT = 0.25  # Data is streamed if it would take more than this share 
 class Examples(NamedTuple):
     """Inputs and labels in their stored type. The inputs are an array or a dict of arrays."""
 
-    x: Any
-    y: Any
+    x: PyTree[Shaped[np.ndarray | Array, "..."]]
+    y: Shaped[np.ndarray | Array, "..."]
 
 
 class HostExamples(Examples):

@@ -6,10 +6,12 @@ end. A client loops over its own rows only, so a large client costs the others n
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 import numpy as np
+from jaxtyping import Int
 
+from normfed.federated.parallel.devices import Placed
 from normfed.federated.parallel.schedule import Batching
 
 # A second, smaller batch shape is compiled only if it saves at least this share of the work.
@@ -74,7 +76,7 @@ class Layout(NamedTuple):
         return self._replace(waves=2 * self.waves, rows=2 * self.rows).with_room_for(clients)
 
 
-class Slot(NamedTuple):
+class Slot(NamedTuple, Generic[Placed]):
     """A client's place on a device. A slot without a client has no rows and weight zero.
 
     Attributes:
@@ -85,15 +87,15 @@ class Slot(NamedTuple):
       stop: the row after its last batch.
     """
 
-    client: Any
-    weight: Any
-    start: Any
-    epoch_stop: Any
-    stop: Any
+    client: Placed
+    weight: Placed
+    start: Placed
+    epoch_stop: Placed
+    stop: Placed
 
 
-class Plan(NamedTuple):
-    """One device's work in one round.
+class Plan(NamedTuple, Generic[Placed]):
+    """One device's work in one round. On the host, each array has a first axis over the devices.
 
     Attributes:
       table: example indices of shape (rows, batch size), in which -1 is padding.
@@ -105,13 +107,13 @@ class Plan(NamedTuple):
       faulty: for each slot, whether its client is faulty; None without an attack.
     """
 
-    table: Any
-    slots: Slot
-    seed: Any
-    round: Any
-    participation: Any
-    diagnose: Any
-    faulty: Any = None
+    table: Placed
+    slots: Slot[Placed]
+    seed: Placed
+    round: Placed
+    participation: Placed
+    diagnose: Placed
+    faulty: Placed | None = None
 
 
 class Assignment(NamedTuple):
@@ -123,9 +125,9 @@ class Assignment(NamedTuple):
       sizes: the number of examples of each, or 0 if it fails in this round.
     """
 
-    clients: np.ndarray
-    slots: np.ndarray
-    sizes: np.ndarray
+    clients: Int[np.ndarray, " cohort"]
+    slots: Int[np.ndarray, " cohort"]
+    sizes: Int[np.ndarray, " cohort"]
 
 
 def poisson_bound(expected: int, num_clients: int) -> int:
@@ -193,7 +195,7 @@ def fill_slots(
     batches: Sequence[np.ndarray],
     sizes: np.ndarray,
     probe: np.ndarray,
-) -> tuple[np.ndarray, Slot, np.ndarray]:
+) -> tuple[np.ndarray, Slot[np.ndarray], np.ndarray]:
     """Returns the devices' tables and slots, and each client's index among all the slots."""
     table = np.full((layout.devices, layout.rows, layout.widths[0]), -1, np.int32)
     table[:, : len(probe)] = probe

@@ -1,7 +1,7 @@
 """Only the leader, a job's first process, opens the workdir. It tells the others what is there."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -9,6 +9,8 @@ from flax import serialization
 from jax.experimental import multihost_utils
 
 from normfed.errors import InputError
+
+Result = TypeVar("Result")  # Anything that msgpack can carry.
 
 
 def is_leader() -> bool:
@@ -25,7 +27,7 @@ def compile_alike() -> None:
         jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
-def from_leader(function: Callable[[], Any]) -> Any:
+def from_leader(function: Callable[[], Result]) -> Result:
     """Calls `function` in the first process. All get its result, or its error."""
     if jax.process_count() == 1:
         return function()

@@ -1,26 +1,29 @@
 """The loops over one client's batches."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jaxtyping import Array, Int
 
 from normfed.federated.parallel.plan import Layout, Slot
 
 Carry = TypeVar("Carry")
-_Position = tuple[jax.Array, Any]  # The next row, and the carry.
+_Step = Callable[[Carry, Array, int], Carry]  # From the carry, a row and its width.
+_Position = tuple[Array, Carry]  # The next row, and the carry.
+_Packed = tuple[Array, dict[int, Array]]  # The small arrays as one, and the others.
 _SMALL = 4096  # The most values of an array that is packed with others.
 
 
 def for_each_batch(
-    step: Callable[[Carry, jax.Array, int], Carry],
+    step: _Step[Carry],
     carry: Carry,
     layout: Layout,
-    table: jax.Array,
-    slot: Slot,
+    table: Int[Array, "rows batch"],
+    slot: Slot[Array],
     skip: int = 0,
 ) -> Carry:
     """Calls `step(carry, row, width)` for each of a slot's rows of `table` but the first `skip`.
@@ -31,7 +34,7 @@ def for_each_batch(
         return _while_rows_remain(step, carry, table, slot.start + skip, slot.stop, layout.widths)
     pack, unpack = _packing(carry)
 
-    def packed_step(packed: Any, row: jax.Array, width: int) -> Any:
+    def packed_step(packed: _Packed, row: Array, width: int) -> _Packed:
         return pack(step(unpack(packed), row, width))
 
     steps = slot.start, skip, layout.fixed_steps, layout.widths
@@ -40,7 +43,7 @@ def for_each_batch(
     return optax.tree.where(slot.stop > slot.start, trained, carry)
 
 
-def _packing(like: Any) -> tuple[Callable, Callable]:
+def _packing(like: Carry) -> tuple[Callable[[Carry], _Packed], Callable[[_Packed], Carry]]:
     """Returns functions that join a tree's small arrays into one, and split them again.
 
     A GPU launches a kernel for each array that a step updates. Most of them are biases, scales and
@@ -49,13 +52,13 @@ def _packing(like: Any) -> tuple[Callable, Callable]:
     leaves, structure = jax.tree.flatten(like)
     small = [i for i, x in enumerate(leaves) if x.dtype == jnp.float32 and x.size <= _SMALL]
 
-    def pack(tree: Any) -> Any:
+    def pack(tree: Carry) -> _Packed:
         arrays = dict(enumerate(jax.tree.leaves(tree)))
         return jnp.concatenate(
             [jnp.zeros(0, jnp.float32), *(arrays.pop(i).ravel() for i in small)]
         ), arrays
 
-    def unpack(packed: Any) -> Any:
+    def unpack(packed: _Packed) -> Carry:
         joined, arrays = packed
         parts = lax.split(joined, [leaves[i].size for i in small]) if small else []
         arrays = arrays | {i: x.reshape(leaves[i].shape) for i, x in zip(small, parts, strict=True)}
@@ -65,22 +68,22 @@ def _packing(like: Any) -> tuple[Callable, Callable]:
 
 
 def _fixed_steps(
-    step: Callable,
-    carry: Any,
-    start: jax.Array,
+    step: _Step[Carry],
+    carry: Carry,
+    start: Array,
     skip: int,
     steps: tuple[int, int],
     widths: tuple[int, ...],
-) -> Any:
+) -> Carry:
     epochs, batches = steps
 
-    def full_batches(carry: Any, first: jax.Array, count: int) -> Any:
+    def full_batches(carry: Carry, first: Array, count: int) -> Carry:
         return lax.fori_loop(0, count, lambda i, carry: step(carry, first + i, widths[0]), carry)
 
     if len(widths) == 1 or skip:
         return full_batches(carry, start + skip, epochs * batches - skip)
 
-    def epoch(number: jax.Array, carry: Any) -> Any:
+    def epoch(number: Array, carry: Carry) -> Carry:
         first = start + number * batches
         return step(full_batches(carry, first, batches - 1), first + batches - 1, widths[1])
 
@@ -88,26 +91,28 @@ def _fixed_steps(
 
 
 def _while_rows_remain(
-    step: Callable,
-    carry: Any,
-    table: jax.Array,
-    start: jax.Array,
-    stop: jax.Array,
+    step: _Step[Carry],
+    carry: Carry,
+    table: Int[Array, "rows batch"],
+    start: Array,
+    stop: Array,
     widths: tuple[int, ...],
-) -> Any:
+) -> Carry:
     """Each width has a loop of its own, as a vectorized conditional would run all its branches."""
 
-    def unfinished(position: _Position) -> jax.Array:
+    def unfinished(position: _Position[Carry]) -> Array:
         return position[0] < stop
 
-    def run_while_rows_fit(position: _Position, width: int, next_width: int) -> _Position:
-        def fits(position: _Position) -> jax.Array:
+    def run_while_rows_fit(
+        position: _Position[Carry], width: int, next_width: int
+    ) -> _Position[Carry]:
+        def fits(position: _Position[Carry]) -> Array:
             examples = jnp.sum(table[position[0]] >= 0)
             return unfinished(position) & (examples > next_width) & (examples <= width)
 
         return lax.while_loop(fits, lambda p: (p[0] + 1, step(p[1], p[0], width)), position)
 
-    def epoch(position: _Position) -> _Position:
+    def epoch(position: _Position[Carry]) -> _Position[Carry]:
         for width, next_width in zip(widths, (*widths[1:], 0), strict=True):
             position = run_while_rows_fit(position, width, next_width)
         return position

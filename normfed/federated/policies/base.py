@@ -1,19 +1,20 @@
 """The interface of a statistics policy, and the pieces that policies share.
 
 The `count` of any `Moments` is the weight that they have when `ops.pool_moments` pools them with
-others. Each attribute below says what that weight is measured in.
+others. Each attribute below says what that weight is measured in, and `federated/statistics.py`
+shows all the routes that statistics take.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from normfed.adapters.layers import Layers
-from normfed.adapters.variables import Path, Statistics, Variables
+from normfed.adapters.variables import Path, Statistics, Tree, Variables
 from normfed.ops import Moments
 
 
@@ -32,12 +33,12 @@ class Step(NamedTuple):
     """
 
     path: Path
-    round: jax.Array
+    round: Int[Array, ""]
     batch: Moments
     running: Moments
     received: Moments
     momentum: float
-    learned: dict[str, jax.Array]
+    learned: dict[str, Float[Array, "..."]]
 
 
 class Descent(NamedTuple):
@@ -50,10 +51,10 @@ class Descent(NamedTuple):
       learning_rate: the clients' rate in this round.
     """
 
-    round: jax.Array
+    round: Int[Array, ""]
     params: Variables
-    loss: jax.Array
-    learning_rate: jax.Array
+    loss: Float[Array, ""]
+    learning_rate: Float[Array, ""]
 
 
 class Cohort(NamedTuple):
@@ -75,14 +76,14 @@ class Cohort(NamedTuple):
         `clients`. This takes one more exchange.
     """
 
-    round: jax.Array
+    round: Int[Array, ""]
     clients: Statistics
     previous: Statistics
     momentum: dict[Path, float]
     old_variables: Variables
     new_variables: Variables
     measure: Callable[[Variables], Statistics]
-    first_step: Callable[[Variables, Any], Statistics] = lambda variables, state: {}
+    first_step: Callable[[Variables, PyTree[Array]], Statistics] = lambda variables, state: {}
 
 
 def mix(a: Moments, b: Moments, share_of_a: ArrayLike) -> Moments:
@@ -96,12 +97,12 @@ def where(condition: ArrayLike, a: Moments, b: Moments) -> Moments:
     return Moments(*(jnp.where(condition, x, y) for x, y in zip(a, b, strict=True)))
 
 
-def use_batch(step: Step, state: Any) -> tuple[Moments, Moments]:
+def use_batch(step: Step, state: object) -> tuple[Moments, Moments]:
     """Plain batch norm: normalize with the batch, and move the running statistics toward it."""
     return step.batch, mix(step.running, step.batch, step.momentum)
 
 
-def weighted_means(cohort: Cohort, state: Any) -> tuple[Statistics, Any]:
+def weighted_means(cohort: Cohort, state: Tree) -> tuple[Statistics, Tree]:
     """FedAvg's `aggregate`: the weighted means of the clients' running means and variances."""
     # By default an accelerator would round the factors to as few as eight bits.
     weigh = functools.partial(jnp.tensordot, axes=1, precision="highest")
@@ -135,15 +136,15 @@ class Policy(NamedTuple):
         batch norm no longer does. It acts before the correction and the optimizer.
     """
 
-    normalize: Callable[[Step, Any], tuple[Moments, Moments]] = use_batch
-    aggregate: Callable[[Cohort, Any], tuple[Statistics, Any]] = weighted_means
-    init: Callable[[Statistics], Any] = lambda statistics: ()
+    normalize: Callable[[Step, PyTree[Array]], tuple[Moments, Moments]] = use_batch
+    aggregate: Callable[[Cohort, PyTree[Array]], tuple[Statistics, PyTree[Array]]] = weighted_means
+    init: Callable[[Statistics], PyTree[Array]] = lambda statistics: ()
     private: Callable[[Variables, Layers], Variables] = lambda variables, layers: {}
     joint_first_step: bool = False
     needs_statistics: bool = True
-    inference: Callable[[Step, Any], Moments] | None = None
+    inference: Callable[[Step, PyTree[Array]], Moments] | None = None
     trains_with_global: Callable[[int], bool] = lambda round: False
-    reads_running: Callable[[Any], Any] = lambda round: True
+    reads_running: Callable[[int | Int[Array, ""]], bool | Bool[Array, ""]] = lambda round: True
     limit: Callable[[Variables, Descent], Variables] = lambda gradient, descent: gradient
 
     @property

@@ -1,10 +1,10 @@
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax.numpy as jnp
 import optax
 
-from normfed.adapters.variables import Statistics, Variables, pick
+from normfed.adapters.variables import Statistics, Tree, Variables, pick
 from normfed.config import methods
 from normfed.config.rules import CURRENT, Rules
 from normfed.federated.policies.base import (
@@ -29,11 +29,11 @@ def freeze(freeze_round: int, rules: Rules = CURRENT) -> Policy:
       rules: without `steady_freeze`, no step is shortened.
     """
 
-    def normalize(step: Step, state: Any) -> tuple[Moments, Moments]:
+    def normalize(step: Step, state: object) -> tuple[Moments, Moments]:
         used, running = use_batch(step, state)
         return where(step.round >= freeze_round, step.received, used), running
 
-    def aggregate(cohort: Cohort, state: Any) -> tuple[Statistics, Any]:
+    def aggregate(cohort: Cohort, state: Tree) -> tuple[Statistics, Tree]:
         means, _ = weighted_means(cohort, state)
         frozen = cohort.round >= freeze_round
         return {path: where(frozen, cohort.previous[path], means[path]) for path in means}, state

@@ -1,7 +1,5 @@
-from typing import Any
-
 from normfed import ops
-from normfed.adapters.variables import Statistics
+from normfed.adapters.variables import Statistics, Tree
 from normfed.config import methods
 from normfed.federated.policies.base import Cohort, Policy
 
@@ -12,7 +10,7 @@ def pooled() -> Policy:
     m = sum(p_k m_k),  v = sum(p_k (v_k + (m_k - m)^2))
     """
 
-    def aggregate(cohort: Cohort, state: Any) -> tuple[Statistics, Any]:
+    def aggregate(cohort: Cohort, state: Tree) -> tuple[Statistics, Tree]:
         return {path: ops.pool_moments(each) for path, each in cohort.clients.items()}, state
 
     return Policy(aggregate=aggregate)

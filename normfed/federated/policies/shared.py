@@ -1,10 +1,8 @@
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from normfed import ops
-from normfed.adapters.variables import Statistics
+from normfed.adapters.variables import Statistics, Tree
 from normfed.config import methods
 from normfed.config.rules import CURRENT, Rules
 from normfed.federated.policies.base import Cohort, Policy, Step, mix
@@ -18,12 +16,12 @@ def shared(rules: Rules = CURRENT) -> Policy:
     under `freeze`, the statistics are constants to a step, and an unstable step is shortened.
     """
 
-    def normalize(step: Step, state: Any) -> tuple[ops.Moments, ops.Moments]:
+    def normalize(step: Step, state: object) -> tuple[ops.Moments, ops.Moments]:
         # The running count is zero at the start of a round, so only this round's batches count.
         both = jax.tree.map(lambda a, b: jnp.stack([a, b]), step.running, step.batch)
         return step.received, ops.pool_moments(both)
 
-    def aggregate(cohort: Cohort, state: Any) -> tuple[Statistics, Any]:
+    def aggregate(cohort: Cohort, state: Tree) -> tuple[Statistics, Tree]:
         return {
             path: mix(cohort.previous[path], ops.pool_moments(each), cohort.momentum[path])
             for path, each in cohort.clients.items()

@@ -1,9 +1,10 @@
 """The interface of a transform, which a client applies to its upload."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from normfed.federated.uploads.upload import Upload
 
@@ -17,9 +18,9 @@ class Sender(NamedTuple):
       key: a random key that depends on the seed, the round and the client alone.
     """
 
-    round: jax.Array
-    client: jax.Array
-    key: jax.Array
+    round: Int[Array, ""]
+    client: Int[Array, ""]
+    key: PRNGKeyArray
 
 
 class Transform(NamedTuple):
@@ -35,13 +36,13 @@ class Transform(NamedTuple):
         value is counted in full.
     """
 
-    apply: Callable[[Upload, Any, Sender], tuple[Upload, Any]]
-    init: Callable[[Upload], Any] = lambda upload: ()
+    apply: Callable[[Upload, PyTree[Array], Sender], tuple[Upload, PyTree[Array]]]
+    init: Callable[[Upload], PyTree[Array]] = lambda upload: ()
     needs_all_statistics: bool = True
     bits: Callable[[Upload], int] | None = None
 
 
-def plain_bits(tree: Any) -> int:
+def plain_bits(tree: PyTree[Array | jax.ShapeDtypeStruct]) -> int:
     """The bits in the arrays of a tree, without compression."""
     return sum(8 * leaf.dtype.itemsize * leaf.size for leaf in jax.tree.leaves(tree))
 
@@ -52,10 +53,12 @@ def chain(*transforms: Transform) -> Transform:
     The bits that are sent are those of the last transform that counts them.
     """
 
-    def init(upload: Upload) -> tuple:
+    def init(upload: Upload) -> tuple[PyTree[Array], ...]:
         return tuple(transform.init(upload) for transform in transforms)
 
-    def apply(upload: Upload, states: tuple, sender: Sender) -> tuple[Upload, tuple]:
+    def apply(
+        upload: Upload, states: tuple[PyTree[Array], ...], sender: Sender
+    ) -> tuple[Upload, tuple[PyTree[Array], ...]]:
         new_states = []
         for i, (transform, state) in enumerate(zip(transforms, states, strict=True)):
             key = jax.random.fold_in(sender.key, i)

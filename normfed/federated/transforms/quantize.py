@@ -1,10 +1,11 @@
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from normfed.adapters.layers import Layers
+from normfed.adapters.variables import Tree
 from normfed.config import methods
 from normfed.federated.transforms.base import Sender, Transform
 from normfed.federated.transforms.compressor import compressible, counting
@@ -25,7 +26,7 @@ def quantize(bits: int, layers: Layers) -> Transform:
         up = jax.random.uniform(key, x.shape, x.dtype) < position - jnp.floor(position)
         return low + step * jnp.minimum(jnp.floor(position) + up, steps)
 
-    def apply(upload: Upload, state: Any, sender: Sender) -> tuple[Upload, Any]:
+    def apply(upload: Upload, state: Tree, sender: Sender) -> tuple[Upload, Tree]:
         chosen = compressible(upload.update, layers)
         sent = jax.tree.map(rounded, chosen, optax.tree.split_key_like(sender.key, chosen))
         return upload._replace(update=upload.update | sent), state

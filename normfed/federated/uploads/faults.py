@@ -14,7 +14,7 @@ from normfed.federated.algorithm import Algorithm, ConflictError
 from normfed.federated.attacks.base import Forgery, Honest
 from normfed.federated.inputs import Client, RoundInputs
 from normfed.federated.parallel import schedule
-from normfed.federated.parallel.cohort import CohortOutput, gather_slots
+from normfed.federated.parallel.cohort import CohortOutput, Observed, gather_slots
 from normfed.federated.roles import Roles
 
 
@@ -31,7 +31,7 @@ def labels(inputs: RoundInputs, client: Client, y: jax.Array) -> jax.Array:
     return y if change is None or client.faulty is None else jnp.where(client.faulty, change(y), y)
 
 
-def forge(inputs: RoundInputs, cohort: CohortOutput) -> CohortOutput:
+def forge(inputs: RoundInputs, cohort: CohortOutput[Observed]) -> CohortOutput[Observed]:
     """Replaces the uploads of the cohort's faulty clients."""
     attack, uploads = inputs.algorithm.attack, cohort.uploads
     if not attack.is_active:
@@ -117,6 +117,7 @@ def check_fraction(algorithm: Algorithm, num_clients: int) -> None:
 
 def _faulty_and_honest(inputs: RoundInputs, cohort: CohortOutput) -> tuple[jax.Array, jax.Array]:
     """Which slots hold a faulty client, and each slot's equal share among the honest ones."""
+    assert inputs.plan.faulty is not None, "The population was made for a run without an attack."
     present = cohort.weights > 0
     faulty = present & gather_slots(inputs.plan.faulty)
     honest = present & ~faulty
