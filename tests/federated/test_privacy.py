@@ -130,7 +130,7 @@ def test_each_client_joins_independently():
     sizes = np.array([len(cohort) for cohort in cohorts])
     assert (sizes.mean(), sizes.var()) == pytest.approx((10, 9), rel=0.05)
     assert np.ptp(np.bincount(np.concatenate(cohorts))) < 130  # Each has 400, give or take 19.
-    assert np.mean(sizes > plan.usual_most(10, 100)) < 0.002
+    assert np.mean(sizes > plan.poisson_bound(10, 100)) < 0.002
 
 
 @pytest.mark.parametrize(
