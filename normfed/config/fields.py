@@ -187,8 +187,8 @@ class Server:
         "1.0 is FedAvg.",
         choices=("sgd", "momentum", "adam", "yogi", "adagrad"))
     learning_rate: float = _field(
-        1.0, "The learning rate of the server optimizer. Unset, it is 0.01 for the adaptive ones, "
-        "and 1 - server.momentum for momentum.", traced=True, follows=("server.optimizer",))
+        1.0, "The learning rate of the server optimizer. Unset, it is 0.01 for the adaptive ones.",
+        traced=True, follows=("server.optimizer",))
     momentum: float = _field(
         0.9, "The first-moment decay of momentum, adam and yogi.", below=1, traced=True)
     beta2: float = _field(0.99, "The second-moment decay of adam and yogi.", below=1, traced=True)

@@ -145,9 +145,6 @@ def from_optimizers(settings: Settings) -> Derived:
     if server.optimizer in _SERVER_RATES:
         rate = _SERVER_RATES[server.optimizer]
         yield "server.learning_rate", rate, f"server.optimizer={server.optimizer}"
-    if server.optimizer == "momentum":  # Its steps are then as long as FedAvg's in the long run.
-        rate = round(1 - server.momentum, 12)
-        yield "server.learning_rate", rate, f"server.momentum={server.momentum}"
     if client.schedule == "step" and settings.planned_rounds:
         stretch = math.ceil(settings.planned_rounds / _STEPS)
         reason = f"client.schedule=step and rounds={settings.planned_rounds}"

@@ -265,11 +265,11 @@ def test_a_mistake_in_a_method_gets_one_line_before_any_training(field, factory,
     assert not (tmp_path / "config.json").exists()
 
 
-def test_one_value_for_all_channels_is_warned_of(caplog):
+def test_one_value_for_all_channels_is_refused():
     def aggregate(cohort, state):
         return jax.tree.map(jnp.mean, cohort.clients), state
 
     federation = toy.federation(policy=policies.Policy(aggregate=aggregate))
     population = federation.populate(toy.X, toy.Y, toy.CLIENTS, probe_size=0)
-    federation.lower(federation.init(toy.initial()), population)
-    assert "shape () for alpha" in caplog.text
+    with pytest.raises(InputError, match=r"shape \(\) for alpha"):
+        federation.lower(federation.init(toy.initial()), population)

@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from normfed import data, experiment, federated, models
-from normfed.config.choices import with_changes
+from normfed.config.choices import config_of, with_changes
 from normfed.errors import InputError
 from tests.experiment import tiny
 from tests.federated import toy
@@ -111,15 +111,14 @@ def test_a_run_gets_the_weights_a_fresh_head_and_the_input_scaling(folder, caplo
     toy.assert_close(x, np.broadcast_to([0.2, 0.0, -1.0], (1, 8, 8, 3)))  # From a grey of 0.2.
 
 
-def test_a_fine_tuned_run_goes_on_with_the_pretrained_sizes_or_gets_a_warning(folder, caplog):
-    config = setup_from(folder, rounds=0, seed=1).config
+def test_a_fine_tuned_run_brings_the_pretrained_sizes_and_scaling(folder):
+    config = config_of(setup_from(folder, rounds=0, seed=1).settings)
     first = experiment.run(config, folder / "run", dataset=GREY, report=False)
     start = {"initial_variables": str(folder / "run/model.msgpack")}
     toy.assert_close(setup_from(folder, **start).first_variables(), first.variables, atol=0)
-    assert "was fine-tuned" not in caplog.text
-    with pytest.raises(InputError, match="at params/dense1_1/bias"):
-        setup_from("", **start)
-    assert f"was fine-tuned from model.pretrained={folder}" in caplog.text
+    alone = tiny.set_up(with_changes({}, start), dataset=GREY)
+    toy.assert_close(alone.first_variables(), first.variables, atol=0)
+    assert (alone.settings.model.name, alone.settings.data.scaling) == ("vit", "pretrained")
 
 
 def test_other_sizes_and_norms_take_what_fits(folder, caplog):

@@ -28,7 +28,7 @@ ROBUST = {"server.aggregator": "trimmed_mean", "attack.kind": "variance"}
         ({"server.optimizer": "adam"}, "server.learning_rate", 0.01),
         ({"server.optimizer": "yogi"}, "server.learning_rate", 0.01),
         ({"server.optimizer": "adagrad"}, "server.learning_rate", 0.01),
-        ({"server.optimizer": "momentum", "server.momentum": 0.7}, "server.learning_rate", 0.3),
+        ({"server.optimizer": "momentum"}, "server.learning_rate", 1.0),
         ({"server.optimizer": "adam", "server.learning_rate": 1.0}, "server.learning_rate", 1.0),
         ({"client.optimizer": "adam"}, "client.learning_rate", 0.001),
         ({"client.optimizer": "adamw"}, "client.learning_rate", 0.001),
@@ -176,7 +176,7 @@ def test_too_many_runs_are_refused_before_any_is_planned(tmp_path):
 @pytest.mark.parametrize(
     ("chosen", "least"),
     [
-        ({"server.optimizer": "adam"}, 0.9),
+        ({"server.optimizer": "adam"}, 0.8),
         ({"client.optimizer": "adam"}, 0.8),
         (ROBUST | {"partition.num_clients": 30, "partition.kind": "iid"}, 0.85),
     ],

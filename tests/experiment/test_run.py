@@ -136,7 +136,7 @@ class Centering(nn.Module):
         ({"initial_variables": "missing.msgpack"}, {}, "no readable msgpack"),
         ({"partition.centralized": True, "partition.feature_shift": "noise"}, {}, "one client"),
         ({}, {"model": tiny.Tiny(num_classes=3)}, r"\(3,\) for 10 classes"),
-        ({}, {"model": nn.GRUCell(10)}, "unexpected keyword argument 'train'"),
+        ({}, {"model": nn.GRUCell(10)}, "'inputs', which normfed cannot fill"),
         ({}, {"model": tiny.Tiny}, "instance of a Linen module"),
         ({"client.epochs": 10**9}, {}, "at most 10,000"),
         ({"data.crop_padding": 10**9}, {}, "at most 1,000"),
@@ -229,9 +229,10 @@ def test_a_client_that_diverges_is_named_as_in_the_users_data(owners, tmp_path):
     x = np.random.default_rng(0).normal(size=(90, 4))
     x[30:60] = np.sign(x[30:60]) * 3e38
     dataset = data.from_arrays(x, np.arange(90) % 2, x[:9], np.arange(9) % 2, np.repeat(owners, 30))
+    unscaled = {"partition.kind": "natural", "data.scaling": "none"}
     for _ in range(2):  # The second launch reads the verdict from the workdir.
         with pytest.raises(experiment.DivergedError) as caught:
-            tiny.run(tmp_path, {"partition.kind": "natural"}, dataset=dataset)
+            tiny.run(tmp_path, unscaled, dataset=dataset)
         assert caught.value.client == owners[1]
         assert f"round 1: client {owners[1]}'s" in str(caught.value)
         assert "checkpoint" not in str(caught.value)
