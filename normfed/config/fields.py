@@ -258,7 +258,7 @@ class Evaluation:
 @dataclasses.dataclass(frozen=True)
 class Diagnostics:
     every: int = _field(
-        20, "Rounds between the costly diagnostics, which the first and last round also take; 0 "
+        20, "Rounds between the periodic diagnostics, which the first and last round also take; 0 "
         "for never.", may_change=True)
     probe_size: int = _field(
         128, "The examples in the batch that clients are compared on.", least=1)
