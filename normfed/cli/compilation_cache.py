@@ -9,9 +9,12 @@
   `JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES` turns it on.
 """
 
+import functools
 import math
 import os
+import re
 import tempfile
+from logging import LogRecord, captureWarnings, getLogger
 from pathlib import Path
 
 import jax
@@ -45,3 +48,21 @@ def _use(cache: Path) -> None:
         shortest_stored = math.inf  # JAX still reads, and does not warn again for each program.
     jax.config.update("jax_compilation_cache_dir", str(cache))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", shortest_stored)
+    captureWarnings(True)
+    getLogger("py.warnings").addFilter(functools.partial(_is_no_damaged_entry, cache))
+
+
+def _is_no_damaged_entry(cache: Path, warning: LogRecord) -> bool:
+    """JAX warns of an entry that it cannot read, but replaces it only once it is gone.
+
+    The warning names the program and not its file, so all entries of that name are deleted.
+    """
+    pattern = r"Error reading persistent compilation cache entry for '(\w+)'"
+    if found := re.search(pattern, warning.getMessage()):
+        try:
+            for path in cache.glob(f"{found[1]}-*"):
+                path.unlink(missing_ok=True)
+            logging.warning("An entry in %s was damaged. It is compiled and stored again.", cache)
+        except OSError:
+            logging.warning("An entry in %s is damaged. Delete that folder to mend it.", cache)
+    return not found

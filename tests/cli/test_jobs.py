@@ -1,7 +1,6 @@
 """Real processes, really killed. They talk over loopback only."""
 
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -161,12 +160,9 @@ def test_an_accelerator_can_be_required(start, tmp_path):
     assert "found only the CPU" in finish(start(tmp_path, "--require_accelerator"), 1)
 
 
-def test_a_cut_entry_in_the_compilation_cache_is_compiled_again(
-    start, uninterrupted, cache, tmp_path
-):
+def test_a_cut_entry_in_the_compilation_cache_is_replaced(start, uninterrupted, cache, tmp_path):
     for path in (cache / "xla").glob("*-cache"):
         path.write_bytes(path.read_bytes()[:100])
-    warning = "Error reading persistent compilation cache entry"
-    assert warning in finish(start(tmp_path / "a", "--config.rounds=1"))
-    shutil.rmtree(cache / "xla")
-    assert warning not in finish(start(tmp_path / "b", "--config.rounds=1"))
+    assert "compiled and stored again" in finish(start(tmp_path / "a", "--config.rounds=1"))
+    log = finish(start(tmp_path / "b", "--config.rounds=1"))
+    assert "damaged" not in log and "Error reading" not in log
