@@ -3,7 +3,7 @@
     python launch.py --config=one_class
 
 It needs no download. Each of three methods gets the learning rate that is best for it on the
-validation split, and then runs over three seeds. docs/comparing.md has the results.
+validation split, and then runs over three seeds. docs/diagnostics.md has the results.
 """
 
 from typing import Any

@@ -94,7 +94,7 @@ def test_every_field_is_listed_with_its_value(launch, capsys):
 
 
 def test_the_config_reference_lists_every_field():
-    reference = (ROOT / "docs/config.md").read_text()
+    reference = (ROOT / "docs/reference/fields.md").read_text()
     assert configs.list_fields(resolution.resolve({}, None)) in reference
 
 
