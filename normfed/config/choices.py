@@ -105,6 +105,15 @@ def as_choices(values: Mapping[str, object], source: Source) -> Choices:
     return {name: Choice(checked(fields, name, value), source) for name, value in values.items()}
 
 
+def without_requests(chosen: Choices) -> Choices:
+    """None, and a schedule of no length, only ask for the value that a field has when unset."""
+    return {
+        name: choice
+        for name, choice in chosen.items()
+        if choice.value is not None and (name, choice.value) != ("client.decay_rounds", 0)
+    }
+
+
 def config_of(settings: Settings) -> ConfigDict:
     """A config that reads as these settings do. What was derived in them is left unset in it."""
     fixed = *settings.origins.chosen, *settings.origins.kept

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from absl import logging
 
-from normfed.config.choices import Choices, all_fields, checked
+from normfed.config.choices import Choices, all_fields, checked, without_requests
 from normfed.config.fields import Value
 from normfed.config.settings import EARLIER_RUN, Origins, Settings
 from normfed.config.stored import Stored
@@ -19,10 +19,7 @@ class Draft:
 
     def __init__(self, chosen: Choices, earlier: Stored) -> None:
         self._fields = fields = all_fields()
-        # None, and a step of no length, ask for the value that a field has when it is unset.
-        own = {name: value for name, (value, _) in chosen.items() if value is not None}
-        if not own.get("client.decay_rounds"):
-            own.pop("client.decay_rounds", None)
+        own = {name: value for name, (value, _) in without_requests(chosen).items()}
         defaults = {name: field.default for name, field in fields.items()}
         self._own = own
         self._chosen, self._derived, self._kept = list(own), dict[str, str](), list[str]()

@@ -9,12 +9,18 @@ import re
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from normfed.config.choices import Choices, Source, all_fields
-from normfed.config.fields import Value
+from normfed.config.choices import Choices, Source, all_fields, without_requests
+from normfed.config.fields import FIELDS, Value
 from normfed.config.rules import CURRENT, Rules
 from normfed.config.settings import Settings
 
 _SEED = re.compile(r"(^|,)seed=\d+(?=,|$)")
+_MAY_CHANGE = {name for name, field in FIELDS.items() if field.may_change}
+# These change only when and where a run is computed, saved and measured.
+_OF_WATCHING = {
+    *("eval_every", "checkpoint_every", "evaluation.clients", "diagnostics.every"),
+    *("compute.stream", "compute.clients_in_flight"),
+}
 
 
 class Stored(NamedTuple):
@@ -51,13 +57,14 @@ def match(planned: Mapping[str, Choices], runs: Mapping[str, Settings]) -> dict[
     """What each of a launch's runs finds among the stored `runs`, by its folder's name."""
     seeds: dict[str, list[str]] = {}
     for name in runs:
-        seeds.setdefault(_without_seed(name), []).append(name)
+        seeds.setdefault(without_seed(name), []).append(name)
     same = {}
     for name, chosen in planned.items():
-        candidates = [name] if name in runs else seeds.get(_without_seed(name), [])
-        # One that the user's values contradict is another experiment, and passes nothing on.
-        if found := [each for each in candidates if _agrees(runs[each], chosen)]:
-            same[name] = found[0]
+        for each in [name] if name in runs else seeds.get(without_seed(name), []):
+            # Only a run of this launch has its content compared, and may so have moved or grown.
+            if _agrees(runs[each], chosen, _MAY_CHANGE if each in planned else _OF_WATCHING):
+                same[name] = each
+                break
 
     common = {
         field: choice
@@ -67,38 +74,45 @@ def match(planned: Mapping[str, Choices], runs: Mapping[str, Settings]) -> dict[
     }
     varied = {field for chosen in planned.values() for field in chosen} - common.keys()
     named = {name: runs[name] for name in same.values()}
-    others = named or {name: run for name, run in runs.items() if _is_of_sweep(run, common)}
-    shared = _shared(list(named.values()), {*varied, "seed"})
-    sweep = Stored(shared=shared, others=tuple(others.values()))
+    if any(_SEED.search(name) for name in named):
+        varied.add("seed")
+    others = named | {name: run for name, run in runs.items() if _is_of_sweep(run, common)}
+    sweep = Stored(shared=_shared(list(named.values()), varied), others=tuple(others.values()))
     return {
         name: Stored(runs[same[name]], same[name] == name) if name in same else sweep
         for name in planned
     }
 
 
-def _without_seed(name: str) -> str:
+def without_seed(name: str) -> str:
+    """What the folders' names of all the seeds of a run have in common."""
     return _SEED.sub("", name).lstrip(",")
 
 
-def _agrees(run: Settings, chosen: Choices) -> bool:
-    """A model of the user's may have moved to another file, which its fingerprint then shows."""
-    fields = all_fields()
+def _agrees(run: Settings, chosen: Choices, ignored: Collection[str]) -> bool:
+    """A run that the user's values contradict is another experiment, and passes nothing on.
+
+    A method's field may be idle in it, and a model of the user's may have moved to another file.
+    """
     return all(
-        fields[name].may_change or name == "seed" or run.get(name, value) == value
-        for name, (value, _) in chosen.items()
+        run[name] == value
+        for name, (value, _) in without_requests(chosen).items()
+        if name in FIELDS and name not in ignored and name != "seed"
         if not (name == "model.name" and ":" in run.model.name)
     )
 
 
 def _is_of_sweep(run: Settings, common: Choices) -> bool:
     """Whether a stored run has the data and the values that all the runs of a launch share."""
-    data = common["data.name"].value if "data.name" in common else all_fields()["data.name"].default
-    return run.data.name == data and _agrees(run, common)
+    data = common["data.name"].value if "data.name" in common else FIELDS["data.name"].default
+    return run.data.name == data and _agrees(run, common, {*_OF_WATCHING, "rounds"})
 
 
 def _shared(runs: list[Settings], varied: Collection[str]) -> dict[str, Value]:
     """The values that the user set alike in all these runs."""
-    first, fields = runs[0] if runs else Settings(), all_fields()
+    if not runs:
+        return {}
+    first, fields = runs[0], all_fields()
     return {
         name: first[name]
         for name in first.origins.chosen

@@ -13,7 +13,7 @@ from etils import epath
 
 from normfed.config import stored
 from normfed.config.choices import Choices, Source, all_fields, as_choices, checked
-from normfed.config.fields import Value, by_dotted_name
+from normfed.config.fields import FIELDS, Value, by_dotted_name
 from normfed.config.settings import Settings
 from normfed.errors import InputError, look_up
 from normfed.experiment import resolution, unused
@@ -105,6 +105,7 @@ def plan(chosen: Choices, design: Design, materials: Materials, root: epath.Path
                         variant, position, list(fields), baseline or "", group, tuned, values
                     )
 
+    _check_variants_are_kept(planned, found, found_parts)
     resolved = resolution.resolve_all(planned, materials, found)
     checks.check_same_headline(list(resolved.values()))
     tuning_seeds: dict[str, int] = {}
@@ -139,7 +140,10 @@ def _stored_runs(
     """Those of a sweep below `root`, or the single run in it under the empty name."""
 
     def read() -> dict[str, Any]:
-        names = [""] if is_single else sorted(p.name for p in root.glob("*=*") if p.is_dir())
+        inside = root.iterdir() if root.is_dir() and not is_single else ()
+        names = (
+            [""] if is_single else sorted(p.name for p in inside if "=" in p.name and p.is_dir())
+        )
         contents = {}
         for name in names:
             if found := record.read_record(root / name):
@@ -209,6 +213,24 @@ def _distinct(grid: Grid) -> dict[str, list[Value]]:
         fields = all_fields()
         distinct[field] = list(dict.fromkeys(checked(fields, field, value) for value in values))
     return distinct
+
+
+def _check_variants_are_kept(
+    planned: Mapping[str, Choices],
+    found: Mapping[str, Settings],
+    parts: Mapping[str, comparison.Part],
+) -> None:
+    """A field that is taken out of a variant would otherwise keep its stored value."""
+    by_stem = {stored.without_seed(name): chosen for name, chosen in planned.items()}
+    for name, part in parts.items():
+        chosen = by_stem.get(stored.without_seed(name))
+        for field in sorted(set(part.fields) - chosen.keys()) if chosen is not None else ():
+            if field in FIELDS and found[name][field] == FIELDS[field].default:
+                continue
+            raise InputError(
+                f"The stored variant {part.variant} sets {field}={found[name].get(field)}. Set "
+                "that again, or give the new variant another name."
+            )
 
 
 def _check_comparison(runs: Sequence[Run], design: Design) -> None:

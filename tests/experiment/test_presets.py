@@ -89,7 +89,8 @@ def test_the_hospitals_preset_is_right_for_over_three_patients_in_four(real_data
 @pytest.mark.slow
 def test_the_other_real_federations_have_their_own_clients(real_data):
     roles = tiny.set_up(on_real_data("shakespeare", real_data / "shakespeare.tsv.gz")).data
-    assert len(roles.class_names) == 72 and "hamlet/HAMLET" in roles.client_names
+    # Of the 71 characters, 66 are in the training text. Padding and <unknown> are the other two.
+    assert len(roles.class_names) == 68 and "hamlet/HAMLET" in roles.client_names
     ids = {"data.client_feature": str(real_data / "mnist-writer-ids.npz")}
     writers = tiny.set_up(on_real_data("mnist_writers", real_data / "mnist", **ids)).data
     sizes = sorted(map(len, writers.clients))

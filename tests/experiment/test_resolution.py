@@ -9,13 +9,17 @@ import flax.linen as nn
 import numpy as np
 import pandas as pd
 import pytest
+from etils import epath
 from ml_collections import ConfigDict
 
 from normfed import data, experiment, federated, report
 from normfed.config.choices import choices_of, with_changes
-from normfed.config.fields import FIELDS
+from normfed.config.fields import FIELDS, nested
 from normfed.errors import InputError
+from normfed.experiment import plan
+from normfed.experiment.build import Materials
 from normfed.federated import attacks, optimizers
+from normfed.workdir import comparison, record
 from tests.experiment import tiny
 
 ROBUST = {"server.aggregator": "trimmed_mean", "attack.kind": "variance"}
@@ -120,6 +124,55 @@ def test_later_seeds_and_values_of_a_sweep_get_what_its_first_launch_set(tmp_pat
     values = {"client.momentum": [0.5, 0.9], "seed": [0, 1]}
     folders = experiment.sweep(tiny.config({"rounds": 0}), tmp_path, values, report=False)
     assert [experiment.load(folder).config.client.epochs for folder in folders] == [3] * 4
+
+
+def resolved(root, chosen, **design):
+    runs = plan.plan(choices_of(chosen), plan.Design(**design), Materials(), epath.Path(root))
+    return {run.name: run.settings for run in runs}
+
+
+def store(root, chosen, **design):
+    """Writes the records of a launch, and trains nothing."""
+    for run in plan.plan(choices_of(chosen), plan.Design(**design), Materials(), epath.Path(root)):
+        settings, folder = run.settings, epath.Path(root) / run.name
+        content = {"config": nested(settings), "origins": settings.origins._asdict()}
+        record.write_record(folder, content | {"rules_off": [], "planned_rounds": settings.rounds})
+        comparison.write(folder, run.part)
+
+
+@pytest.mark.parametrize("folder", ["sweep", "sweep[1]"])
+def test_a_seed_follows_the_first_launchs_rounds_only_beside_the_stored_one(folder, tmp_path):
+    root = tmp_path / folder
+    store(root, {"rounds": 10}, sweep={"seed": [0]})
+    both = resolved(root, {"rounds": 100}, sweep={"seed": [0, 1]})
+    assert [run.planned_rounds for run in both.values()] == [10, 10]
+    assert resolved(root, {"rounds": 100}, sweep={"seed": [1]})["seed=1"].planned_rounds == 100
+
+
+def test_a_seed_with_another_target_takes_nothing_from_the_stored_one(tmp_path):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({name: rng.choice(["a", "b"], 60) for name in "yz"})
+    table.assign(x=rng.normal(size=60)).to_csv(tmp_path / "t.csv", index=False)
+    chosen = {"data.name": tmp_path / "t.csv", "partition.kind": "iid", "rounds": 0}
+    experiment.sweep(chosen | {"data.target": "y"}, tmp_path, {"seed": [0]}, report=False)
+    (other,) = resolved(tmp_path, chosen | {"data.target": "z"}, sweep={"seed": [1]}).values()
+    columns = Materials().dataset(other).encoding["columns"]
+    assert [column["name"] for column in columns] == ["x", "y"]
+
+
+def test_a_value_that_is_taken_out_of_a_variant_is_refused(tmp_path):
+    group = {"model.norm": "group"}
+    store(tmp_path, {}, variants={"x": group | {"client.learning_rate": 0.3}})
+    with pytest.raises(InputError, match=r"stored variant x sets client\.learning_rate=0\.3"):
+        resolved(tmp_path, {}, variants={"x": group, "y": {"model.norm": "layer"}})
+
+
+def test_a_new_variant_and_its_field_leave_a_stored_run_as_it_began_and_share_its_seed(tmp_path):
+    variants = {"a": {"statistics.policy": "freeze"}}
+    store(tmp_path, {"rounds": 10, "seed": 5}, variants=variants)
+    variants |= {"b": {"statistics.policy": "hybrid"}}
+    runs = resolved(tmp_path, {"rounds": 20, "statistics.hybrid_rate": 0.05}, variants=variants)
+    assert [(run.planned_rounds, run.seed) for run in runs.values()] == [(10, 5), (20, 5)]
 
 
 def test_derived_rates_do_not_split_a_comparison_into_settings(tmp_path):
