@@ -18,6 +18,7 @@ from normfed.experiment import resolution
 from normfed.experiment.model import chosen_methods
 from normfed.experiment.plan import Design
 from normfed.federated.parallel import processes
+from normfed.workdir import files, record
 
 _CONFIG = flags.DEFINE_string(
     "config",
@@ -113,10 +114,15 @@ def _main(argv: list[str], overrides: dict[str, str]) -> None:
     else:
         comparison = arguments.merge(of_file, of_flags, changes)
         takes_norm = "model.norm" in chosen_methods(preview, given_model=False)
-        chosen = _CONFIG.value or comparison.sweep or comparison.variants
+        holds_a_run = _WORKDIR.value and _holds_a_run(_WORKDIR.value)
+        chosen = _CONFIG.value or comparison.sweep or comparison.variants or holds_a_run
         if takes_norm and not (chosen or "model.norm" in {*changes, *comparison.tune}):
             comparison = comparison._replace(sweep={"model.norm": _DEFAULT_NORMS})
         _train(config, comparison)
+
+
+def _holds_a_run(folder: str) -> bool:
+    return processes.from_leader(lambda: record.read_record(files.as_path(folder)) is not None)
 
 
 def _check_flags(changes: dict[str, Value]) -> None:

@@ -145,8 +145,9 @@ def _judge_labels(x: np.ndarray, y: np.ndarray | None, inputs: str | None) -> st
 def _hold_out(split: Split, labels: str, rules: Rules) -> tuple[Split, Split]:
     if labels != "tokens":
         return hold_out(split, _TEST_FRACTION, 0, rules)
-    may_be_copies = rules.keep_copies_together and split.x.shape[1] > _PHRASE
-    copies = groups.copies(split.x, split.y) if may_be_copies else None
+    used = split.x.any(axis=0)  # More padding must not change the split.
+    may_be_copies = rules.keep_copies_together and used.sum() > _PHRASE
+    copies = groups.copies(split.x[:, used], split.y) if may_be_copies else None
     if copies is None:
         return tokens.last_fifth(split)
     # Each row goes where its first copy does.

@@ -39,6 +39,8 @@ def resolve_all(
             if not name:
                 raise
             raise InputError(f"In the run {name}: {error}") from error
+    if "dataset" not in materials.given:
+        _check_data_is_meant(runs, found)
     unused.check_settings([(planned[name], runs[name]) for name in runs], materials.given)
     return runs
 
@@ -72,6 +74,18 @@ def resolve(
         _check_methods(settings)
         _check_schedule(settings)
     return settings
+
+
+def _check_data_is_meant(runs: Mapping[str, Settings], found: Mapping[str, Settings]) -> None:
+    """A launch that forgets to name a sweep's data would add runs on the digits to its report."""
+    names = sorted({run.data.name for run in found.values()})
+    for name, run in runs.items():
+        is_unnamed = name not in found and "data.name" not in run.origins.chosen
+        if names and is_unnamed and run.data.name not in names:
+            raise InputError(
+                f"The workdir holds runs on {', '.join(names)}, but this launch names no data. "
+                f"Repeat the earlier command with your change, or set data.name={run.data.name}."
+            )
 
 
 def _check_methods(settings: Settings) -> None:

@@ -63,6 +63,9 @@ def check_settings(runs: Sequence[tuple[Choices, Settings]], given: Collection[s
             if source is Source.FILE and any(c.source is not source for c in chosen.values()):
                 continue
             cure = _CURES.get(reason, "Leave it out.")
+            if name in _NEEDS and reason.endswith("does not use it"):
+                other, needed = _NEEDS[name]
+                cure = f"Leave it out, or set {other} to one of: {', '.join(sorted(needed))}."
             how = "swept" if source is Source.VARIED else "set"
             raise InputError(f"{name} is {how}, but would have no effect: {reason}. {cure}")
 

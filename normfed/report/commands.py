@@ -65,6 +65,13 @@ def methods_paragraph(runs: pd.DataFrame) -> str:
         f"The server aggregates by {say('server.aggregator')}, and steps with "
         f"{say('server.optimizer')} at a rate of {say('server.learning_rate')}.",
     ]
+    noises = [noise for run in configs for noise in run.metric("privacy/noise_multiplier").head(1)]
+    if any(noises):
+        sentences.append(
+            f"Updates are clipped to {say('privacy.clip_norm')} and get noise of "
+            f"{either(f'{noise:.3g}' for noise in noises)} times that, at a delta of "
+            f"{say('privacy.delta')}."
+        )
     changed = {name for run in configs for name in _changes(run, ())}
     changed |= {name for run in configs for name in run.record["origins"]["derived"]}
     if rest := sorted(name for name in changed - said if any(name in c for c in configs.values())):

@@ -148,7 +148,9 @@ def _by_setting(runs: pd.DataFrame) -> Iterator[Drawing]:
     table = pd.concat(own for _, own in panels)
     palette = colours.assign(table.groupby("line", sort=False).colour.first().to_dict())
     legend = {name: Line(color=colour, marker="o") for name, colour in palette.items()}
-    sheet = _sheet(len(panels), legend | _trivial_key(table))
+    # A trivial score far from all the lines would squeeze them together. The table gives it.
+    is_near = (table.y - metric.scale * table.trivial).abs().min() <= 2 * np.ptp(table.y)
+    sheet = _sheet(len(panels), legend | (_trivial_key(table) if is_near else {}))
     for (field, title, _), own in panels:
         axes = sheet.panel(title, field_text(field), axis(metric, "test"))
         names = {x: value_text(x) for x in own.x.astype(float)}
@@ -159,7 +161,8 @@ def _by_setting(runs: pd.DataFrame) -> Iterator[Drawing]:
         for name, line in own.sort_values("x").groupby("line"):
             axes.errorbar(line.x, line.y, line.error, capsize=3, elinewidth=0.8, **legend[name])
         swept_ticks(axes, names)
-        _mark_trivial(axes, own)
+        if is_near:
+            _mark_trivial(axes, own)
         if metric.is_fraction:
             low, high = axes.get_ylim()
             axes.set_ylim(max(low, -1), min(high, 101))

@@ -164,8 +164,8 @@ def _explain(
         if row.norm == OWN_MODEL:
             fields["model.replace_norms"] = True
         yield Finding(
-            f"{name} has no finished method without batch norm beside it, so its loss is not "
-            f"known. {tested}. To measure the loss:",
+            f"{name} uses batch norm. What that costs is not known, as no method without it has "
+            f"finished. {tested}. To measure the cost:",
             command=commands.compare(runs, [row.label], {"layer": fields}),
         )
         return

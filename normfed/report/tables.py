@@ -81,6 +81,8 @@ def details(runs: pd.DataFrame) -> pd.DataFrame:
             texts[whose, column.heading] = [_cell(row, name, column.metric) for row in rows]
         if whose == GLOBAL and table.target.notna().all():
             texts[whose, f"rounds to {target(runs)}"] = [_rounds_cell(row) for row in rows]
+    if len(table) == 1 and table.epsilon.notna().all():  # It has no table of comparisons.
+        texts["", "epsilon"] = [f"{table.epsilon.iloc[0]:.3g}"]
     texts["", "seeds"] = [_seeds(runs[runs.label == label]) for label in table.index]
     return _without_empty(pd.DataFrame(texts, table.index, dtype=object))
 

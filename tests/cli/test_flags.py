@@ -1,6 +1,7 @@
 """The launcher in this process. Devices are set up already, so that step is left out."""
 
 import shlex
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -105,6 +106,15 @@ def test_without_a_config_five_norms_are_compared(launch, monkeypatch, tmp_path)
     ((config, folder, values),) = calls
     assert (config.rounds, config.data.flip, folder) == (3, True, "runs/comparison")
     assert values == {"model.norm": ["none", "batch", "layer", "instance", "group"]}
+
+
+def test_without_a_config_a_stored_run_goes_on(launch, monkeypatch, tmp_path):
+    shutil.copytree(ROOT / "tests/experiment/formats/4-private", tmp_path / "run")
+    calls = []
+    monkeypatch.setattr(experiment, "run", lambda *args: calls.append(args) or sys.exit())
+    launch("--workdir=run", "--config.rounds=8")
+    ((config, folder),) = calls
+    assert (config.rounds, folder) == (8, "run")
 
 
 PRESETS = {  # The rounds, data, model, local epochs and learning rate of the published protocols.

@@ -39,6 +39,10 @@ def test_the_same_program_resumes_it_and_adds_a_seed_to_its_row(case):
         if case == "private" and run.name == "seed=1":
             # That commit gave a later seed a schedule of its own, and so a row of its own.
             found, expected = found[:6], expected[:6]
+        if case == "text":
+            # A bias before a batch norm has no gradient but its rounding, which Adam turns into
+            # whole steps. So the test loss depends on the devices, and the training loss does not.
+            found, expected = found[::2], expected[::2]
         np.testing.assert_allclose(found, expected, rtol=1e-3)
     assert pd.read_csv(f"{case}/table.csv").finished.tolist() == [2] * (len(runs) // 2)
 
@@ -54,7 +58,9 @@ def test_a_new_variant_of_a_stored_sweep_stays_comparable_and_gets_its_own_rate(
 
 
 def test_another_experiment_beside_a_stored_sweep_takes_nothing_from_it():
-    config = tiny.config({"rounds": 0})
+    with pytest.raises(InputError, match=r"holds runs on patients\.csv.*data\.name=digits"):
+        experiment.sweep(tiny.config({"rounds": 0}), "table", {"seed": [7]}, report=False)
+    config = tiny.config({"rounds": 0, "data.name": "digits"})
     (folder,) = experiment.sweep(config, "table", {"seed": [7]}, report=False)
     assert experiment.load(folder).config.client.last_batch == "even"
     assert json.loads((folder / "config.json").read_text())["rules_off"] == []

@@ -83,7 +83,9 @@ def test_batch_norm_alone_gets_the_command_for_a_reference_with_its_own_settings
     fields = BATCH | {"data.name": "my data; rm -rf.csv", "client.epochs": 3}
     write_seeds(tmp_path, "batch", [0.6], fields, true_statistics=[0.7])
     (finding,) = find(tmp_path)
-    assert "its loss is not known" in finding.text and "10.00 points (one seed)" in finding.text
+    assert (
+        "What that costs is not known" in finding.text and "10.00 points (one seed)" in finding.text
+    )
     words = shlex.split(finding.command)
     assert {"--config.data.name=my data; rm -rf.csv", "--config.client.epochs=3"} < set(words)
     assert "--variant=layer:model.norm=layer" in words
