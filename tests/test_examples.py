@@ -27,6 +27,7 @@ def test_federated_standardization():
     np.testing.assert_allclose([union.mean(0), union.std(0)], [[0, 0], [1, 1]], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_own_model(tmp_path):
     assert run("own_model.py", tmp_path) > 0.8
 

@@ -29,6 +29,7 @@ def run(folder, changes):
     return experiment.run(tiny.config(changes), folder, report=False)
 
 
+@pytest.mark.slow
 def test_the_example_policy_in_a_sweep_a_checkpoint_and_a_report(tmp_path):
     source = (EXAMPLES / "own_policy.py").read_text()
     (tmp_path / "mine.py").write_text(source)
@@ -60,6 +61,7 @@ def test_the_example_policy_in_a_sweep_a_checkpoint_and_a_report(tmp_path):
     assert "own model + slow, rounds 2" in report.format_table(tmp_path / "runs")
 
 
+@pytest.mark.slow
 def test_the_example_norm_is_placed_kept_by_fedbn_and_reported(tmp_path):
     user_code.namespace(f"{EXAMPLES}/own_norm.py")
     changes = {"model.name": "mlp", "model.norm": "l1", "statistics.policy": "fedbn"}

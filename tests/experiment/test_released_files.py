@@ -234,6 +234,7 @@ def slow(*values):
         slow(named_classes, {}),
     ],
 )
+@pytest.mark.slow
 def test_a_client_that_is_never_sampled_leaves_no_trace(tmp_path, write, fields):
     fields = fields | {"server.average_decay": 0.5}
     fields |= {} if write is images else public(write, tmp_path)
@@ -264,6 +265,7 @@ def test_what_a_sampled_client_keeps_is_in_no_released_file(tmp_path, fields):
                     np.testing.assert_array_equal(a, b)
 
 
+@pytest.mark.slow
 def test_a_resume_notices_other_public_data_and_a_run_fitted_to_its_clients_stops(tmp_path):
     fields, folder = regression(tmp_path / "a", 0), tmp_path / "run"
     run(fields | public(regression, tmp_path) | {"rounds": 0}, folder)

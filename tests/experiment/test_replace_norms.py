@@ -201,6 +201,7 @@ def test_an_nnx_subclass_that_adds_to_a_norm_is_refused():
         experiment.replace_norms(nnx.Sequential(Doubled(8, rngs=nnx.Rngs(0))), models.Norm(), (8,))
 
 
+@pytest.mark.slow
 def test_a_sweep_swaps_logs_and_reports_each_norm(tmp_path, caplog):
     changes = {"rounds": 0, "model.replace_norms": True}
     config = tiny.config(changes)

@@ -37,6 +37,7 @@ def interrupt(folder):
         ("hybrid", "adagrad", "fedprox"),
     ],
 )
+@pytest.mark.slow
 def test_every_policy_and_optimizer_resumes_exactly(policy, optimizer, correction, tmp_path):
     changes = {
         "statistics.policy": policy,
@@ -78,6 +79,7 @@ def test_relaunching_a_finished_run_changes_nothing(finished):
     assert tiny.files(finished) == before
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_fewer_devices(finished, original, monkeypatch):
     three = jax.devices()[:3]
     monkeypatch.setattr(jax, "devices", lambda: three)
@@ -137,6 +139,7 @@ def test_a_later_format_is_refused(finished):
 @pytest.mark.parametrize(
     "fixture", sorted((Path(__file__).parent / "formats").iterdir()), ids=lambda p: p.name
 )
+@pytest.mark.slow
 def test_a_workdir_of_every_released_format_opens_and_goes_on(fixture, tmp_path):
     """These folders are never rewritten. `next_round.json` is what their own release trained."""
     folder = shutil.copytree(fixture, tmp_path / "run")

@@ -52,6 +52,7 @@ def test_tensorboard_events_read_back_as_the_metrics(original):
             assert scalars[row["round"], name] == pytest.approx(row[name])
 
 
+@pytest.mark.slow
 def test_a_module_from_python_with_diagnostics_gives_the_same_bytes(original, tmp_path):
     changes = {"model.name": "vgg11", "diagnostics.every": 3}  # config.model is ignored
     experiment.run(tiny.config(changes), tmp_path, model=tiny.Tiny())
@@ -205,6 +206,7 @@ class Stateful(nn.Module):
         return (nn.Dense(11)(nn.relu(x)) + mask.value)[:, :10]
 
 
+@pytest.mark.slow
 def test_other_collections_and_types_train_resume_and_load(tmp_path):
     changes = {"server.optimizer": "momentum", "client.momentum": 0.5, "statistics.policy": "fedbn"}
     tiny.run(tmp_path / "a", changes | {"rounds": 2}, model=Stateful())

@@ -24,6 +24,7 @@ def test_seeds_share_a_compilation_and_finished_runs_are_skipped(original, tmp_p
     assert tiny.files(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_diverged_run_is_recorded_and_the_rest_go_on(tmp_path):
     bad, good = experiment.sweep(tiny.config(), tmp_path, {"client.learning_rate": [1e38, 0.05]})
     status = json.loads((bad / "status.json").read_text())

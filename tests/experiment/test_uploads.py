@@ -106,7 +106,7 @@ def test_nan_stops_the_mean_and_not_the_median(tmp_path):
 @pytest.mark.slow
 def test_more_faulty_clients_than_a_rule_is_set_for_get_a_warning(tmp_path, caplog):
     changes = {"attack.kind": "nan", "attack.fraction": 0.5, "server.clients_per_round": 0}
-    tiny.run(tmp_path, changes | {"server.aggregator": "median"})
+    tiny.run(tmp_path, changes | {"server.aggregator": "median", "server.faulty": 1})
     assert caplog.text.count("3 faulty clients, which is more than server.faulty=1") == 1
 
 

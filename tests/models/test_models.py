@@ -112,6 +112,7 @@ def initial_cnn(module, x):
 
 
 @pytest.mark.parametrize("norm", methods.REGISTRY["model.norm"])
+@pytest.mark.slow
 def test_the_cnn_learns_with_every_norm(norm):
     train = data.load("digits").train
     x = train.x[:20].repeat(2, 1).repeat(2, 2) / np.float32(train.x.max())

@@ -83,6 +83,7 @@ def test_the_noise_of_a_mean_is_one_over_root_n():
     assert noise["deviation"][1] == pytest.approx(200**-0.5, rel=0.05)
 
 
+@pytest.mark.slow
 def test_batch_size(tmp_path):
     numbers = batch_size.measure(sizes=(2, 32), norms=("batch",), seeds=1, epochs=2)
     (small,), (large,) = numbers["accuracy"]["batch"]
@@ -132,6 +133,7 @@ def test_the_distance_between_histograms_by_hand():
     assert two_clients.distance(np.array([0.0, 4]), np.array([5.0, 1])) == 0.5
 
 
+@pytest.mark.slow
 def test_two_clients_coincide_only_in_the_control(tmp_path):
     numbers = two_clients.measure(steps=30, seeds=1)
     for name, result in numbers["conditions"].items():
