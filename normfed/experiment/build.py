@@ -207,8 +207,14 @@ def build_programs(settings: Settings, run_data: RunData, materials: Materials) 
     model, initialize = built.model, built.initialize
     model_building.check_model(settings, run_data.task, model, train.y, classes)
 
-    # The cache's statistics show whether any schedule or method has asked for the rounds.
-    get_planned_rounds = functools.cache(lambda: settings.planned_rounds)
+    depends_on_planned_rounds = bool(settings.privacy.epsilon)  # The noise follows from them.
+
+    def get_planned_rounds() -> int:
+        """Runs of different lengths train alike, unless a schedule or a method calls this."""
+        nonlocal depends_on_planned_rounds
+        depends_on_planned_rounds = True
+        return settings.planned_rounds
+
     make = functools.partial(
         make_algorithm,
         settings,
@@ -223,8 +229,6 @@ def build_programs(settings: Settings, run_data: RunData, materials: Materials) 
         federation = federated.Federation(
             model, tunable, clients_in_flight=settings.compute.clients_in_flight
         )
-    if settings.privacy.epsilon:
-        get_planned_rounds()  # The noise depends on them.
 
     code = functools.partial(
         fingerprints.of_code,
@@ -242,7 +246,7 @@ def build_programs(settings: Settings, run_data: RunData, materials: Materials) 
     traits = Traits(
         has_global_model=not any(key in model.shapes for key in federation.roles.private),
         tests_with_batch_statistics=bool(model.layers.batch_only),
-        depends_on_planned_rounds=get_planned_rounds.cache_info().currsize > 0,
+        depends_on_planned_rounds=depends_on_planned_rounds,
         is_nnx=built.is_nnx,
     )
     return Programs(

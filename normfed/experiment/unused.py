@@ -7,6 +7,7 @@ from normfed.config import methods
 from normfed.config.choices import Choices, Source, all_fields
 from normfed.config.fields import FIELDS
 from normfed.config.settings import Settings
+from normfed.data.sources import is_tfds
 from normfed.errors import InputError
 from normfed.experiment import model as model_building
 from normfed.experiment.data import SOURCE_FIELDS
@@ -96,6 +97,8 @@ def unused_fields(settings: Settings, given: Collection[str] = ()) -> dict[str, 
         unused["client.decay_norms"] = "client.weight_decay is 0"
     if make_task(settings).labels != "tokens":
         unused["data.sequence_length"] = f"task.kind={settings.task.kind} reads no text"
+    if not is_tfds(settings.data.name) and not is_tfds(settings.privacy.public_data):
+        unused["data.directory"] = f"data.name={settings.data.name} is not from TFDS"
     if "dataset" in given:
         unused |= dict.fromkeys(SOURCE_FIELDS, "the data set is passed as dataset=")
 

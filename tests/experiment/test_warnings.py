@@ -12,6 +12,7 @@ from tests.experiment import tiny
     ("name", "value", "matters_with"),
     [
         ("partition.alpha", 0.1, {"partition.kind": "dirichlet"}),
+        ("data.directory", "elsewhere", {"data.name": "cifar10"}),
         ("partition.shift_strength", 1.0, {"partition.feature_shift": "noise"}),
         ("client.decay_rate", 0.1, {"client.schedule": "step"}),
         ("client.proximal_mu", 1.0, {"client.correction": "fedprox"}),

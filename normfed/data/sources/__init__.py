@@ -153,7 +153,7 @@ def _read(
     if not tables:
         columns = {key: getattr(options, key) for key in ("target", "drop", "keep", "group")}
         _refuse(name, "tables", **columns)
-    if name != "digits" and not _is_path(name):
+    if is_tfds(name):
         return tfds.load(name, directory, train_split, test_split, options)
     _refuse(name, "TFDS", train_split=train_split, test_split=test_split)
     if name == "digits":
@@ -195,6 +195,10 @@ def _refuse_length(name: object, sequence_length: int) -> None:
             f"data.sequence_length={sequence_length} is for text with task.kind=next_token. Leave "
             f"it out for data.name={str(name)!r}, or set that task."
         )
+
+
+def is_tfds(name: str) -> bool:
+    return name not in ("", "digits") and not _is_path(name)
 
 
 def _is_local(name: str) -> bool:
