@@ -42,5 +42,6 @@ def test_tracker(tmp_path, monkeypatch):
     assert sent[10]["test/accuracy"] == experiment.load(tmp_path).metrics[-1]["test/accuracy"]
 
 
+@pytest.mark.slow
 def test_own_loop():
     assert run("own_loop.py") < 0.1  # the share of the variance that is left unexplained

@@ -149,6 +149,7 @@ def test_a_preset_has_its_protocol_by_name_and_by_path(path):
         assert config.client.last_batch == ("short" if is_published else "even")
 
 
+@pytest.mark.slow
 def test_flags_may_leave_a_files_value_idle_but_the_file_itself_may_not(launch, tmp_path):
     text = (ROOT / "configs/default.py").read_text()
     body = "c = experiment.default_config(); c.rounds = 0; c.client.momentum = 0.5; {}return c"

@@ -109,6 +109,7 @@ def run_python(code):
 
 @needs_tensorflow
 @pytest.mark.parametrize("file_format", ["tfrecord", "array_record"])
+@pytest.mark.slow
 def test_images_labels_and_clients_stay_together(toy, tmp_path, monkeypatch, file_format):
     if file_format == "array_record":
         pytest.importorskip("array_record", reason="array_record exists only on Linux")

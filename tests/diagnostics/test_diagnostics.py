@@ -65,6 +65,7 @@ class Line(nn.Module):
         return nn.BatchNorm(not train, momentum=0.0, name="norm")(x) * jnp.array([[1.0, -1.0]])
 
 
+@pytest.mark.slow
 def test_a_probe_tells_different_data_from_different_models():
     """At learning rate 0 the models stay equal. The data has means 0 and 4, variances 1."""
     x, y = np.float32([[-1], [1], [3], [5], [3], [5], [3], [5]]), np.zeros(8, "i4")

@@ -21,6 +21,7 @@ def config():
 @pytest.mark.parametrize(
     ("x", "axis"), [(ROWS, None), pytest.param(SERIES, -1, marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_a_feature_of_any_unit_is_learned_and_read_again_by_predict(tmp_path, x, axis):
     owners = np.arange(300) % 4
     dataset = data.from_arrays(x[:300], Y[:300], x[300:], Y[300:], owners, channel_axis=axis)

@@ -33,6 +33,7 @@ def rigged(monkeypatch):
     monkeypatch.setattr(rounds, "evaluate", evaluate)
 
 
+@pytest.mark.slow
 def test_only_the_winner_on_validation_gets_more_seeds_and_a_row(rigged, tmp_path, caplog):
     folders = compare(tmp_path, tune={RATE: [1e30, 0.05, 0.1, 0.2]}, sweep=SEEDS)
     assert [folder.name for folder in folders] == [
@@ -52,6 +53,7 @@ def test_only_the_winner_on_validation_gets_more_seeds_and_a_row(rigged, tmp_pat
     assert set(metrics.query("not chosen and variant == 'plain'")[RATE]) == {0.05, 0.2}
 
 
+@pytest.mark.slow
 def test_a_wider_range_keeps_the_finished_runs_and_replaces_the_winner(rigged, tmp_path, caplog):
     compare(tmp_path, {"a": {}}, tune={RATE: [0.01, 0.03]}, sweep=SEEDS)
     warning = f"{RATE}=0.03 is at the edge of its range: it is the highest"
@@ -94,6 +96,7 @@ def test_an_interrupted_tuning_names_no_winner_and_goes_on(rigged, tmp_path):
     assert list(csv(tmp_path)[RATE]) == [0.1]
 
 
+@pytest.mark.slow
 def test_a_variant_whose_values_all_diverge_stays_in_the_table(tmp_path, caplog):
     variants = {"a": {}, "fixed": {RATE: 0.1}}
     compare(tmp_path, variants, tune={RATE: [1e30, 1e31]}, sweep=SEEDS, baseline="fixed")
@@ -104,6 +107,7 @@ def test_a_variant_whose_values_all_diverge_stays_in_the_table(tmp_path, caplog)
 
 
 @pytest.mark.parametrize(("tune", "tasks"), [({}, 4), ({RATE: [0.1, 0.2]}, 2)])
+@pytest.mark.slow
 def test_a_job_array_gives_the_table_of_one_launch(rigged, tmp_path, tune, tasks):
     compare(tmp_path / "whole", tune=tune, sweep=SEEDS)
     for index in reversed(range(tasks)):

@@ -45,6 +45,7 @@ def keep_one_line(path):
         ("status.json", cut),
     ],
 )
+@pytest.mark.slow
 def test_a_damaged_file_is_named_and_then_rebuilt(name, damage, finished, original, caplog):
     damage(finished / name)
     with pytest.raises(InputError, match=rf"^\S*{name} is damaged[^\n]*$"):
@@ -87,6 +88,7 @@ def test_cut_diagnostics_are_named_before_training_and_may_be_deleted(finished):
     assert set(report.load_diagnostics(finished)["round"]) == {5, 6}
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_in_a_parquet_file_loads_as_other_data(tmp_path):
     log = diagnostics.DiagnosticsLog(epath.Path(tmp_path), 0)
     table = pa.table({"round": [1, 1], "layer": ["a", "b"], "weight_norm": np.float32([1.5, 2.5])})

@@ -62,6 +62,7 @@ def newer_jax(started, monkeypatch):
 
 
 @pytest.mark.parametrize("edit", VISIBLE_IN_THE_OUTPUT + ONLY_IN_TRAINING, ids=lambda edit: edit[1])
+@pytest.mark.slow
 def test_an_edited_model_is_refused(edit, folder):
     before = tiny.files(folder / "run")
     with pytest.raises(InputError, match="different content in model"):
@@ -75,6 +76,7 @@ def test_an_edited_model_is_refused_under_a_newer_jax(edit, folder, newer_jax):
         launch(folder, SOURCE.replace(*edit), rounds=1)
 
 
+@pytest.mark.slow
 def test_a_comment_and_other_code_in_the_file_change_nothing(folder):
     source = "# A new comment.\nLEARNING_RATE = 3\n" + SOURCE.replace("for _ in", "for layer in")
     assert len(launch(folder, source, rounds=1).metrics) == 1
@@ -84,6 +86,7 @@ def test_the_same_model_goes_on_under_a_newer_jax(folder, newer_jax):
     assert len(launch(folder, SOURCE, rounds=1).metrics) == 1
 
 
+@pytest.mark.slow
 def test_a_model_may_be_mended_in_a_workdir_that_has_saved_nothing(folder):
     (folder / "run/status.json").write_text('{"state": "unfinished"}')
     assert (

@@ -30,6 +30,7 @@ def kernel(variables):
     return variables["body"]["layers"][0]["kernel"]
 
 
+@pytest.mark.slow
 def test_the_result_updates_the_module_which_then_scores_as_the_run_did(tmp_path):
     module, digits = Net(rngs=nnx.Rngs(3)), data.load("digits")
     start = np.array(module.body.layers[0].kernel[...])

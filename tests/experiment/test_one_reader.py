@@ -196,6 +196,7 @@ EVERY = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for
 
 
 @pytest.mark.parametrize("name", EVERY)
+@pytest.mark.slow
 def test_a_runs_own_data_gives_its_logged_score(trained, tmp_path, name):
     case, result = trained(name)
     assert_logged(result.evaluate(case.x, case.y), result)

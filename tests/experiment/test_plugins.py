@@ -110,6 +110,7 @@ def test_a_norm_may_be_a_class_a_function_or_a_norm_method(factory):
     np.testing.assert_allclose(module.apply(variables, x, False), x, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_correction_with_its_field_equals_the_built_in_weight_decay(tmp_path):
     def decay(decay_strength: float = 0):
         def correct(gradient, drift):

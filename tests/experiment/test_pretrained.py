@@ -93,6 +93,7 @@ def setup_from(source, dataset=GREY, **changes):
     return tiny.set_up(tiny.config(fields | {"data.resize": 8} | changes), dataset=dataset)
 
 
+@pytest.mark.slow
 def test_a_run_gets_the_weights_a_fresh_head_and_the_input_scaling(folder, caplog):
     with caplog.at_level(logging.INFO, "absl"):
         setup = setup_from(folder)

@@ -117,6 +117,7 @@ def test_what_is_fitted_needs_public_data(tmp_path, write, what):
 
 
 @pytest.mark.parametrize("write", [write for write, _ in FITTED])
+@pytest.mark.slow
 def test_public_data_alone_decides_the_preprocessing(tmp_path, write):
     one, other = write(tmp_path / "a", 0), write(tmp_path / "b", 0, changed=2)
     fields = public(write, tmp_path)
@@ -208,6 +209,7 @@ def test_a_large_delta_is_refused_unless_a_stored_run_has_it(tmp_path):
 
 
 @pytest.mark.parametrize("tight", [True, False])
+@pytest.mark.slow
 def test_the_rules_choose_the_accountant(tight):
     settings = tiny.settings(tiny.config({"privacy.clip_norm": 1.0, "privacy.epsilon": 2.0}))
     settings = dataclasses.replace(settings, rules=Rules(tight_accounting=tight))

@@ -56,6 +56,7 @@ class Net(nn.Module):
 @pytest.mark.parametrize(
     ("old", "new"), [("batch", "group"), ("batch", "none"), ("group", "batch"), ("batch", "layer")]
 )
+@pytest.mark.slow
 def test_a_linen_model_becomes_the_one_that_is_written_with_the_new_norm(old, new):
     replaced = experiment.replace_norms(Net(old), models.Norm(new), IMAGES.shape[1:])
 
@@ -178,6 +179,7 @@ class Stack(nnx.Module):
         return self.second(jnp.tanh(self.first(x)))
 
 
+@pytest.mark.slow
 def test_an_nnx_model_keeps_its_scales_and_follows_its_mode():
     old = Stack(nnx.LayerNorm)
     replaced = experiment.replace_norms(old, models.Norm("batch"), STEPS.shape[1:])
@@ -237,6 +239,7 @@ FACTORIES = """
         ("by_name", {"model.replace_norms": True}, {"scale", "bias"}),
     ],
 )
+@pytest.mark.slow
 def test_a_factory_that_takes_the_norm_gets_it(factory, changes, variables, tmp_path):
     (tmp_path / "mine.py").write_text(textwrap.dedent(FACTORIES))
     name = f"{tmp_path}/mine.py:{factory}"

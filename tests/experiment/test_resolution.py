@@ -118,6 +118,7 @@ def test_a_run_goes_on_with_its_stored_values_unless_they_are_contradicted(origi
         experiment.run(config, finished, report=False)
 
 
+@pytest.mark.slow
 def test_later_seeds_and_values_of_a_sweep_get_what_its_first_launch_set(tmp_path):
     first = tiny.config({"rounds": 0, "client.epochs": 3})
     experiment.sweep(first, tmp_path, {"client.momentum": [0.5], "seed": [0]}, report=False)
@@ -175,6 +176,7 @@ def test_a_new_variant_and_its_field_leave_a_stored_run_as_it_began_and_share_it
     assert [(run.planned_rounds, run.seed) for run in runs.values()] == [(10, 5), (20, 5)]
 
 
+@pytest.mark.slow
 def test_derived_rates_do_not_split_a_comparison_into_settings(tmp_path):
     variants = {name: {"server.optimizer": name} for name in ("sgd", "adam", "yogi")}
     with tiny.shared_programs():
@@ -183,6 +185,7 @@ def test_derived_rates_do_not_split_a_comparison_into_settings(tmp_path):
     assert "learning rate" not in report.format_summary(tmp_path)
 
 
+@pytest.mark.slow
 def test_initial_variables_bring_their_model_their_norm_and_their_fitted_scaling(tmp_path):
     digits = data.load("digits")
     chosen = {"rounds": 0, "model.name": "mlp", "model.norm": "group", "data.scaling": "standard"}

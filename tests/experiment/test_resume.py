@@ -59,6 +59,7 @@ def test_every_policy_and_optimizer_resumes_exactly(policy, optimizer, correctio
     assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["2.npz", "4.npz"]
 
 
+@pytest.mark.slow
 def test_raising_rounds_extends_a_run_and_moves_no_schedule(tmp_path, monkeypatch):
     monkeypatch.setattr(diagnostics, "_ROWS_IN_A_FILE", 10)
     changes = {"statistics.policy": "freeze", "client.schedule": "exponential"}
@@ -105,6 +106,7 @@ def other_digits():
         ({}, {"model": tiny.Tiny(width=13)}, "different content in model"),
     ],
 )
+@pytest.mark.slow
 def test_a_change_to_the_training_is_refused(changes, options, message, finished):
     before = tiny.files(finished)
     with pytest.raises(InputError, match=message):
@@ -117,6 +119,7 @@ def test_a_workdir_in_use_is_refused(finished):
         tiny.run(finished)
 
 
+@pytest.mark.slow
 def test_divergence_names_round_and_client_and_keeps_the_checkpoint(tmp_path):
     # The rate is multiplied by 1e38 after two rounds.
     changes = {"client.schedule": "step", "client.decay_rounds": 2, "client.decay_rate": 1e38}

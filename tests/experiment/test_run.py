@@ -85,6 +85,7 @@ def test_zero_rounds_saves_the_initial_or_the_pretrained_model(original, tmp_pat
         tiny.run(tmp_path / "d", model=tiny.Tiny(width=5), variables=pretrained)
 
 
+@pytest.mark.slow
 def test_the_fine_tuning_fields_reach_the_round(tmp_path):
     """One step of AdamW moves a weight by the learning rate, and then by its decay."""
     fields = {
@@ -105,6 +106,7 @@ def test_the_fine_tuning_fields_reach_the_round(tmp_path):
     np.testing.assert_allclose(abs(after["Dense_1"]["kernel"] - decayed), 0.01, rtol=1e-2)
 
 
+@pytest.mark.slow
 def test_own_arrays_with_natural_clients_and_a_validation_split(tmp_path):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(300, 4))
@@ -227,6 +229,7 @@ def test_other_collections_and_types_train_resume_and_load(tmp_path):
 
 
 @pytest.mark.parametrize("owners", [[5, 170, 900], ["Basel", "Bern", "Zug"]])
+@pytest.mark.slow
 def test_a_client_that_diverges_is_named_as_in_the_users_data(owners, tmp_path):
     x = np.random.default_rng(0).normal(size=(90, 4))
     x[30:60] = np.sign(x[30:60]) * 3e38

@@ -23,6 +23,7 @@ def copy(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("case", cases.CASES)
+@pytest.mark.slow
 def test_it_predicts_the_same(case):
     found = cases.predict(case, Path(case) / EXPECTED[case]["run"])
     np.testing.assert_allclose(found, EXPECTED[case]["predictions"], rtol=1e-4, atol=1e-5)

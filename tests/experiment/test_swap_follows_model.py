@@ -159,6 +159,7 @@ def normalized(before, norm=batch_norm, kind="layer", rules=Rules(), x=STEPS):  
         (lambda x: nn.scan(Padded, **STACK)()(x, None)[0], 2),
     ],
 )
+@pytest.mark.slow
 def test_layer_norm_takes_time_after_a_convolution_that_is_not_causal(before, axes):
     x, y = normalized(before)
     toy.assert_close(y, standardized(x, axes), atol=1e-4)
@@ -194,6 +195,7 @@ def causal_heads(module, x, train):
     return nn.BatchNorm(not train)(x).reshape(*x.shape[:2], 8)
 
 
+@pytest.mark.slow
 def test_a_causal_model_sees_no_future_through_a_swapped_norm():
     new = experiment.replace_norms(Function(causal_heads), models.Norm("layer"), STEPS.shape[1:])
     variables = new.init(KEY, STEPS)
@@ -244,6 +246,7 @@ class Spectral(nnx.Module):
         return self.head(self.dropout(nnx.relu(self.norm(self.dense(x.reshape(len(x), -1))))))
 
 
+@pytest.mark.slow
 def test_a_swapped_runs_variables_give_the_right_model_or_an_error(tmp_path):
     changes = {"model.replace_norms": True, "model.norm": "group", "rounds": 2}
     tiny.run(tmp_path, changes | {"rounds": 1}, model=Spectral())

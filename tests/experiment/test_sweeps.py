@@ -11,6 +11,7 @@ from normfed.experiment import build
 from tests.experiment import tiny
 
 
+@pytest.mark.slow
 def test_seeds_share_a_compilation_and_finished_runs_are_skipped(original, tmp_path, caplog):
     with jax.log_compiles():
         zero, one = experiment.sweep(tiny.config(), tmp_path, {"seed": [0, 1]}, report=False)
@@ -63,6 +64,7 @@ def test_sweeping_the_norm_of_an_own_model_is_refused(model, values, tmp_path):
     assert not tiny.files(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_report_follows_a_seed_that_was_added_by_its_index(tmp_path):
     config = tiny.config({"rounds": 0})
     experiment.sweep(config, tmp_path, {"seed": [0]})
@@ -72,6 +74,7 @@ def test_the_report_follows_a_seed_that_was_added_by_its_index(tmp_path):
     assert "seed=1" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_runs_that_differ_in_plain_numbers_compile_once_and_train_with_their_own(tmp_path, caplog):
     fixed = {"rounds": 1, "client.momentum": 0.5, "client.correction": "fedprox"}
     values = {"client.proximal_mu": [0.1, 5.0], "server.learning_rate": [1.0, 0.25, 0.5]}
@@ -86,6 +89,7 @@ def test_runs_that_differ_in_plain_numbers_compile_once_and_train_with_their_own
     assert np.linalg.norm(biases[3]) < 0.8 * np.linalg.norm(biases[0])  # FedProx holds it back.
 
 
+@pytest.mark.slow
 def test_what_trains_tells_apart_the_runs_of_an_own_model(tmp_path):
     config = tiny.config({"rounds": 0})
     folders = experiment.sweep(config, tmp_path, {"model.trainable": ["head", "norms"]})

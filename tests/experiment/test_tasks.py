@@ -171,6 +171,7 @@ def test_a_mistake_in_a_users_task_shows_before_training(registry, mistake, mess
         set_up({"task.kind": "mine"})
 
 
+@pytest.mark.slow
 def test_regression_is_scored_in_the_targets_units_and_the_worst_client_has_most_error(
     diabetes, tmp_path, capsys
 ):

@@ -54,12 +54,14 @@ def test_a_huge_finite_loss_counts_as_diverged(factor, round, original, tmp_path
     assert json.loads((tmp_path / "status.json").read_text())["state"] == "diverged"
 
 
+@pytest.mark.slow
 def test_no_loss_stops_a_private_run(original, tmp_path):
     changes = {"rounds": 1, "privacy.clip_norm": 0.5, "privacy.noise_multiplier": 0.4}
     result = tiny.run(tmp_path, changes, variables=wrong_by(original, 1e14))
     assert result.metrics[-1]["train/loss"] > 1e13
 
 
+@pytest.mark.slow
 def test_a_plug_ins_loss_is_judged_on_its_own_scale(registry, tmp_path):
     task = tasks.classification()
     scaled = task._replace(loss=lambda output, y: 1e14 * task.loss(output, y))

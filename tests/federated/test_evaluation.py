@@ -54,6 +54,7 @@ def test_no_test_batch_is_left_with_a_few_examples_for_its_statistics():
     assert score["loss"] == pytest.approx(np.mean(losses), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_each_client_is_scored_with_its_own_variables():
     federation = toy.federation(policy=policies.fedbn())
     variables, state, population, _ = toy.train(federation, 1, cohort_size=4, batch_size=4)

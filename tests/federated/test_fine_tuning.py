@@ -35,6 +35,7 @@ def names(keys):
         ("alpha", "alpha/scale alpha/bias"),
     ],
 )
+@pytest.mark.slow
 def test_parameters_are_chosen_by_role_or_path(selection, expected):
     assert names(roles(trainable=selection).trainable) == set(expected.split())
 

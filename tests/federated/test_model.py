@@ -60,6 +60,7 @@ def start():
     return jax.device_get(jax.jit(Odd().init, static_argnums=2)(jax.random.key(0), IMAGES, True))
 
 
+@pytest.mark.slow
 def test_nested_rematerialized_subclassed_and_frozen_layers_equal_flax(start):
     model = federated.adapt(Odd(), start, IMAGES.shape[1:])
     federation = federated.Federation(model, federated.Algorithm(toy.RATE))

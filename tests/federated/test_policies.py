@@ -187,6 +187,7 @@ def test_recompute_equals_flaxs_training_pass_over_the_union():
     toy.assert_close(variables["batch_stats"], toy.tree(lambda x: 10 * x, new["batch_stats"]))
 
 
+@pytest.mark.slow
 def test_sync_with_one_full_batch_step_is_a_centralized_step():
     variables, _, _, report = toy.train(federation("sync", 2), 1, cohort_size=5)
     union = np.concatenate([toy.CLIENTS[i] for i in report.clients])

@@ -53,6 +53,7 @@ def test_one_full_batch_step_of_a_per_example_norm_is_gradient_descent():
     toy.assert_close(variables["params"], expected)
 
 
+@pytest.mark.slow
 def test_clients_of_3_and_33_examples_at_batch_32():
     clients = [np.arange(3), np.arange(3, 36)]
     variables, _, _, report = toy.train(toy.federation(), 1, clients=clients, batch_size=32)

@@ -1,12 +1,14 @@
 """What the training loop and the record owe the report."""
 
 import numpy as np
+import pytest
 
 from normfed import data, experiment
 from tests.experiment import tiny
 from tests.report.workdirs import csv
 
 
+@pytest.mark.slow
 def test_the_score_does_not_move_with_eval_every_and_has_the_trivial_one_beside_it(tmp_path):
     for every in 0, 7:
         config = tiny.config({"rounds": 20, "eval_every": every})

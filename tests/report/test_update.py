@@ -98,6 +98,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change, expected", CHANGES.values(), ids=CHANGES)
+@pytest.mark.slow
 def test_any_change_rebuilds_the_report_once(sweep, change, expected):
     change(sweep)
     assert rebuilds(sweep) and not rebuilds(sweep)
@@ -106,6 +107,7 @@ def test_any_change_rebuilds_the_report_once(sweep, change, expected):
 
 
 @pytest.mark.parametrize("name", [*REPORT, ".report.json"])
+@pytest.mark.slow
 def test_a_kill_before_any_write_leaves_no_old_file_and_is_made_good(sweep, monkeypatch, name):
     old = {each: (sweep / each).read_bytes() for each in REPORT}
     write_run(sweep / "c", [0.9], {"seed": 2})

@@ -91,6 +91,7 @@ def test_batch_size(tmp_path):
     assert f"batch {100 * (small - large):+.1f}" in present(batch_size, numbers, tmp_path)
 
 
+@pytest.mark.slow
 def test_scale_invariance(tmp_path):
     numbers = scale_invariance.measure(norms=("none", "batch"), steps=20)
     (none, batch), ten = numbers["norms"].values(), numbers["factors"].index(10)
@@ -120,6 +121,7 @@ def test_two_vectors_and_imbalance_by_hand():
     assert obliteration.imbalance(measured, np.array([10, 30])) == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_obliteration_reports_what_it_measured(tmp_path):
     numbers = obliteration.measure(norms=("none",), rounds=1, seeds=1)
     (other,) = numbers["forced"]["none"]["other_client"]
