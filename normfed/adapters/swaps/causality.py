@@ -45,7 +45,7 @@ def skip_norms(call: Call) -> PyTree[Array]:
 
 def find_flow(forward: Forward, variables: Variables, example: jax.ShapeDtypeStruct) -> Flow:
     """It only traces the model, unless that convolves a sequence or gives one."""
-    key, x, watcher = jax.random.key(0), _samples(example), _Watcher()
+    key, x, watcher = jax.random.key(0), _samples(example), _Watcher(reads_values=False)
     output = jax.eval_shape(lambda v: forward(v, x, True, key, watcher)[0], variables)
     sites = watcher.after_convolution()
     has_steps = _has_steps(getattr(output, "shape", ())[1:], example)
@@ -54,7 +54,12 @@ def find_flow(forward: Forward, variables: Variables, example: jax.ShapeDtypeStr
 
     watcher, values = _Watcher(), sample_variables(variables)
     run = _compile(lambda x: forward(values, x, False, key, watcher)[0])
-    run(x)
+    try:
+        run(x)
+    except ValueError:  # Linen's `scan` takes no callback in its body in newer Flax.
+        watcher = _Watcher(reads_values=False)
+        run = _compile(lambda x: forward(values, x, False, key, watcher)[0])
+        run(x)
     jax.effects_barrier()
     return Flow(sites, set(watcher.is_causal) == {True}, has_steps and _is_causal(run, x))
 
@@ -91,11 +96,14 @@ class _Watcher:
       sites: for each norm, how many of those came before it.
       is_causal: for each convolution whose windows overlap, whether it looks only backwards. It is
         complete only once the model has run.
+      reads_values: whether it looks at how the model has padded a convolution's input. If not,
+        that padding counts as causal, which never lets a step see the future.
     """
 
     convolves: list[bool] = dataclasses.field(default_factory=list)
     sites: dict[Path, int] = dataclasses.field(default_factory=dict)
     is_causal: list[bool] = dataclasses.field(default_factory=list)
+    reads_values: bool = True
 
     def __call__(self, call: Call) -> PyTree[Array]:
         y = skip_norms(call)
@@ -119,7 +127,7 @@ class _Watcher:
         reach = (_first(conv.kernel_size) - 1) * _first(conv.kernel_dilation)
         named, padding = {"CAUSAL": reach, "VALID": 0}, conv.padding
         own = named.get(padding.upper()) if isinstance(padding, str) else _first(padding)
-        if own is None or own >= reach:
+        if own is None or own >= reach or not self.reads_values:
             self.is_causal.append(own is not None)
             return
 
