@@ -124,6 +124,7 @@ PRESETS = {  # The rounds, data, model, local epochs and learning rate of the pu
     "mnist_writers": (100, "./mnist", "small_cnn", 1, 0.02),
     "office_caltech": (10, "office-caltech10.npz", "resnet18", 1, 0.01),
     "one_class": (60, "digits", "mlp", 1, 0.05),
+    "pacs": (10, "pacs-32.npz", "small_cnn", 1, 0.05),
     "shakespeare": (200, "shakespeare.tsv.gz", "transformer", 1, 0.003),
     "mcmahan_iid": (150, "mnist", "mlp", 1, 0.1),
     "mcmahan_shards": (1000, "mnist", "mlp", 1, 0.1),
