@@ -31,6 +31,7 @@ __all__ = [
     "RMSNorm",
     "StandardizedConv",
     "StandardizedDense",
+    "WhitenedConv",
 ]
 
 
@@ -235,6 +236,22 @@ class StandardizedConv(nn.Conv):
     def param(self, name: str, *args: Any, **kwargs: Any) -> Any:
         value = super().param(name, *args, **kwargs)
         return _standardize(self, value, self.mask) if name == "kernel" else value
+
+
+class WhitenedConv(StandardizedConv):
+    """`StandardizedConv` on whitened patches, by `ops.patch_whitening`: a network's first layer.
+
+    It whitens along any number of dimensions, and across the channels if there are at most three.
+    Where that leaves nothing to whiten, as in a 1x1 kernel on more channels, it raises. Dilated
+    taps count as neighbours, and the values that `mask` hides count as 0.
+    """
+
+    @nn.nowrap
+    def param(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        value = super().param(name, *args, **kwargs)
+        if name != "kernel":
+            return value
+        return ops.patch_whitening(value, groups=self.feature_group_count)
 
 
 class StandardizedDense(nn.Dense):

@@ -34,6 +34,7 @@ __all__ = [
     "RMSNorm",
     "StandardizedConv",
     "StandardizedLinear",
+    "WhitenedConv",
 ]
 
 
@@ -249,6 +250,13 @@ class StandardizedConv(nnx.Conv):
         return nnx.Conv.__call__(_standardized(self, self.mask), inputs, *args, **kwargs)
 
 
+class WhitenedConv(StandardizedConv):
+    """`StandardizedConv` on whitened patches, with the arguments of `flax.nnx.Conv`.
+
+    `linen.WhitenedConv` says what it does with many channels, dilation and a mask.
+    """
+
+
 class StandardizedLinear(nnx.Linear):
     """`flax.nnx.Linear` with a standardized kernel, as in `StandardizedConv`."""
 
@@ -364,8 +372,10 @@ def _gain(layer: nnx.Conv | nnx.Linear, rho: float | None) -> nnx.Param | None:
 
 def _standardized(layer: _Standardized, mask: ArrayLike | None = None) -> _Standardized:
     """Returns a copy of the layer that holds the standardized kernel, for Flax's own `__call__`."""
+    gain = _value(layer.gain)
+    kernel = ops.weight_standardization(layer.kernel[...], gain, rho=layer.rho, mask=mask)
+    if isinstance(layer, WhitenedConv):
+        kernel = ops.patch_whitening(kernel, groups=layer.feature_group_count)
     copy = nnx.clone(layer)
-    copy.kernel = nnx.Param(
-        ops.weight_standardization(layer.kernel[...], _value(layer.gain), rho=layer.rho, mask=mask)
-    )
+    copy.kernel = nnx.Param(kernel)
     return copy

@@ -23,6 +23,7 @@ from normfed.ops.responses import filter_response_norm
 from normfed.ops.squashing import dynamic_tanh
 from normfed.ops.statistics import Moments, moments, pool_moments
 from normfed.ops.weights import weight_standardization
+from normfed.ops.whitening import patch_whitening
 
 __all__ = [
     "Moments",
@@ -35,6 +36,7 @@ __all__ = [
     "instance_norm",
     "layer_norm",
     "moments",
+    "patch_whitening",
     "pool_moments",
     "rms_norm",
     "standardize",

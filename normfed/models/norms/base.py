@@ -54,6 +54,7 @@ class NormMethod(NamedTuple):
         step is given to it as an example. Otherwise it gets the sequence, and in evaluation keeps
         the steps "apart" or has them "mixed". A causal model refuses the last.
       replaces_relu: whether the layer is also the activation, at a site that is `before_relu`.
+      first_conv: takes the place of `conv` for the convolution that reads the model's input.
     """
 
     layer: Callable[[Site], nn.Module | None] = lambda site: None
@@ -63,6 +64,7 @@ class NormMethod(NamedTuple):
     settings: tuple[str, ...] = ("epsilon", "momentum", "num_groups")
     sequences: Literal["folded", "apart", "mixed"] = "folded"
     replaces_relu: bool = False
+    first_conv: Callable[..., nn.Module] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,6 +127,11 @@ class Norm:
     def conv(self, *args: object, **kwargs: object) -> nn.Module:
         """A convolution that the norm follows."""
         return self.method.conv(*args, **kwargs)
+
+    def first_conv(self, *args: object, **kwargs: object) -> nn.Module:
+        """As `conv`, for the convolution that reads the model's input."""
+        method = self.method
+        return (method.first_conv or method.conv)(*args, **kwargs)
 
     def dense(self, *args: object, **kwargs: object) -> nn.Module:
         """A dense layer that the norm follows."""
