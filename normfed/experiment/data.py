@@ -1,6 +1,7 @@
 """From a config to the data of a run: its splits, its clients, and each client's test set."""
 
 import dataclasses
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,20 @@ SOURCE_FIELDS = tuple(f"data.{name}" for name in _SOURCE)
 _SKEW_LABELS = "classes", "shards", "dirichlet"
 
 
+class Roster(NamedTuple):
+    """Every client, as it is before `partition.centralized` joins them.
+
+    Attributes:
+      ids: the ids that the user knows them by.
+      sizes: their numbers of training examples.
+      test_sets: the indices of their examples in the test split.
+    """
+
+    ids: list[int | str]
+    sizes: list[int]
+    test_sets: list[np.ndarray]
+
+
 class RunData(NamedTuple):
     """What a run trains and tests on.
 
@@ -28,6 +43,7 @@ class RunData(NamedTuple):
       held_out: the split `test`, and `validation` if there is one.
       clients: the indices of each client's training examples.
       test_sets: for the clients that are scored, the indices of their examples in the test split.
+      roster: all the clients, which are scored after the last round.
       class_names: the name of each label.
       client_names: the user's own id of each client; empty unless the partition is natural.
       task: what is predicted, fitted to the training split or the public examples.
@@ -42,6 +58,7 @@ class RunData(NamedTuple):
     held_out: dict[str, data.Split]
     clients: list[np.ndarray]
     test_sets: dict[int, np.ndarray]
+    roster: Roster
     class_names: tuple[str, ...]
     client_names: tuple[str, ...]
     task: tasks.Task
@@ -53,10 +70,7 @@ class RunData(NamedTuple):
 
     def client_id(self, position: int) -> int | str:
         """The id that the user knows a client by."""
-        if not self.client_names:
-            return position
-        name = self.client_names[position]
-        return int(name) if name.isdecimal() and name == str(int(name)) else name
+        return self.roster.ids[position] if self.client_names else position
 
 
 def source(settings: Settings) -> dict[str, Any]:
@@ -115,6 +129,12 @@ def divide(settings: Settings, dataset: data.Dataset) -> RunData:
     test_sets = {int(i): own[i] for i in sorted(scored)}
 
     client_names: tuple[str, ...] = ()
+    if train.client is not None:
+        codes = [train.client[client[0]] for client in clients]
+        known = dataset.client_names
+        client_names = tuple(known[code] if known else str(code) for code in codes)
+    ids = [_as_id(name) for name in client_names or map(str, range(len(clients)))]
+    roster = Roster(ids, list(map(len, clients)), own)
     if part.centralized:
         if part.feature_shift != "none":
             raise InputError(
@@ -122,16 +142,13 @@ def divide(settings: Settings, dataset: data.Dataset) -> RunData:
                 "shift. Set partition.feature_shift=none."
             )
         # The test sets stay those of the separate clients, so that the scores can be compared.
-        clients = [np.concatenate(clients)]
-    elif train.client is not None:
-        codes = [train.client[client[0]] for client in clients]
-        known = dataset.client_names
-        client_names = tuple(known[code] if known else str(code) for code in codes)
+        clients, client_names = [np.concatenate(clients)], ()
     return RunData(
         train=train,
         held_out=held_out,
         clients=clients,
         test_sets=test_sets,
+        roster=roster,
         class_names=dataset.class_names,
         client_names=client_names,
         task=task,
@@ -141,6 +158,10 @@ def divide(settings: Settings, dataset: data.Dataset) -> RunData:
         public=dataset.public,
         classes_listed=dataset.classes_listed,
     )
+
+
+def _as_id(name: str) -> int | str:
+    return int(name) if re.fullmatch("0|-?[1-9][0-9]*", name) else name
 
 
 def _strata(

@@ -29,7 +29,16 @@ from normfed.errors import InputError
 from normfed.experiment.build import Setup
 from normfed.experiment.unused import unused_fields
 from normfed.tasks.trivial import trivial_score
-from normfed.workdir import checkpoints, diagnostics, files, metrics, models, partition, record
+from normfed.workdir import (
+    checkpoints,
+    client_scores,
+    diagnostics,
+    files,
+    metrics,
+    models,
+    partition,
+    record,
+)
 from normfed.workdir.fingerprints import Fingerprints, changed_code, describes
 from normfed.workdir.metrics import Row
 
@@ -181,6 +190,7 @@ def _check_finished_files(folder: epath.Path, status: Mapping[str, Any], setup: 
         raise files.DamagedError(folder / models.AVERAGED, "it is missing")
     if files.read_json(folder / partition.FILE_NAME) is None:
         raise files.DamagedError(folder / partition.FILE_NAME, "it is missing")
+    client_scores.read(folder)
     metrics.check_complete(folder, metrics.read_intact_metrics(folder), status["round"])
     # This catches some edits to the model of a run that has no fingerprint of code.
     saved = federation.model.flatten(models.from_bytes(contents[models.MODEL]))

@@ -20,10 +20,20 @@ from normfed.errors import DivergedError
 from normfed.experiment import algorithm, preprocessing, results, resume, rounds
 from normfed.experiment.algorithm import is_plain_sgd
 from normfed.experiment.build import Setup
+from normfed.experiment.client_scores import score_every_client
 from normfed.federated.parallel import processes
 from normfed.federated.parallel.feed import HostExamples
 from normfed.federated.state import restore_state, save_state
-from normfed.workdir import checkpoints, files, migrations, models, partition, preemption, record
+from normfed.workdir import (
+    checkpoints,
+    client_scores,
+    files,
+    migrations,
+    models,
+    partition,
+    preemption,
+    record,
+)
 from normfed.workdir.diagnostics import DiagnosticsLog
 from normfed.workdir.events import EventsLog
 from normfed.workdir.metrics import MetricsLog, Row
@@ -136,12 +146,16 @@ def execute(setup: Setup, folder: epath.Path, callback: Callback | None = None) 
             _train_and_write(folder, setup, population, state, start["metrics"], callback)
         else:
             with preemption.before_termination(lambda: time.sleep(_GRACE_SECONDS)):
-                for _ in rounds.train(setup, population, state):
+                for state, _, _ in rounds.train(setup, population, state):  # noqa: B007, B020
                     pass
+                # The leader's last programs run on every process's devices.
+                score_every_client(setup, population, state)
+                _final_models(setup, population, state)
 
 
 def _write_first_files(folder: epath.Path, setup: Setup, new_record: Mapping[str, object]) -> None:
     record.write_status(folder, "unfinished")
+    (folder / client_scores.FILE_NAME).unlink(missing_ok=True)  # They are of an earlier end.
     if (record.read_record(folder) or {}).get("leaks"):
         models.remove(folder)
         logging.warning(
@@ -193,6 +207,7 @@ def _train_and_write(
             error.checkpoint = checkpoints.newest_round(folder)
             raise
 
+        client_scores.write(folder, state.round, score_every_client(setup, population, state))
         checksums = models.write(folder, _final_models(setup, population, state))
         record.write_status(folder, "finished", round=state.round, checksums=checksums)
 

@@ -7,8 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from absl import logging
 
 from normfed.errors import look_up
+from normfed.report.words import printable
+from normfed.workdir import client_scores
 from normfed.workdir.diagnostics import as_frame
 from normfed.workdir.files import PathLike
 from normfed.workdir.runs import Run, find_runs
@@ -29,6 +32,32 @@ def load_metrics(workdir: PathLike, fields: Sequence[str] = ()) -> pd.DataFrame:
     table = pd.concat([part for part in parts if len(part)] or parts, ignore_index=True)
     metrics = [name for name in table if name not in ("run", "round")]
     table = table[["run", "round"]].join(table[metrics].apply(pd.to_numeric))
+    return table.join(_settings(runs, [fields] if isinstance(fields, str) else fields), on="run")
+
+
+def load_clients(workdir: PathLike, fields: Sequence[str] = ()) -> pd.DataFrame:
+    """Returns each client's scores on its own test data, after the last round of each run.
+
+    There is one row for each `run` and `client`, which is the id as the data spells it: an integer
+    if it is a whole number. `examples` counts the test examples behind the scores, and
+    `train_examples` those that the client trains on. A score that is not defined is NaN. The last
+    columns are the `round`, and the settings as in `load_metrics`.
+
+    A run that has not finished has no rows. Nor has one that an earlier release finished, until it
+    trains on. A warning names such runs.
+    """
+    runs = find_runs(workdir)
+    parts = [run.clients.assign(run=run.name) for run in runs if run.clients is not None]
+    if lacking := [run.name for run in runs if run.clients is None]:
+        logging.warning(
+            "%d run(s) have no scores by client, such as %s. To get them, launch an unfinished run "
+            "again, and an earlier release's with one more round.",
+            *(len(lacking), printable(lacking[0])),
+        )
+    labels = ["run", *client_scores.LABELS]
+    names = [metric.name for run in runs for metric in run.task_metrics if not metric.by_class]
+    table = pd.concat(parts or [pd.DataFrame(columns=labels)], ignore_index=True)
+    table = table.reindex(columns=list(dict.fromkeys([*labels, *names, "loss", "round"])))
     return table.join(_settings(runs, [fields] if isinstance(fields, str) else fields), on="run")
 
 

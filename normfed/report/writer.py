@@ -16,7 +16,7 @@ from etils import epath
 
 from normfed.report import findings, scores, tables
 from normfed.report.loading import with_diagnostics
-from normfed.workdir import diagnostics, files, metrics
+from normfed.workdir import client_scores, diagnostics, files, metrics
 from normfed.workdir.runs import Run, Workdirs, find_runs
 
 _MANIFEST = ".report.json"
@@ -122,7 +122,8 @@ def _hash_runs(runs: Sequence[Run]) -> str:
     """
     contents = {}
     for run in runs:
-        logs = [run.folder / metrics.FILE_NAME, *diagnostics.paths(run.folder)]
+        logs = [run.folder / each.FILE_NAME for each in (metrics, client_scores)]
+        logs += diagnostics.paths(run.folder)
         hashes = {path.name: _hash_file(path) for path in logs}
         contents[run.name] = [run.record, run.status, run.part, run.partition(), hashes]
     return _hash(json.dumps(contents, sort_keys=True).encode())

@@ -13,7 +13,7 @@ from etils import epath
 from normfed.config.fields import FIELDS, Value, by_dotted_name
 from normfed.errors import InputError
 from normfed.metric import Metric
-from normfed.workdir import comparison, diagnostics, files, metrics, partition
+from normfed.workdir import client_scores, comparison, diagnostics, files, metrics, partition
 from normfed.workdir import record as records
 
 Workdirs = files.PathLike | Iterable[files.PathLike]
@@ -106,6 +106,11 @@ class Run:
     def partition(self) -> dict[str, Any] | None:
         """The content of `partition.json`, if the run has begun."""
         return files.read_json(self.folder / partition.FILE_NAME)
+
+    @functools.cached_property
+    def clients(self) -> pd.DataFrame | None:
+        """The rows of `client_scores.json`, if the run has them."""
+        return client_scores.read(self.folder)
 
     def diagnostics(self) -> Iterator[pa.Table]:
         return diagnostics.read_tables(self.folder)
