@@ -52,15 +52,16 @@ def _field(default: T, meaning: str, **details: object) -> T:
 class Data:
     name: str = _field(
         "digits", "digits, a TFDS name, or the path of a table, an .npz, or a folder of IDX "
-        "files, class folders or LEAF's files.", may_change=True)
+        "files, class folders, Parquet files or LEAF's files.", may_change=True)
     directory: str = _field("", "TFDS's data directory; by default its own.", may_change=True)
     train_split: str = _field("", "The TFDS split to train on; by default train.", may_change=True)
     test_split: str = _field("", "The TFDS split to test on; by default test.", may_change=True)
     target: str = _field(
-        "", "A table's column to predict; for next_token, the one with the text.", may_change=True)
+        "", "The column to predict, of a table or of Parquet files with images; for next_token, "
+        "the one with the text.", may_change=True)
     client_feature: str = _field(
-        "", "The TFDS feature, or a table's comma-separated columns, that name the client; for "
-        "IDX files, writer.", may_change=True)
+        "", "The TFDS feature, or the comma-separated columns of a table or of Parquet files, "
+        "that name the client; for IDX files, writer.", may_change=True)
     drop: str = _field("", "A table's comma-separated columns to leave out.")
     keep: str = _field(
         "", "A table's comma-separated columns to use although they look like ids.")

@@ -98,7 +98,8 @@ def from_arrays(
     if labels == "classes":
         check_classes(ys, class_names)
 
-    train = Split(xs["x_train"], ys["y_train"], owners.get("client_train"))
+    rows = np.arange(len(xs["x_train"]))
+    train = Split(xs["x_train"], ys["y_train"], owners.get("client_train"), row=rows)
     if labels == "tokens" and not (has_target := np.count_nonzero(train.y, axis=1) > 0).all():
         # A row of nothing but padding would still add to its client's weight and steps.
         train = select(train, has_target)
@@ -120,6 +121,7 @@ def from_arrays(
         encoding or None,
         labels,
         classes_listed=False,
+        source_rows=len(rows),
     ).made_by(remake)
 
 

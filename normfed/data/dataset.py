@@ -33,12 +33,16 @@ class Split(NamedTuple):
       client: the int32 id of each example's owner, numbered alike in all splits, or None.
       group: a whole number that examples share if they must stay on one side of every split, such
         as a patient's visits; or None.
+      row: each example's place from 0 in the training data as its source has it, before any was
+        held out or left out. `partition.file` counts by it. It is None in a test split that came
+        with the data, and where it would only count the examples.
     """
 
     x: Real[np.ndarray, "examples *features"]
     y: Shaped[np.ndarray, "examples *labels"]
     client: Int[np.ndarray, " examples"] | None = None
     group: Integer[np.ndarray, " examples"] | None = None
+    row: Integer[np.ndarray, " examples"] | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,6 +64,7 @@ class Dataset:
         `load` lets them alone decide `class_names` and `encoding`.
       classes_listed: whether `class_names` is a list that stands apart from the examples, and was
         not gathered from their labels.
+      source_rows: the number of places that `Split.row` counts, if there is one.
       remake: the call of `load` or `from_arrays` that gave it, which a run repeats if it needs
         other `labels`, `rules` or `encoding`. A changed copy has none.
     """
@@ -73,6 +78,7 @@ class Dataset:
     labels: str = "classes"
     public: Split | None = None
     classes_listed: bool = True
+    source_rows: int = 0
     remake: "functools.partial[Dataset] | None" = dataclasses.field(
         default=None, init=False, repr=False
     )
@@ -105,6 +111,15 @@ def fingerprint(dataset: Dataset) -> str:
             digest.update(f"{array.dtype}{array.shape}".encode())
             digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()[:32]
+
+
+def renumbered(dataset: Dataset, rows: np.ndarray, count: int) -> Dataset:
+    """For a reader whose training arrays were these `rows` of the `count` in its files."""
+    train, test = (
+        split if split.row is None else split._replace(row=rows[split.row])
+        for split in (dataset.train, dataset.test)
+    )
+    return dataclasses.replace(dataset, train=train, test=test, source_rows=count)
 
 
 def hold_out(
@@ -147,4 +162,6 @@ def _classes(y: np.ndarray) -> np.ndarray:
 
 
 def select(split: Split, mask: np.ndarray) -> Split:
+    if split.row is not None and len(split.row) != len(split.y):
+        split = split._replace(row=None)  # The user has put other examples in their place.
     return Split(split.x[mask], split.y[mask], *(a if a is None else a[mask] for a in split[2:]))

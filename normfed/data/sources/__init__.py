@@ -21,7 +21,7 @@ from normfed.data.sources import digits, files, idx, images, leaf, npz, tfds, wr
 from normfed.errors import InputError, look_up
 
 _TABLE = re.compile(r"\.(csv|tsv|tab|parquet|pq|xlsx|xlsm|xls)(\.(gz|bz2|xz|zip))?$", re.IGNORECASE)
-_WITH_CLIENT_FEATURE = "tables, IDX files and TFDS"
+_WITH_CLIENT_FEATURE = "tables, Parquet files, IDX files and TFDS"
 
 
 def load(
@@ -48,8 +48,9 @@ def load(
 
     Args:
       name: `digits`; the path of a table, of an `.npz`, or of a folder of IDX files, of class
-        folders, of LEAF's JSON files or of a training and a test table; or, if no such path
-        exists, a TFDS name such as `emnist/letters`.
+        folders, of LEAF's JSON files or of a training and a test table; that of Parquet files with
+        images, or of their folder; or, if no such path exists, a TFDS name such as
+        `emnist/letters`.
       directory: TFDS's data directory, if not its default.
       train_split: a TFDS split such as `train[:10%]`; by default `train`.
       test_split: likewise; by default `test`, else the validation split, else a hold-out.
@@ -116,6 +117,8 @@ def load_public(name: str, options: Options, directory: str = "") -> Dataset:
     # They need no clients, and no share of them is held out.
     options = options._replace(client_feature="", hold_out=False)
     try:
+        if not find_parquet_images(name):
+            options = options._replace(target="", drop="")
         if _is_local(name) and find_tables(name, ""):
             raise InputError("It is a table, but the clients' data is none. Save both alike.")
         return _read(name, [], options, directory)
@@ -150,6 +153,13 @@ def _read(
     # An archive may have token ids for any task, which shows only once it is read.
     if options.labels not in (None, "tokens") and not name.lower().endswith(".npz"):
         _refuse_length(name, options.sequence_length)
+    if not tables and (paths := find_parquet_images(name)):
+        from normfed.data.sources import parquet  # pandas is slow to import.
+
+        _refuse(name, "tables", keep=options.keep, group=options.group)
+        _refuse(name, "TFDS", train_split=train_split, test_split=test_split)
+        _refuse_channel_axis(name, options)
+        return parquet.load(Path(os.path.expanduser(name)), paths, options)
     if not tables:
         columns = {key: getattr(options, key) for key in ("target", "drop", "keep", "group")}
         _refuse(name, "tables", **columns)
@@ -215,6 +225,21 @@ def _is_path(name: str) -> bool:
     )
 
 
+def find_parquet_images(source: str) -> list[Path]:
+    """Returns the Parquet files at this path or below it, if they hold images; or else nothing."""
+    if not _is_local(source):
+        return []
+    path = Path(os.path.expanduser(source))
+    # The deepest layout is CONFIGURATION/SPLIT/0000.parquet.
+    found = files.walk(path, depth=2) if path.is_dir() else [str(path)]
+    paths = [Path(name) for name in found if name.lower().endswith((".parquet", ".pq"))]
+    if not paths:
+        return []
+    from normfed.data.sources import parquet  # pandas is slow to import.
+
+    return paths if any(map(parquet.has_images, paths)) else []
+
+
 def find_tables(source: str, target: str) -> list[Path]:
     """Returns the table at this path, or a folder's training and test tables; or else nothing."""
     path = Path(os.path.expanduser(source))
@@ -222,9 +247,11 @@ def find_tables(source: str, target: str) -> list[Path]:
         is_table = _TABLE.search(path.name) or (
             target and path.suffix.lower() not in (".npz", ".json")
         )
-        return [path] if is_table else []
+        return [path] if is_table and not find_parquet_images(source) else []
     # Without a target, a table in a folder may be no more than a list of its images.
     names = [entry.name for entry in files.entries(path) if target and _TABLE.search(entry.name)]
+    if any(find_parquet_images(str(path / name)) for name in names):
+        return []
     if len(names) <= 1:
         return [path / name for name in names]
     stems = {name: _TABLE.sub("", name) for name in names}

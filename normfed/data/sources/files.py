@@ -1,5 +1,6 @@
 """What the readers share: the names that people give to splits, and which files to ignore."""
 
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -60,10 +61,10 @@ def subfolders(folder: Path) -> list[Path]:
     return [Path(entry) for entry in entries(folder) if entry.is_dir()]
 
 
-def walk(folder: str | Path) -> Iterator[str]:
-    """Yields the path of each file at any depth, in the order of `entries`."""
+def walk(folder: str | Path, depth: float = math.inf) -> Iterator[str]:
+    """Yields the path of each file up to `depth` folders further down, in `entries`' order."""
     for entry in entries(folder):
-        if entry.is_dir():
-            yield from walk(entry.path)
-        else:
+        if not entry.is_dir():
             yield entry.path
+        elif depth:
+            yield from walk(entry.path, depth - 1)

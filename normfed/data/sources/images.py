@@ -16,9 +16,9 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from absl import logging
@@ -40,6 +40,13 @@ _SIDEWAYS = 5, 6, 7, 8  # the EXIF orientations that swap width and height
 _Listing = dict[str, str]  # the class of each image, by path
 
 
+class Picture(NamedTuple):
+    """An encoded image: what a message calls it, and its path or content."""
+
+    name: str
+    file: str | IO[bytes]
+
+
 def read(folder: Path, side: int = 0) -> dict[str, np.ndarray]:
     """Returns the folder's images and class names under the names that `from_arrays` takes.
 
@@ -50,7 +57,11 @@ def read(folder: Path, side: int = 0) -> dict[str, np.ndarray]:
     train, test = _list_splits(folder)
     paths = [*train, *test]
     entry = cache.Entry(f"images {folder}" + (f" at {side}" if side else ""), paths)
-    x = (entry.fetch() or entry.store({"x": _decode_all(folder, paths, side)}))["x"]
+    pictures = [Picture(path, path) for path in paths]
+    found = entry.fetch() or entry.store(
+        {"x": decode_all(folder, lambda: pictures, len(paths), side)}
+    )
+    x = found["x"]
     arrays = {"x_train": x[: len(train)], "y_train": np.array([*train.values()])}
     if test:
         arrays |= {"x_test": x[len(train) :], "y_test": np.array([*test.values()])}
@@ -151,21 +162,26 @@ def _list_classes(folder: Path) -> _Listing:
     return listing
 
 
-def _decode_all(folder: Path, paths: list[str], side: int) -> np.ndarray:
-    """Returns the images as one array: uint8 if all their values allow it, and else float32."""
-    logging.info("Decoding %d images in %s.", len(paths), folder)
-    first = _decode(paths[0])
-    if must_resize := bool(side) and _must_resize(paths, side):
+def decode_all(
+    folder: Path, pictures: Callable[[], Iterable[Picture]], count: int, side: int
+) -> np.ndarray:
+    """Returns the images as one array: uint8 if all their values allow it, and else float32.
+
+    Each call of `pictures` goes through all `count` of them anew, so they need not fit in memory.
+    """
+    logging.info("Decoding %d images in %s.", count, folder)
+    first = _decode(leader := next(iter(pictures())))
+    if must_resize := bool(side) and _must_resize(pictures(), side):
         first = resize_image(first, side)
-    check_size(len(paths) * first.nbytes, folder)
-    x = np.zeros((len(paths), *first.shape), first.dtype)
+    check_size(count * first.nbytes, folder)
+    x = np.zeros((count, *first.shape), first.dtype)
     any_grey = False
-    for index, path in enumerate(paths):
-        image = resize_image(_decode(path), side) if must_resize else _decode(path)
+    for index, picture in enumerate(pictures()):
+        image = resize_image(_decode(picture), side) if must_resize else _decode(picture)
         if image.shape[:2] != first.shape[:2]:
             raise InputError(
-                f"Images differ in size: {path} is {image.shape[1]}x{image.shape[0]} but "
-                f"{paths[0]} is {first.shape[1]}x{first.shape[0]}. Resize them to one size, "
+                f"Images differ in size: {picture.name} is {image.shape[1]}x{image.shape[0]} but "
+                f"{leader.name} is {first.shape[1]}x{first.shape[0]}. Resize them to one size, "
                 "or set data.resize."
             )
         any_grey |= image.shape[2] == 1
@@ -182,16 +198,29 @@ def _decode_all(folder: Path, paths: list[str], side: int) -> np.ndarray:
     return x
 
 
-def _must_resize(paths: list[str], side: int) -> bool:
+def is_image(file: IO[bytes]) -> bool:
+    """Whether the content starts as an image does."""
+    from PIL import Image
+
+    try:
+        Image.open(file).close()
+    except Image.DecompressionBombError:
+        return True  # Decoding will refuse it by name.
+    except (OSError, SyntaxError, ValueError):
+        return False
+    return True
+
+
+def _must_resize(pictures: Iterable[Picture], side: int) -> bool:
     """Whether the images differ in size or are larger than needed, by their headers alone."""
     from PIL import ExifTags, Image
 
     shapes = set()
-    for path in paths:
+    for picture in pictures:
         # `_decode` says what is wrong with a file that cannot be read.
         with (
             contextlib.suppress(OSError, SyntaxError, Image.DecompressionBombError),
-            Image.open(path) as file,
+            Image.open(picture.file) as file,
         ):
             sideways = file.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS
             shapes.add(file.size[::-1] if sideways else file.size)
@@ -200,24 +229,25 @@ def _must_resize(paths: list[str], side: int) -> bool:
     return False
 
 
-def _decode(path: str) -> np.ndarray:
+def _decode(picture: Picture) -> np.ndarray:
     """Returns the picture as a viewer shows it, with shape (height, width, 1 or 3)."""
     from PIL import Image, ImageOps
 
     try:
-        with Image.open(path) as file:
+        with Image.open(picture.file) as file:
             ImageOps.exif_transpose(file, in_place=True)
             image: Image.Image = file
             if image.mode.startswith(("I", "F")):
-                return _from_wide_pixels(file, path)[..., None]
+                return _from_wide_pixels(file, picture.name)[..., None]
             grey = image.mode in ("1", "L", "LA")
             if image.has_transparency_data:
                 white = Image.new("RGBA", image.size, "white")
                 image = Image.alpha_composite(white, image.convert("RGBA"))
             return np.atleast_3d(np.asarray(image.convert("L" if grey else "RGB")))
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        cause = str(error).partition(" <")[0]  # Pillow ends on the address of bytes in memory.
         raise InputError(
-            f"Cannot read the image {path} ({error}). Replace or remove it."
+            f"Cannot read the image {picture.name} ({cause}). Replace or remove it."
         ) from error
 
 

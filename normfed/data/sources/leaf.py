@@ -20,7 +20,7 @@ from absl import logging
 
 from normfed.data import limits, tokens
 from normfed.data.arrays import from_arrays
-from normfed.data.dataset import Dataset
+from normfed.data.dataset import Dataset, renumbered
 from normfed.data.labels import encode
 from normfed.data.options import Options
 from normfed.data.sources import cache, files
@@ -38,6 +38,7 @@ class _User(NamedTuple):
     x: list[Any]
     y: list[Any]
     where: str
+    start: int  # The place of its first example among all those of the split's files.
 
 
 def find(path: Path) -> _Paths:
@@ -72,18 +73,19 @@ def load(paths: _Paths, options: Options) -> Dataset:
         limits.check_text(path.stat().st_size, path)
     if options.labels == "tokens":
         return _load_text(paths, options)
-    entry = cache.Entry(f"leaf {[p.resolve() for p in everything]}", map(str, everything))
+    entry = cache.Entry(f"leaf rows {[p.resolve() for p in everything]}", map(str, everything))
     arrays: dict[str, Any] | None = entry.fetch()
     if arrays is None:
         first = next(_users(paths["train"]), None) if options.labels is None else None
         if first and _is_text(first):
             return _load_text(paths, options)
         arrays = entry.store(_read_numbers(paths))
+    rows = arrays.pop("row_train")
     arrays = arrays if options.hold_out else files.with_test(arrays)
     x, y = arrays["x_train"], arrays["y_train"]
     # A sample of FEMNIST's writers may lack many of its 62 classes.
     has_classes = x.shape[1:] == _FEMNIST_SHAPE and y.dtype.kind == "i" and y.ndim == 1
-    return from_arrays(
+    dataset = from_arrays(
         **arrays,
         channel_axis=-1 if x.ndim == 4 else None,
         labels=options.labels or ("classes" if has_classes else None),
@@ -91,6 +93,7 @@ def load(paths: _Paths, options: Options) -> Dataset:
         rules=options.rules,
         encoding=options.encoding,
     )
+    return renumbered(dataset, rows, len(rows))
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -108,6 +111,7 @@ def _starts_like_leaf(path: Path) -> bool:
 
 def _users(paths: list[Path]) -> Iterator[_User]:
     """Yields each user with examples. Only one file is in memory at a time."""
+    count = 0
     for path in paths:
         try:
             content = json.loads(path.read_bytes())
@@ -119,6 +123,10 @@ def _users(paths: list[Path]) -> Iterator[_User]:
         if not isinstance(users, dict):
             raise InputError(f"{path} is not in LEAF's format: it has no user_data.")
         del content
+        starts = {}
+        for name, own in users.items():
+            starts[name], x = count, own.get("x") if isinstance(own, dict) else None
+            count += len(x) if isinstance(x, list) else 0
         for name in sorted(users):
             if len(name) > _LONGEST_NAME:
                 raise InputError(
@@ -130,13 +138,13 @@ def _users(paths: list[Path]) -> Iterator[_User]:
             if not isinstance(x, list) or not isinstance(y, list) or len(x) != len(y):
                 raise InputError(f"{where} needs lists x and y of one length.")
             if x:
-                yield _User(name, x, y, where)
+                yield _User(name, x, y, where, starts[name])
 
 
 def _read_numbers(paths: _Paths) -> dict[str, np.ndarray]:
     arrays, num_bytes = {}, 0
     for split, own in paths.items():
-        xs, ys, names = [], [], []
+        xs, ys, names, rows = [], [], [], []
         for user in _users(own):
             xs.append(_rows(user))
             if xs[-1].shape[1:] != xs[0].shape[1:]:
@@ -149,6 +157,7 @@ def _read_numbers(paths: _Paths) -> dict[str, np.ndarray]:
             _check_labels(user)
             ys += user.y
             names.append(user.name)
+            rows.append(user.start + np.arange(len(user.x)))
         if not xs:
             raise InputError(f"No user in {own[0].parent} has any examples.")
         x = np.concatenate(xs)
@@ -156,6 +165,7 @@ def _read_numbers(paths: _Paths) -> dict[str, np.ndarray]:
         arrays[f"x_{split}"] = x.reshape(-1, *_FEMNIST_SHAPE) if is_femnist else x
         arrays[f"y_{split}"] = _targets(ys, own[0].parent)
         arrays[f"client_{split}"] = np.repeat(names, [len(x) for x in xs])
+        arrays.setdefault("row_train", np.concatenate(rows))  # The training files come first.
     return arrays
 
 

@@ -86,15 +86,22 @@ def load(paths: Sequence[Path], options: Options) -> Dataset:
         is_test, together = _split_each_client(rows, roles, encoding, options)
     else:
         encoding, is_test, together = _split_and_fit(rows, roles, kind, listed, options)
-    x, y, _, _ = new_rows.labelled(rows.table, encoding, roles.targets, adapt=bool(public))
+    x, y, *_ = new_rows.labelled(rows.table, encoding, roles.targets, adapt=bool(public))
     class_names = tuple(encoding["target"]["names"])
     if kind == "classes":
         labels.check_classes({"y_train": y[~is_test], "y_test": y[is_test]}, class_names)
     everything = Split(x, y, rows.clients if roles.owners else None, together)
     train, test = select(everything, ~is_test), select(everything, is_test)
+    places = tables[0].rows.index.get_indexer(parts[0].index)
+    train = train._replace(row=places[~is_test[: len(places)]])
+    if not parts[1:]:
+        test = test._replace(row=places[is_test])
     logging.info("The table has %d training rows and %d test rows.", len(train.y), len(test.y))
     examples = new_rows.labelled(public, encoding, roles.targets) if public else None
-    return Dataset(train, test, class_names, rows.client_names, "table", encoding, kind, examples)
+    return Dataset(
+        *(train, test, class_names, rows.client_names, "table", encoding, kind, examples),
+        source_rows=len(tables[0].rows),
+    )
 
 
 def _find_roles(rows: pd.DataFrame, path: Path, options: Options) -> _Roles:
