@@ -6,7 +6,7 @@ import math
 import numbers
 import os
 import textwrap
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict, FieldReference
@@ -51,6 +51,26 @@ class _Entry(FieldReference):
     def __setstate__(self, state: dict[str, object]) -> None:
         """A copy of a plain reference keeps only the value."""
         self.__dict__.update(state)
+
+
+class _SpelledEntry(_Entry):
+    """A field of text that takes a number or a list too."""
+
+    def set(self, value: object, type_safe: bool = True) -> None:
+        super().set(_spelled(value), type_safe)
+
+
+def _spelled(value: object) -> object:
+    """Such as `0.2` for 0.2, `3` for 3.0, and `a,b` for a list. Anything else stays as it is."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        if isinstance(value, numbers.Integral) or (value and float(value).is_integer()):
+            return str(math.floor(value))
+        return str(value) if value else ""
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Collection):
+        return value
+    items = [str(_spelled(item)) for item in value]
+    items = sorted(items) if isinstance(value, Set) else items
+    return ",".join('"{}"'.format(i.replace('"', '""')) if "," in i else i for i in items)
 
 
 def default_config() -> ConfigDict:
@@ -136,7 +156,8 @@ def _as_config(values: Mapping[str, Value], chosen: Choices) -> ConfigDict:
         value, source = chosen.get(name, (default, None))
         # A stored run may have the fields of a plug-in that is not loaded.
         kind = fields[name].kind if name in fields else object
-        entries[name] = _Entry(value, kind if value is None else type(value), source)
+        entry = _SpelledEntry if name in fields and fields[name].any_spelling else _Entry
+        entries[name] = entry(value, kind if value is None else type(value), source)
     return ConfigDict(nested(entries)).lock()
 
 
@@ -206,6 +227,7 @@ def checked(fields: Mapping[str, Field], name: str, value: Any) -> Value:
         valid, expected = isinstance(value, bool), "true or false"
     elif kind is str:
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        value = _spelled(value) if field.any_spelling else value
         valid, expected = isinstance(value, str), "text"
         choices = methods.REGISTRY.get(name, field.choices)
         if choices and not (name == "model.name" and ":" in str(value)):

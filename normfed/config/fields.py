@@ -29,6 +29,7 @@ class Field:
       traced: whether the compiled round takes the value as an argument, so that runs which differ
         only in it share their compilation. Zero stays a constant, as it turns work off.
       follows: the fields on which its value depends while it is unset.
+      any_spelling: whether this field of text also takes a number or a list, and spells it out.
       choices: its valid values, unless they are the names of registered methods.
     """
 
@@ -40,6 +41,7 @@ class Field:
     may_change: bool = False
     traced: bool = False
     follows: tuple[str, ...] = ()
+    any_spelling: bool = False
     choices: tuple[str, ...] = ()
 
 
@@ -111,6 +113,9 @@ class Partition:
         "none", "What differs in how each client sees its images.",
         choices=("none", "brightness", "contrast", "noise"))
     shift_strength: float = _field(0.5, "The largest feature shift that a client can draw.")
+    unseen: str = _field(
+        "", "The clients that never train, and on which the model is scored as new ones: a share "
+        "such as 0.2, or comma-separated ids as the data spells them.", any_spelling=True)
     centralized: bool = _field(False, "Join all the clients' examples on one client.")
 
 

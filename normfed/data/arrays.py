@@ -1,5 +1,6 @@
 """Checks arrays and brings them to the form of a `Dataset`, for the user and for the readers."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -8,8 +9,17 @@ from jaxtyping import Shaped
 from numpy.typing import ArrayLike
 
 from normfed.config.rules import CURRENT, Rules
-from normfed.data import groups, storage, targets, tokens
-from normfed.data.dataset import INPUTS, LABELS, Dataset, Encoding, Split, hold_out, select
+from normfed.data import groups, storage, targets, tokens, unseen_arrays
+from normfed.data.dataset import (
+    INPUTS,
+    LABELS,
+    Dataset,
+    Encoding,
+    Split,
+    hold_out,
+    renumbered,
+    select,
+)
 from normfed.data.labels import check_classes, encode
 from normfed.errors import InputError, look_up
 
@@ -32,6 +42,7 @@ def from_arrays(
     inputs: str | None = None,
     rules: Rules = CURRENT,
     encoding: Encoding | None = None,
+    unseen: str = "",
 ) -> Dataset:
     """Makes a data set from arrays, or says what is wrong with them.
 
@@ -58,6 +69,7 @@ def from_arrays(
         flattened images or the labels are tokens.
       rules: those of a stored run.
       encoding: that of another data set, whose offsets these examples then get; `{}` for none.
+      unseen: the clients to set apart in `Dataset.unseen`, as in `partition.unseen`.
     """
     arrays = x_train, y_train, x_test, y_test, client_train, client_test
     remake = functools.partial(
@@ -68,6 +80,14 @@ def from_arrays(
     xs = given(x_train=x_train, x_test=x_test)
     ys = given(y_train=y_train, y_test=y_test)
     owners = given(client_train=client_train, client_test=client_test)
+    if unseen and "client_train" in owners:
+        _check_complete({*xs, *owners, *(ys or (key.replace("x", "y") for key in xs))})
+        _check_lengths(xs, ys | owners)
+        ours, theirs, rows = unseen_arrays.divided(xs | ys | owners, unseen)
+        dataset = from_arrays(**remake.keywords | ours, encoding=encoding)
+        dataset = renumbered(dataset, rows, len(xs["x_train"]))
+        apart = unseen_arrays.read(theirs, dataset, channel_axis) if theirs else None
+        return dataclasses.replace(dataset, unseen=apart).made_by(remake)
     labels = labels or _judge_labels(xs["x_train"], ys.get("y_train"), inputs)
     inputs = _check_kinds(labels, inputs)
     if labels == "tokens" and not ys:

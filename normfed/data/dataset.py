@@ -45,6 +45,22 @@ class Split(NamedTuple):
     row: Integer[np.ndarray, " examples"] | None = None
 
 
+class Unseen(NamedTuple):
+    """The clients that never train, as `partition.unseen` names them.
+
+    Attributes:
+      examples: all of theirs.
+      own: for each client, the indices of the examples that a model may adapt to.
+      tested: for each client, those of the other examples, on which a model is scored.
+      names: the id of each client.
+    """
+
+    examples: Split
+    own: list[Int[np.ndarray, " _own"]]
+    tested: list[Int[np.ndarray, " _tested"]]
+    names: tuple[str, ...]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
     """A training and a test split.
@@ -65,6 +81,7 @@ class Dataset:
       classes_listed: whether `class_names` is a list that stands apart from the examples, and was
         not gathered from their labels.
       source_rows: the number of places that `Split.row` counts, if there is one.
+      unseen: the clients that were set apart, and have no part in anything else here.
       remake: the call of `load` or `from_arrays` that gave it, which a run repeats if it needs
         other `labels`, `rules` or `encoding`. A changed copy has none.
     """
@@ -79,6 +96,7 @@ class Dataset:
     public: Split | None = None
     classes_listed: bool = True
     source_rows: int = 0
+    unseen: Unseen | None = None
     remake: "functools.partial[Dataset] | None" = dataclasses.field(
         default=None, init=False, repr=False
     )
@@ -104,7 +122,8 @@ def fingerprint(dataset: Dataset) -> str:
     if dataset.inputs != "pixels":
         digest.update(dataset.inputs.encode())
     public = dataset.public[:2] if dataset.public else ()
-    for array in (*dataset.train[:3], *dataset.test[:3], *public):
+    unseen = (*dataset.unseen.examples[:2], *dataset.unseen.tested) if dataset.unseen else ()
+    for array in (*dataset.train[:3], *dataset.test[:3], *public, *unseen):
         if array is None:
             digest.update(b"none")
         else:
@@ -132,6 +151,12 @@ def hold_out(
     play no part. The examples of one `group` stay together, and so do the copies of an example.
     Both parts keep their order.
     """
+    held = held_rows(split, fraction, seed, rules)
+    return select(split, ~held), select(split, held)
+
+
+def held_rows(split: Split, fraction: float, seed: int, rules: Rules = CURRENT) -> np.ndarray:
+    """Marks the examples that `hold_out` holds out."""
     if not 0 <= fraction < 1:
         raise InputError(f"The fraction to hold out must be from 0 to below 1, not {fraction}.")
     check_size(split.x.nbytes, "Holding out examples copies the data, which")
@@ -139,8 +164,7 @@ def hold_out(
     strata, kind = (
         (_classes(split.y), "class") if split.client is None else (split.client, "client")
     )
-    held = groups.held_out(strata, groups.join(split.group, copies), fraction, seed, kind)
-    return select(split, ~held), select(split, held)
+    return groups.held_out(strata, groups.join(split.group, copies), fraction, seed, kind)
 
 
 def ranks(codes: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

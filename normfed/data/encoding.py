@@ -23,11 +23,13 @@ def refill_gaps(dataset: Dataset, validation: Split) -> tuple[Dataset, Split]:
         return dataset, validation
     from normfed.data.tables import features
 
-    splits = dataset.train, dataset.test, validation
+    unseen = dataset.unseen
+    splits = dataset.train, dataset.test, validation, *([unseen.examples] if unseen else [])
     xs, columns = features.refill([split.x for split in splits], encoding["columns"])
-    train, test, validation = (split._replace(x=x) for split, x in zip(splits, xs, strict=True))
-    encoding = encoding | {"columns": columns}
-    return dataclasses.replace(dataset, train=train, test=test, encoding=encoding), validation
+    train, test, validation, *rest = (s._replace(x=x) for s, x in zip(splits, xs, strict=True))
+    encoding, unseen = encoding | {"columns": columns}, unseen and unseen._replace(examples=rest[0])
+    dataset = dataclasses.replace(dataset, train=train, test=test, encoding=encoding, unseen=unseen)
+    return dataset, validation
 
 
 def encode(raw: Raw, encoding: Encoding) -> Real[np.ndarray, "examples *features"]:

@@ -117,7 +117,7 @@ def read(name: str, form: Form, text_clients: str = "", **source: Any) -> Split:
         raise InputError(f"The model was trained on a table, but {name} is none.")
     if not sources.find_parquet_images(name):
         source |= {"target": "", "drop": ""}
-    source |= {"public": "", "encoding": form.encoding or {}}
+    source |= {"public": "", "unseen": "", "encoding": form.encoding or {}}
     other = sources.load(name, hold_out=False, **source)
     if _has_vocabulary(form._replace(encoding=other.encoding)) and not _has_vocabulary(form):
         raise InputError(f"{name} is text, but the model was trained on token ids of your own.")

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from normfed.config.rules import CURRENT, Rules
 from normfed.data.dataset import Encoding
 
@@ -28,3 +30,5 @@ class Options(NamedTuple):
     channel_axis: int | None = None
     resize: int = 0
     hold_out: bool = True
+    unseen: str = ""
+    deciding: np.ndarray | None = None

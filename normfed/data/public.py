@@ -25,7 +25,7 @@ import dataclasses
 import numpy as np
 from absl import logging
 
-from normfed.data import groups
+from normfed.data import groups, unseen
 from normfed.data.dataset import Dataset, Split, select
 from normfed.data.labels import abridge
 from normfed.errors import InputError
@@ -42,11 +42,13 @@ def adopt(dataset: Dataset, public: Dataset) -> Dataset:
             "both alike."
         )
     train, test, names = ours, dataset.test, public.class_names
+    apart = dataset.unseen
     if dataset.classes_listed and dataset.labels == "classes":
         names = dataset.class_names
         theirs = theirs._replace(y=_places(public.class_names, names)[theirs.y])
     elif dataset.labels == "classes":
         train, test = (_of_known_classes(split, dataset, names) for split in (train, test))
+        apart = apart and unseen.of_classes(apart, dataset.class_names, names)
     elif dataset.num_classes > public.num_classes:
         raise InputError(
             f"The clients' ids run up to {dataset.num_classes - 1}, but those of {FIELD}, which "
@@ -61,6 +63,7 @@ def adopt(dataset: Dataset, public: Dataset) -> Dataset:
         encoding=dataset.encoding and dataset.encoding | {"public": True},
         public=Split(theirs.x, theirs.y),
         classes_listed=True,
+        unseen=apart,
     )
 
 

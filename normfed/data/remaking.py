@@ -7,11 +7,17 @@ from normfed.data import sources
 from normfed.data.dataset import Dataset, Encoding
 from normfed.data.options import Options
 from normfed.data.public import FIELD, adopt, check_apart
+from normfed.data.unseen import set_apart
 from normfed.errors import InputError
 
 
 def remade(
-    dataset: Dataset, labels: str | None, rules: Rules, encoding: Encoding | None, public: str
+    dataset: Dataset,
+    labels: str | None,
+    rules: Rules,
+    encoding: Encoding | None,
+    public: str,
+    unseen: str = "",
 ) -> Dataset:
     """Returns the data set as `load` would have made it with these arguments.
 
@@ -19,7 +25,11 @@ def remade(
     """
     remake = dataset.remake
     changes: dict[str, object] = {}
+    if remake is None and unseen:
+        dataset = set_apart(dataset, unseen)
     if remake is not None:
+        if unseen or dataset.unseen:
+            changes["unseen"] = unseen
         labels = remake.keywords["labels"] or labels
         if labels not in (None, dataset.labels):
             changes["labels"] = labels
@@ -35,7 +45,8 @@ def remade(
         examples = sources.load_public(
             public, Options(labels=labels, rules=rules, channel_axis=axis)
         )
-        dataset = remake(labels=examples.labels, rules=rules, encoding=examples.encoding or {})
+        encoding = examples.encoding or {}
+        dataset = remake(labels=examples.labels, rules=rules, encoding=encoding, unseen=unseen)
     elif dataset.encoding:
         raise InputError(
             f"{FIELD} cannot be fitted to a data set that was changed after it was read. Pass it "

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 
 from normfed import data, federated, models
 from normfed.adapters.variables import Nested
@@ -166,6 +167,11 @@ def set_up(settings: Settings, materials: Materials) -> Setup:
     run_data = divide(settings, materials.dataset(settings))
     algorithm.check_privacy(settings, run_data)
     clients, compiled = len(run_data.clients), compiled_values(settings)
+    if isinstance(run_data.seen, np.ndarray):
+        # The seed then decides which examples the constants in the programs are fitted to.
+        fitted = preprocessing.fit(settings, run_data, materials.network(settings))
+        compiled |= {"fitted": preprocessing.to_json(fitted)}
+        compiled |= {"seed": settings.seed} if run_data.task.fit else {}
     programs = materials.reuse(
         "programs", compiled, lambda: build_programs(settings, run_data, materials)
     )

@@ -2,14 +2,14 @@
 
 import dataclasses
 import re
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from normfed import data, tasks
 from normfed.config.settings import Settings
-from normfed.data import remaking
-from normfed.data.dataset import Encoding
+from normfed.data import remaking, unseen
+from normfed.data.dataset import Encoding, Unseen, held_rows, select
 from normfed.errors import InputError
 from normfed.tasks.checks import fit_task, make_task
 
@@ -43,6 +43,8 @@ class RunData(NamedTuple):
       held_out: the split `test`, and `validation` if there is one.
       clients: the indices of each client's training examples.
       test_sets: for the clients that are scored, the indices of their examples in the test split.
+      unseen: the clients that never train. No other attribute counts them among the clients.
+      seen: the examples of `train` that anything may be fitted to.
       roster: all the clients, which are scored after the last round.
       class_names: the name of each label.
       client_names: the user's own id of each client; empty unless the partition is natural.
@@ -58,6 +60,8 @@ class RunData(NamedTuple):
     held_out: dict[str, data.Split]
     clients: list[np.ndarray]
     test_sets: dict[int, np.ndarray]
+    unseen: Unseen | None
+    seen: np.ndarray | slice
     roster: Roster
     class_names: tuple[str, ...]
     client_names: tuple[str, ...]
@@ -68,6 +72,11 @@ class RunData(NamedTuple):
     public: data.Split | None
     classes_listed: bool
 
+    @property
+    def fitted_to(self) -> data.Split:
+        """The examples that decide the scaling."""
+        return self.public or data.Split(self.train.x[self.seen], self.train.y[self.seen])
+
     def client_id(self, position: int) -> int | str:
         """The id that the user knows a client by."""
         return self.roster.ids[position] if self.client_names else position
@@ -75,12 +84,17 @@ class RunData(NamedTuple):
 
 def source(settings: Settings) -> dict[str, Any]:
     """The arguments of `data.load`. The task decides how the labels are read, not their values."""
+    # A share of the clients that a partition makes can be taken only once it has made them.
+    part = settings.partition
+    by_reader = part.kind == "natural" or not unseen.share_of(part.unseen)
+    # A stored encoding has been fitted to the clients, which public examples must undo.
+    fits_anew = settings.privacy.public_data or (part.unseen and not by_reader)
     return {name: getattr(settings.data, name) for name in (*_SOURCE, "resize")} | {
         "labels": make_task(settings).labels,
         "public": settings.privacy.public_data,
         "rules": settings.rules,
-        # A stored encoding may have been fitted to the clients, which public examples must undo.
-        "encoding": None if settings.privacy.public_data else settings.encoding,
+        "encoding": None if fits_anew else settings.encoding,
+        "unseen": part.unseen if by_reader else "",
     }
 
 
@@ -88,25 +102,18 @@ def given(settings: Settings, dataset: data.Dataset, judge_labels: bool = False)
     """The user's own data set, with the run's rules and public examples, and its task's labels."""
     wanted = source(settings)
     labels = None if judge_labels else wanted["labels"]
-    return remaking.remade(dataset, labels, wanted["rules"], wanted["encoding"], wanted["public"])
+    names = "rules", "encoding", "public", "unseen"
+    return remaking.remade(dataset, labels, *(wanted[name] for name in names))
 
 
 def divide(settings: Settings, dataset: data.Dataset) -> RunData:
     """Holds out the validation split, and divides the rest among the clients."""
-    part, train, test = settings.partition, dataset.train, dataset.test
-    if part.kind != "natural":
-        train, test = train._replace(client=None), test._replace(client=None)
-    held_out = {"test": test}
-    if settings.data.validation_fraction:
+    part, whole, held = settings.partition, dataset, None
+    if fraction := settings.data.validation_fraction:
         # Like the test split, it is the same for every seed.
-        train, validation = data.hold_out(
-            train, settings.data.validation_fraction, 0, settings.rules
-        )
-        dataset, validation = data.refill_gaps(
-            dataclasses.replace(dataset, train=train, test=test), validation
-        )
-        train, test = dataset.train, dataset.test
-        held_out = {"test": test, "validation": validation}
+        held = held_rows(_as_partitioned(settings, dataset.train), fraction, 0, settings.rules)
+    dataset, held_out = _without_validation(settings, whole, held)
+    train, test = dataset.train, dataset.test
 
     task = fit_task(settings, train.y, dataset.public and dataset.public.y)
     strata = _strata(settings, task, train.y, dataset.class_names)
@@ -114,14 +121,27 @@ def divide(settings: Settings, dataset: data.Dataset) -> RunData:
     names = "num_clients", "classes_per_client", "examples_per_class", "alpha", "min_examples"
     options = {name: getattr(part, name) for name in names}
     clients = data.partition(grouped_train, part.kind, seed=settings.seed, **options)
+    size = settings.evaluation.examples_per_client
+    own = data.client_test_sets(grouped_train, clients, grouped_test, size=size, seed=settings.seed)
+
+    apart, seen = dataset.unseen, cast(np.ndarray | slice, slice(None))
+    if not apart and part.kind != "natural" and (new := _made_unseen(part.unseen, len(clients))):
+        theirs = {name: (clients[i], own[i]) for i, name in new.items()}
+        clients, own = ([x for i, x in enumerate(each) if i not in new] for each in (clients, own))
+        seen = np.sort(np.concatenate(clients))
+        rows = seen if held is None else np.flatnonzero(~held)[seen]
+        dataset, held_out = _without_validation(
+            settings, unseen.fitted_to(whole, rows), held, False
+        )
+        train, apart = dataset.train, unseen.of_partition(dataset, theirs)
+        task = fit_task(settings, train.y[seen], dataset.public and dataset.public.y)
     if settings.server.clients_per_round > len(clients):
         raise InputError(
             f"server.clients_per_round={settings.server.clients_per_round} is more than the "
-            f"{len(clients)} clients. Lower it, or set it to 0 for all of them."
+            f"{len(clients)} clients{' that train' * bool(apart)}. Lower it, or set it to 0 for "
+            "all of them."
         )
 
-    size = settings.evaluation.examples_per_client
-    own = data.client_test_sets(grouped_train, clients, grouped_test, size=size, seed=settings.seed)
     candidates = [i for i, client in enumerate(clients) if len(client) and len(own[i])]
     scored = np.random.default_rng(settings.seed).permutation(candidates)[
         : settings.evaluation.clients
@@ -148,6 +168,8 @@ def divide(settings: Settings, dataset: data.Dataset) -> RunData:
         held_out=held_out,
         clients=clients,
         test_sets=test_sets,
+        unseen=apart,
+        seen=seen,
         roster=roster,
         class_names=dataset.class_names,
         client_names=client_names,
@@ -158,6 +180,33 @@ def divide(settings: Settings, dataset: data.Dataset) -> RunData:
         public=dataset.public,
         classes_listed=dataset.classes_listed,
     )
+
+
+def _as_partitioned(settings: Settings, split: data.Split) -> data.Split:
+    return split if settings.partition.kind == "natural" else split._replace(client=None)
+
+
+def _without_validation(
+    settings: Settings, dataset: data.Dataset, held: np.ndarray | None, refill: bool = True
+) -> tuple[data.Dataset, dict[str, data.Split]]:
+    """The data set without the training examples that are `held`, and the splits to score on."""
+    train, test = (_as_partitioned(settings, split) for split in (dataset.train, dataset.test))
+    if held is None:
+        return dataclasses.replace(dataset, train=train, test=test), {"test": test}
+    validation = select(train, held)
+    dataset = dataclasses.replace(dataset, train=select(train, ~held), test=test)
+    if refill:
+        dataset, validation = data.refill_gaps(dataset, validation)
+    return dataset, {"test": dataset.test, "validation": validation}
+
+
+def _made_unseen(value: str, count: int) -> dict[int, str]:
+    """By position, the ids of the unseen ones among the clients that a partition made.
+
+    Those are in a random order, so the last are taken, and the others keep their numbers.
+    """
+    last_first = [str(i) for i in reversed(range(count))]
+    return {int(name): name for name in reversed(unseen.choose(value, (), last_first))}
 
 
 def _as_id(name: str) -> int | str:

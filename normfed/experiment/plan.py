@@ -31,6 +31,7 @@ _LONGEST_NAME = 200  # File systems allow 255 bytes.
 # These change the problem or how it is scored, so the best value would only be the easiest.
 _NOT_TUNABLE = {
     *("seed", "task.kind", "data.validation_fraction", "eval_every", *SOURCE_FIELDS),
+    "partition.unseen",
     *("privacy.epsilon", "privacy.noise_multiplier", "privacy.delta"),
     *("attack.kind", "attack.fraction", "attack.target"),
 }

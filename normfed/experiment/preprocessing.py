@@ -42,7 +42,7 @@ class Preprocessing(NamedTuple):
 
 def fit(settings: Settings, run_data: RunData, network: models.Pretrained | None) -> Preprocessing:
     """Where there are public examples, the clients' decide nothing but the shape."""
-    x, name, inputs = (run_data.public or run_data.train).x, settings.data.scaling, run_data.inputs
+    x, name, inputs = run_data.fitted_to.x, settings.data.scaling, run_data.inputs
     if name == "pretrained" and not network:
         raise InputError("data.scaling=pretrained needs model.pretrained. Leave it out.")
     scaling = weights.network_scaling(settings, network, x) if network else None
@@ -93,14 +93,15 @@ def _counts_outputs_of_clients(run_data: RunData) -> bool:
         owners = np.full(len(train.y), -1)
         for position, client in enumerate(run_data.clients):
             owners[client] = position
+    owners, y = owners[run_data.seen], train.y[run_data.seen]
     # Test examples without an owner are no client's, and count as one holder.
     owners = np.r_[owners, np.full(len(test.y), -1) if test.client is None else test.client]
-    holdings = np.unique(owners.astype(np.int64) * len(names) + np.r_[train.y, test.y])
+    holdings = np.unique(owners.astype(np.int64) * len(names) + np.r_[y, test.y])
     return bool(np.bincount(holdings % len(names), minlength=len(names)).min() < 2)
 
 
 def _fits_scaling(settings: Settings, run_data: RunData) -> bool:
-    x, name, inputs = run_data.train.x, settings.data.scaling, run_data.inputs
+    x, name, inputs = run_data.fitted_to.x, settings.data.scaling, run_data.inputs
     if inputs == "tokens" or name == "pretrained" or _of_initial_variables(settings, x):
         return False
     if name == "none":  # Images of whole numbers are stored as floats if one is beyond 0..255.

@@ -59,8 +59,10 @@ def resolve(
         if network := materials.network(draft.settings):
             draft.derive(from_network(network))
         judged = "task.kind" not in draft.decided
-        draft.derive(from_targets(materials.dataset(draft.settings, judged)))
-        dataset = materials.dataset(draft.settings)
+        # Data that names its clients keeps them, so its unseen ones must not be judged either.
+        natural = {} if "partition.kind" in draft.decided else {"partition.kind": "natural"}
+        draft.derive(from_targets(materials.dataset(draft.settings | natural, judged)))
+        dataset = materials.dataset(draft.settings | natural)
         draft.derive(from_examples(draft.settings, dataset, given_model))
         if needs_clients(draft.settings):
             clients = divide(draft.settings, materials.dataset(draft.settings)).clients

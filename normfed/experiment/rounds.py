@@ -13,7 +13,7 @@ from normfed import federated
 from normfed.adapters.variables import Nested
 from normfed.config import methods
 from normfed.errors import DivergedError
-from normfed.experiment import algorithm
+from normfed.experiment import algorithm, new_clients
 from normfed.experiment.algorithm import checks_batches
 from normfed.experiment.build import Setup
 from normfed.federated.parallel import processes
@@ -72,6 +72,7 @@ def train(
         name: evaluator.place(each.x, each.y, stream=settings.compute.stream)
         for name, each in setup.data.held_out.items()
     }
+    score_unseen = new_clients.scorer(setup)
     shown: dict[str, str] = {}
     check_divergence = watch_divergence(setup, population, held_out["test"])
     watch_faults = "server.faulty" in methods.arguments(
@@ -116,6 +117,8 @@ def train(
                 row |= evaluate(setup, population, state, held_out)
                 if (score := row[f"test/{headline.name}"]) is not None:
                     shown[headline.name] = f"{score:{'.1%' if headline.is_fraction else '.4g'}}"
+            if is_scored:
+                row |= score_unseen(state, population)
             yield state, row, report
             bar.set_postfix(shown, refresh=False)
             bar.update()

@@ -40,7 +40,8 @@ def sections(runs: Sequence[Run]) -> dict[str, list[Run]]:
         return data_name(run), str(model), run.config["data.target"], run.headline.name
 
     def source(run: Run) -> str:
-        return repr({k: v for k, v in run.config.items() if k.startswith(("data.", "privacy.pub"))})
+        of_data = "data.", "privacy.public_data", "partition.unseen"
+        return repr({name: value for name, value in run.config.items() if name.startswith(of_data)})
 
     found: dict[tuple[str, ...], list[Run]] = {}
     for alike in _grouped(runs, subject):

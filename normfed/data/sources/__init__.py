@@ -18,6 +18,7 @@ from normfed.data.labels import abridge, need_classes
 from normfed.data.options import DEFAULT_LENGTH, Options
 from normfed.data.public import FIELD, adopt, check_apart, not_public
 from normfed.data.sources import digits, files, idx, images, leaf, npz, tfds, writers
+from normfed.data.unseen import set_apart
 from normfed.errors import InputError, look_up
 
 _TABLE = re.compile(r"\.(csv|tsv|tab|parquet|pq|xlsx|xlsm|xls)(\.(gz|bz2|xz|zip))?$", re.IGNORECASE)
@@ -43,6 +44,8 @@ def load(
     public: str | os.PathLike[str] = "",
     rules: Rules = CURRENT,
     encoding: Encoding | None = None,
+    unseen: str = "",
+    deciding: np.ndarray | None = None,
 ) -> Dataset:
     """Loads a data set into memory.
 
@@ -73,6 +76,8 @@ def load(
         text's vocabulary. They become `Dataset.public`.
       rules: those of a stored run.
       encoding: that of a stored run, by which the examples are then read.
+      unseen: the clients to set apart in `Dataset.unseen`, as in `partition.unseen`.
+      deciding: the training rows that alone decide a table's columns; by default all.
     """
     name, public = os.fspath(name), os.fspath(public)
     look_up("labels", labels or "classes", dict.fromkeys(LABELS))
@@ -89,6 +94,8 @@ def load(
         channel_axis=channel_axis,
         resize=resize,
         hold_out=hold_out,
+        unseen=unseen,
+        deciding=deciding,
     )
     splits = {"directory": directory, "train_split": train_split, "test_split": test_split}
     arguments: dict[str, Any] = options._asdict() | splits | {"public": public}
@@ -109,13 +116,15 @@ def load(
     if public:
         dataset = dataset if tables else adopt(dataset, examples)
         check_apart(dataset)
+    if unseen and not dataset.unseen:  # Each client's text is split alone, so it can leave now.
+        dataset = set_apart(dataset, unseen)
     return dataset.made_by(functools.partial(load, name, **arguments))
 
 
 def load_public(name: str, options: Options, directory: str = "") -> Dataset:
     """Loads the public examples for data that is no table, and is read with these options."""
     # They need no clients, and no share of them is held out.
-    options = options._replace(client_feature="", hold_out=False)
+    options = options._replace(client_feature="", hold_out=False, unseen="")
     try:
         if not find_parquet_images(name):
             options = options._replace(target="", drop="")
@@ -307,6 +316,7 @@ def _from_arrays(arrays: dict[str, Any], options: Options) -> Dataset:
         labels=options.labels,
         rules=options.rules,
         encoding=options.encoding,
+        unseen=options.unseen,
     )
 
 

@@ -92,6 +92,7 @@ def load(paths: _Paths, options: Options) -> Dataset:
         inputs="table" if x.ndim <= 2 else "pixels",
         rules=options.rules,
         encoding=options.encoding,
+        unseen=options.unseen,
     )
     return renumbered(dataset, rows, len(rows))
 

@@ -97,6 +97,7 @@ def load(root: Path, paths: Sequence[Path], options: Options) -> Dataset:
         labels="classes" if listed else options.labels,
         rules=options.rules,
         encoding=options.encoding,
+        unseen=options.unseen,
     )
     kept = parts["train"].labelled
     dataset = renumbered(dataset, np.flatnonzero(kept), len(kept))

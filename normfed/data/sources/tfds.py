@@ -77,12 +77,16 @@ def load(name: str, directory: str, train_split: str, test_split: str, options: 
         need_classes(name, options.labels)
     if options.rules.upright_images and re.split("[/:]", name)[0] == "emnist":
         arrays |= {key: x.swapaxes(1, 2) for key, x in arrays.items() if key.startswith("x_")}
+    if options.unseen and len(client_names):  # The user knows the clients by these names.
+        arrays |= {key: client_names[a] for key, a in arrays.items() if key.startswith("client_")}
+        client_names = client_names[:0]
     dataset = from_arrays(
         **arrays,
         channel_axis=-1 if arrays["x_train"].ndim == 4 else options.channel_axis,
         labels="classes" if len(label_names) else options.labels,
         rules=options.rules,
         encoding=options.encoding,
+        unseen=options.unseen,
     )
     return dataclasses.replace(
         dataset,

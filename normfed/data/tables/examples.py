@@ -1,5 +1,6 @@
 """Makes a data set of a table's rows: its clients, its targets, its test rows and its features."""
 
+import dataclasses
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ import pandas as pd
 from absl import logging
 
 from normfed.data import groups, labels, tokens
-from normfed.data.dataset import Dataset, Encoding, Split, select
+from normfed.data.dataset import Dataset, Encoding, Split, renumbered, select
 from normfed.data.options import Options
 from normfed.data.tables import (
     cells,
@@ -21,6 +22,7 @@ from normfed.data.tables import (
     new_rows,
     splitting,
     target_columns,
+    unseen_rows,
 )
 from normfed.data.tables.formats import Table
 from normfed.errors import InputError
@@ -57,6 +59,25 @@ def load(paths: Sequence[Path], options: Options) -> Dataset:
     """Loads one table, or a training and a test table."""
     tables = [formats.read(path, [options.target, options.client_feature]) for path in paths]
     roles = _find_roles(tables[0].rows, paths[0], options)
+    if not options.unseen or options.labels == "tokens":
+        return _from_tables(tables, paths, roles, options)
+    tables = [
+        table._replace(rows=header.pick(table.rows, tables[0].rows.columns, f"In {path}, "))
+        for table, path in zip(tables, paths, strict=True)
+    ]
+    ours, theirs = unseen_rows.divided(tables, roles.owners, roles.targets[0], options.unseen)
+    dataset = _from_tables(ours, paths[: len(ours)], roles, options)
+    places = tables[0].rows.index.get_indexer(ours[0].rows.index)
+    dataset = renumbered(dataset, places, len(tables[0].rows))
+    if not theirs or not dataset.encoding:
+        return dataset
+    unseen = unseen_rows.read(theirs, dataset.encoding, roles.targets, roles.owners, roles.group)
+    return dataclasses.replace(dataset, unseen=unseen)
+
+
+def _from_tables(
+    tables: Sequence[Table], paths: Sequence[Path], roles: _Roles, options: Options
+) -> Dataset:
     public = _read_public(tables[0].rows, roles, options)
     kind, listed = _kind_of_labels(public or tables[0], roles, options)
     parts = [
@@ -183,8 +204,11 @@ def _split_and_fit(
     names = [name for name in roles.candidates(frame) if name not in found]
     is_test, together = _split(rows, roles, list(found), names, target, options)
     _check_split(rows, roles, is_test, together)
-    columns = _fit_columns(rows.table, ~is_test, names, roles, options)
-    return _encoding(rows.table, ~is_test, columns, target, options), is_test, together
+    decides = ~is_test
+    if options.deciding is not None:
+        decides &= np.isin(np.arange(len(frame)), np.flatnonzero(decides)[options.deciding])
+    columns = _fit_columns(rows.table, decides, names, roles, options)
+    return _encoding(rows.table, decides, columns, target, options), is_test, together
 
 
 def _fit_to_public(

@@ -16,7 +16,9 @@ from normfed.errors import InputError
 _LARGEST_GROUP = 0.25
 
 
-def clients(rows: pd.DataFrame, owners: Sequence[str]) -> tuple[np.ndarray, tuple[str, ...]]:
+def clients(
+    rows: pd.DataFrame, owners: Sequence[str], quietly: bool = False
+) -> tuple[np.ndarray, tuple[str, ...]]:
     """Returns the code of each row's client, and the clients' names. Without any, all are 0."""
     if not owners:
         return np.zeros(len(rows), np.int32), ()
@@ -26,13 +28,15 @@ def clients(rows: pd.DataFrame, owners: Sequence[str]) -> tuple[np.ndarray, tupl
         if (empty := column.isin(["", "?"]).to_numpy(bool)).any():
             cells.refuse(column, empty, "but every row needs a client. Fill it in, or delete it.")
         own_codes, own = cells.ids(column)
-        if doubtful := [n for n in own if cells.is_gap(n)]:
+        if doubtful := [n for n in own if cells.is_gap(n) and not quietly]:
             logging.warning("In the column %r, %s names a client.", owner, " and ".join(doubtful))
         codes, pairs = pd.factorize(codes * len(own) + own_codes)
         # A slash inside a name is doubled, so that two clients never get the same name.
         own = [name.replace("/", "//") for name in own] if len(owners) > 1 else own
         names = [f"{names[pair // len(own)]}/{own[pair % len(own)]}" for pair in pairs]
     order, client_names = labels.encode({"client": np.array([name[1:] for name in names])})
+    if quietly:
+        return order["client"][codes], client_names
     spellings = collections.Counter(map(cells.name_key, client_names))
     if alike := [name for name in client_names if spellings[cells.name_key(name)] > 1]:
         logging.warning(

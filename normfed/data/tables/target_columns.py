@@ -86,17 +86,25 @@ def fit_names(columns: pd.DataFrame, kind: str, listed: bool, rules: Rules) -> R
     return {"kind": kind, "names": names, "listed": listed}
 
 
-def of_public_labels(rows: pd.DataFrame, targets: Sequence[str], reading: Reading) -> pd.DataFrame:
-    """Leaves out the rows with a label that the public rows, which gave the `reading`, lack."""
+def known_rows(
+    rows: pd.DataFrame, targets: Sequence[str], reading: Reading
+) -> tuple[np.ndarray, list[str]]:
+    """Marks the rows whose labels the `reading` all has, and returns the first of the others."""
     if reading["kind"] != "classes" and not reading["listed"]:
-        return rows
+        return np.ones(len(rows), bool), []
     column = rows[targets[0]]
     positions, found = _listed(column) if reading["listed"] else (list(range(len(rows))), column)
     is_new = cells.positions(found, reading["names"]) < 0
-    if not is_new.any():
-        return rows
-    unknown = labels.abridge(found[is_new].unique()[:9])
     is_known = ~np.isin(np.arange(len(rows)), np.array(positions)[is_new])
+    return is_known, list(found[is_new].unique()[:9])
+
+
+def of_public_labels(rows: pd.DataFrame, targets: Sequence[str], reading: Reading) -> pd.DataFrame:
+    """Leaves out the rows with a label that the public rows, which gave the `reading`, lack."""
+    is_known, others = known_rows(rows, targets, reading)
+    if not others:
+        return rows
+    unknown = labels.abridge(others)
     if is_known.mean() < 0.5:
         raise InputError(
             f"privacy.public_data decides the classes, and lacks those of most rows: {unknown}. "
