@@ -13,6 +13,7 @@ from collections.abc import Callable
 import flax.linen as nn
 import jax
 from flax import nnx
+from flax.nnx.nn.dtypes import promote_dtype
 
 from normfed import linen
 from normfed import nnx as normfed_nnx
@@ -41,6 +42,19 @@ _STANDARDIZED = _classes("StandardizedConv StandardizedDense StandardizedLinear"
 _LINEAR = _classes(
     "Dense DenseGeneral Linear LinearGeneral Conv ConvLocal ConvTranspose Einsum Embed"
 )
+_EMBEDDINGS = _classes("Embed")
+# The values of `model.norm` by their classes. A subclass comes before its base.
+_NAMES = {
+    "batch_renorm": _RENORMS,
+    "batch": _BATCH_NORMS,
+    "layer": _classes("LayerNorm"),
+    "instance": _classes("InstanceNorm"),
+    "group": _classes("GroupNorm"),
+    "rms": _classes("RMSNorm"),
+    "feature": _classes("FeatureNorm"),
+    "dynamic_tanh": _classes("DynamicTanh"),
+    "filter_response": _classes("FilterResponseNorm"),
+}
 # A subclass may do anything around its call to `super()`. Matching the method rather than the class
 # finds that inner call, and only that.
 _BATCH_NORM_CALLS, _NORM_CALLS = _calls_of(_BATCH_NORMS), _calls_of(_NORMS)
@@ -94,6 +108,26 @@ def is_spectral_norm(layer: object) -> bool:
 
 def is_convolution(layer: object) -> bool:
     return isinstance(layer, _CONVOLUTIONS)
+
+
+def norm_name(layer: object) -> str:
+    """The norm's name in `model.norm`, or else its class's."""
+    names = (name for name, classes in _NAMES.items() if isinstance(layer, classes))
+    return next(names, type(layer).__name__)
+
+
+def weight_kind(layer: object) -> str:
+    """Of a linear layer: "conv", "dense", or "" for an embedding."""
+    return "conv" if is_convolution(layer) else "" if isinstance(layer, _EMBEDDINGS) else "dense"
+
+
+def is_stock_layer(layer: object) -> bool:
+    """Whether it computes exactly what Flax's own convolution or dense layer does."""
+    if isinstance(layer, nnx.Conv | nnx.Linear):
+        has_own_types = layer.promote_dtype is not promote_dtype or layer.preferred_element_type
+        call = inspect.unwrap(type(layer).__call__)
+        return call in _calls_of((nnx.Conv, nnx.Linear)) and not has_own_types
+    return type(layer) in (nn.Conv, nn.Dense)
 
 
 def is_scale_invariant(call: Call) -> bool:

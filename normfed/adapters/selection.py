@@ -34,7 +34,7 @@ def choose_keys(name: str, selection: Selection, keys: Sequence[Path], layers: L
         if term in roles:
             found = {key for key, path in paths if is_inside(path, roles[term])}
         else:
-            found = {key for key, path in paths if _matches(path, term.strip("/"))}
+            found = {key for key, path in paths if matches(path, term.strip("/"))}
         if not found:
             raise InputError(
                 f"{name} has {term!r}, which names no parameter that could be trained. Use norms, "
@@ -51,7 +51,8 @@ def is_inside(path: Path, modules: Iterable[Path]) -> bool:
     )
 
 
-def _matches(path: Path, pattern: str) -> bool:
+def matches(path: Path, pattern: str) -> bool:
+    """Whether the pattern names this path, or a module that it lies in."""
     return any(fnmatch.fnmatchcase("/".join(path[: i + 1]), pattern) for i in range(len(path)))
 
 

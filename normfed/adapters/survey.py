@@ -16,7 +16,7 @@ from normfed.adapters.dataflow import Marks
 from normfed.adapters.layers import Layers
 from normfed.adapters.masks import Rows
 from normfed.adapters.samples import batch_like
-from normfed.adapters.variables import Path, Variables, layer_name, select
+from normfed.adapters.variables import Path, Variables, layer_name, select, without_kept
 from normfed.config.rules import Rules
 from normfed.errors import InputError
 
@@ -58,7 +58,7 @@ def survey(
         for key in select(variables, "batch_stats")
         if key[1:-1] in spectral or (key[-2] == "batch_stats" and key[1:-2] in spectral)
     )
-    for key in select(variables, "batch_stats"):
+    for key in select(without_kept(variables), "batch_stats"):
         if key[1:-1] in seen.calls and key[1:-1] not in seen.frozen and key not in iterated:
             raise _refuse(
                 key[1:-1],

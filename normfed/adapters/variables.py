@@ -9,6 +9,7 @@ from flax import traverse_util
 from flax.core import meta
 from jaxtyping import Array, PyTree
 
+from normfed.kept import is_kept
 from normfed.ops import Moments
 
 Path = tuple[str, ...]  # A module's place in the model, such as ("block1", "norm").
@@ -34,6 +35,11 @@ def unflatten(variables: Variables | Shapes) -> Nested:
 def select(variables: Mapping[Path, Leaf], *collections: str) -> dict[Path, Leaf]:
     """The variables of these collections, such as "params" or "batch_stats"."""
     return {key: value for key, value in variables.items() if key[0] in collections}
+
+
+def without_kept(variables: Mapping[Path, Leaf]) -> dict[Path, Leaf]:
+    """All but the constants that swapped batch norms have left behind."""
+    return {key: value for key, value in variables.items() if not is_kept(key)}
 
 
 def pick(variables: Mapping[Path, Leaf], keys: Iterable[Path]) -> dict[Path, Leaf]:

@@ -129,6 +129,13 @@ class Model:
         "transformer.", follows=("model.name",))
     replace_norms: bool = _field(
         False, "Whether every norm layer of your own model becomes model.norm.")
+    norm_overrides: str = _field(
+        "", "Other norms by place, as comma-separated WHERE:NORM, such as dense:layer. WHERE is "
+        "conv or dense for the norms after such layers, or a pattern of paths. A later entry wins.")
+    keep_statistics: bool = _field(
+        False, "Whether a swapped batch norm's running statistics stay, as a fixed standardization "
+        "before the new norm. Unset, it is true for trained weights.",
+        follows=("model.pretrained", "initial_variables"))
     pretrained: str = _field(
         "", "timm's weights for resnet18 or vit: a Hugging Face name, a folder or a .safetensors "
         "file.", may_change=True)

@@ -29,8 +29,9 @@ def of_fields(value: object) -> str:
     """A module's class and fields as text. Workdirs hold this very text, so it must not change."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [f.name for f in dataclasses.fields(value) if f.name not in ("parent", "name")]
-        if isinstance(value, models.Norm) and not value.options:
-            names.remove("options")
+        if isinstance(value, models.Norm):
+            optional = "options", "places", "keeps_statistics"
+            names = [name for name in names if name not in optional or getattr(value, name)]
         fields = ", ".join(f"{name}={of_fields(getattr(value, name))}" for name in names)
         return f"{type(value).__name__}({fields})"
     if isinstance(value, list | tuple):

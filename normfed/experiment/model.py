@@ -11,15 +11,16 @@ import numpy as np
 from absl import logging
 from flax import nnx
 
-from normfed import federated, user_code
-from normfed.adapters import linen
+from normfed import federated, models, user_code
+from normfed.adapters import linen, swaps
 from normfed.adapters.samples import batch_like
-from normfed.adapters.swaps import causality, replace_norms
+from normfed.adapters.swaps import causality
+from normfed.adapters.swaps.places import NormPlace
 from normfed.adapters.variables import Nested, flatten, unflatten
 from normfed.config import methods
 from normfed.config.settings import Settings
 from normfed.errors import InputError
-from normfed.experiment import fingerprints
+from normfed.experiment import fingerprints, norms
 from normfed.models import catalogue
 from normfed.tasks import Task
 from normfed.tasks.checks import check_outputs
@@ -66,27 +67,25 @@ def build(
     """Adapts the given module, or else the one that the config names, to inputs like `example`."""
     rules, takes_norm = settings.rules, given is None and catalogue.takes_norm(settings)
     is_own = given is not None or not is_built_in(settings)
-    if settings.model.replace_norms and not is_own:
-        raise InputError(
-            f"model.replace_norms is for a model of your own. model.name={settings.model.name} "
-            "follows model.norm without it."
-        )
+    arrangement = _arrange(settings, given, example, num_classes)
     if settings.model.replace_norms and takes_norm:
         logging.info("The model takes `norm`, so it gets model.norm=%s.", settings.model.norm)
 
     def original(seed: int) -> Any:
-        return catalogue.make_module(settings, num_classes, seed) if given is None else given
+        if given is not None:
+            return given
+        return catalogue.make_module(settings, num_classes, seed, arrangement.norm)
 
     def with_norm(module: Any) -> Any:
-        if takes_norm or not settings.model.replace_norms:
-            return module
-        norm = catalogue.make_norm(settings)
-        return replace_norms(module, norm, example.shape, input_dtype=example.dtype, rules=rules)
+        plan = arrangement.swaps
+        return swaps.swap(module, plan, example, rules) if plan.norms else module
 
     first = original(0)
     is_nnx = isinstance(first, nnx.Module)
     dtype, precision = settings.compute.dtype, settings.compute.precision
-    is_users = is_own or not methods.is_built_in("model.norm", settings.model.norm)
+    overriding = [norm.kind for _, norm in catalogue.make_overrides(settings)]
+    kinds = settings.model.norm, *overriding
+    is_users = is_own or not all(methods.is_built_in("model.norm", kind) for kind in kinds)
     call = "model(x)" if is_nnx else "model(x, train=True)"
     with user_code.explaining_errors(f"{call} fails on examples of shape {example.shape}"):
         module = with_norm(first)
@@ -111,24 +110,62 @@ def build(
             precision=None if precision == "default" else precision,
             rules=rules,
         )
-        if takes_norm and is_users and rules.adapter_follows_model:
-            causality.check_norm_keeps_causality(model, settings.model.norm)
+        if takes_norm and (overriding or (is_users and rules.adapter_follows_model)):
+            causality.check_norm_keeps_causality(model, _suspect(settings))
     description = None if takes_norm else fingerprints.of_fields(first)
     return BuiltModel(model, initialize, is_users, description, is_nnx)
+
+
+def norm_places(
+    settings: Settings, given: Module | None, example: jax.ShapeDtypeStruct, num_classes: int
+) -> list[NormPlace]:
+    """The model's norms in the order of computation, as `build` makes them. It only traces.
+
+    A place is listed even if its norm, such as `none`, puts no layer there.
+    """
+    return _arrange(settings, given, example, num_classes, lists_places=True).places
+
+
+def _arrange(
+    settings: Settings,
+    given: Module | None,
+    example: jax.ShapeDtypeStruct,
+    num_classes: int,
+    lists_places: bool = False,
+) -> norms.Arrangement:
+    if settings.model.replace_norms and given is None and is_built_in(settings):
+        raise InputError(
+            f"model.replace_norms is for a model of your own. model.name={settings.model.name} "
+            "follows model.norm without it."
+        )
+    with user_code.explaining_errors(f"The model fails on examples of shape {example.shape}"):
+        return norms.arrange(settings, given, example, num_classes, lists_places)
+
+
+def chosen_norms(settings: Settings, given_model: bool) -> list[models.Norm]:
+    """The norms that the config puts into the model."""
+    is_used = "model.norm" in chosen_methods(settings, given_model)
+    overriding = [norm for _, norm in catalogue.make_overrides(settings)]
+    return [catalogue.make_norm(settings), *overriding] if is_used else overriding
+
+
+def _suspect(settings: Settings) -> str:
+    """The norm to blame if a causal model sees the future."""
+    chosen = chosen_norms(settings, given_model=False)
+    return next((norm for norm in chosen if norm.method.sequences == "mixed"), chosen[-1]).kind
 
 
 def check_token_ids(settings: Settings, task: Task, given_model: bool) -> None:
     """Raises if a run on token ids would compute with them as if they were quantities."""
     if settings.partition.feature_shift != "none":
         raise InputError("Token ids cannot be shifted. Set partition.feature_shift=none.")
-    sees_future = (
-        settings.model.replace_norms and catalogue.make_norm(settings).method.sequences == "mixed"
-    )
-    if task.labels == "tokens" and sees_future:
-        raise InputError(
-            f"model.norm={settings.model.norm} mixes the time steps even in evaluation, so each "
-            "would see the token that it has to predict. Choose another, such as layer or batch."
-        )
+    swapped = [norm for _, norm in catalogue.make_overrides(settings)]
+    for norm in swapped + [catalogue.make_norm(settings)] * settings.model.replace_norms:
+        if task.labels == "tokens" and norm.method.sequences == "mixed":
+            raise InputError(
+                f"model.norm={norm.kind} mixes the time steps even in evaluation, so each would "
+                "see the token that it has to predict. Choose another, such as layer or batch."
+            )
     built_in = not given_model and methods.is_built_in("model.name", settings.model.name)
     if built_in and task.labels not in ("tokens", "arrays"):
         raise InputError(

@@ -18,6 +18,7 @@ from normfed.experiment import unused
 from normfed.experiment.build import Materials
 from normfed.experiment.data import divide
 from normfed.federated.parallel.schedule import sample_faulty
+from normfed.models import catalogue
 from normfed.tasks.checks import make_task
 
 _TASKS = {"numbers": "regression", "flags": "multilabel", "tokens": "next_token"}
@@ -151,6 +152,9 @@ def from_methods(settings: Settings, given_model: bool) -> Derived:
         if is_chosen and settings[field] in methods.REGISTRY[field]:
             for name, value in methods.defaults(field, settings[field]).items():
                 yield name, value, f"{field}={settings[field]}"
+    for _, norm in catalogue.make_overrides(settings):
+        for name, value in methods.defaults("model.norm", norm.kind).items():
+            yield name, value, f"the norm {norm.kind}"
 
 
 def from_optimizers(settings: Settings) -> Derived:

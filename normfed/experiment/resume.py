@@ -28,6 +28,7 @@ from normfed.config.settings import Settings
 from normfed.errors import InputError
 from normfed.experiment.build import Setup
 from normfed.experiment.unused import unused_fields
+from normfed.models.catalogue import make_overrides
 from normfed.tasks.trivial import trivial_score
 from normfed.workdir import (
     checkpoints,
@@ -217,7 +218,8 @@ def _metrics_up_to(folder: epath.Path, checkpoint: checkpoints.Checkpoint) -> li
 
 def _plugins(settings: Settings) -> list[str]:
     """The files of the run's methods that are not normfed's own."""
-    found = (methods.source_file(field, settings[field]) for field in methods.REGISTRY)
+    found = [methods.source_file(field, settings[field]) for field in methods.REGISTRY]
+    found += [methods.source_file("model.norm", norm.kind) for _, norm in make_overrides(settings)]
     return sorted({path for path in found if path})
 
 

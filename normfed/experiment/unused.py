@@ -11,7 +11,6 @@ from normfed.data.sources import is_tfds
 from normfed.errors import InputError
 from normfed.experiment import model as model_building
 from normfed.experiment.data import SOURCE_FIELDS
-from normfed.models.catalogue import make_norm
 from normfed.tasks.checks import make_task
 
 # Each field that matters only for some values of another field: that field, and those values.
@@ -104,24 +103,25 @@ def unused_fields(settings: Settings, given: Collection[str] = ()) -> dict[str, 
 
     chosen = model_building.chosen_methods(settings, given_model)
     used = {key for field in chosen for key in methods.arguments(field, settings[field])}
+    norms = model_building.chosen_norms(settings, given_model)
+    used |= {key for norm in norms for key in methods.arguments("model.norm", norm.kind)}
     for field, factories in methods.REGISTRY.items():
         for name in factories:
             for key in (
                 methods.arguments(field, name).keys() & settings.keys() - FIELDS.keys() - used
             ):
                 unused[key] = f"it belongs to {field}={name}, which no run uses"
-    if "model.norm" in chosen:
-        taken = make_norm(settings).method.settings
-        for name, setting in _NORM_SETTINGS.items():
-            if setting not in taken and name not in used:
-                unused[name] = f"model.norm={settings.model.norm} does not use it"
-        if "momentum" not in taken and methods.is_built_in("model.norm", settings.model.norm):
-            reason = f"model.norm={settings.model.norm} has no running statistics"
-            unused |= dict.fromkeys(
-                ["privacy.statistics_clip_norm", "privacy.statistics_share"], reason
-            )
-    else:
-        unused |= {name: _OWN_MODEL for name in ("model.norm", *_NORM_SETTINGS) if name not in used}
+    if "model.norm" not in chosen:
+        unused["model.norm"] = _OWN_MODEL
+    taken = {setting for norm in norms for setting in norm.method.settings}
+    in_use = "model.norm=" + " or ".join(dict.fromkeys(norm.kind for norm in norms))
+    for name, setting in _NORM_SETTINGS.items():
+        if setting not in taken and name not in used:
+            unused[name] = f"{in_use} does not use it" if norms else _OWN_MODEL
+    are_known = all(methods.is_built_in("model.norm", norm.kind) for norm in norms)
+    if "model.norm" in chosen and "momentum" not in taken and are_known:
+        of_statistics = "privacy.statistics_clip_norm", "privacy.statistics_share"
+        unused |= dict.fromkeys(of_statistics, f"{in_use} has no running statistics")
     if given_model:
         unused["model.name"] = "the model is passed as model="
     return unused

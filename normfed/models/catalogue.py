@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Hashable, Mapping
 from pathlib import Path
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import flax.linen as nn
 from flax import nnx
@@ -13,6 +13,7 @@ from normfed import user_code
 from normfed.config import methods
 from normfed.config.settings import Settings
 from normfed.errors import InputError, look_up
+from normfed.models.norms import overrides
 from normfed.models.norms.base import Norm
 
 _REGISTERED = methods.REGISTRY["model.name"]
@@ -26,19 +27,28 @@ def create(name: str, num_classes: int, norm: Norm, **options: object) -> nn.Mod
     return factory(**{key: value for key, value in supplied.items() if key in taken}, **options)
 
 
-def make_norm(settings: Settings) -> Norm:
-    given = {"momentum": settings.model.norm_momentum, "epsilon": settings.model.norm_epsilon}
+def make_norm(settings: Settings, kind: str | None = None) -> Norm:
+    """`model.norm`, or another kind with the same settings."""
+    settings |= {"model.norm": kind or settings.model.norm}
+    model = settings.model
+    given: dict[str, Any] = {"momentum": model.norm_momentum, "epsilon": model.norm_epsilon}
     return Norm(
-        settings.model.norm,
-        num_groups=settings.model.num_groups,
+        model.norm,
+        num_groups=model.num_groups,
         options=tuple(methods.options("model.norm", settings).items()),
         **{name: value for name, value in given.items() if value is not None},
     )
 
 
-def make_module(settings: Settings, num_classes: int, seed: int = 0) -> nn.Module | nnx.Module:
+def make_overrides(settings: Settings) -> list[overrides.Override]:
+    return overrides.parse(settings.model.norm_overrides, functools.partial(make_norm, settings))
+
+
+def make_module(
+    settings: Settings, num_classes: int, seed: int = 0, norm: Norm | None = None
+) -> nn.Module | nnx.Module:
     """The module that the config names. An NNX module draws its weights here, from the seed."""
-    name, norm = settings.model.name, make_norm(settings)
+    name, norm = settings.model.name, norm or make_norm(settings)
     found = _REGISTERED[name] if name in _REGISTERED else _find(name)
     taken = _parameters(found)
     supplied: dict[str, object] = {"rngs": nnx.Rngs(seed)} if "rngs" in taken else {}
@@ -78,8 +88,8 @@ def overrides_default_norm(settings: Settings) -> bool:
     """Whether `model.norm` takes the place of the default that a user's factory has for `norm`."""
     origins, model = settings.origins, settings.model
     is_set = "model.norm" in (*origins.chosen, *origins.derived)
-    overrides = model.replace_norms or (is_set and settings.rules.adapter_follows_model)
-    return overrides and model.name not in _REGISTERED
+    gives_way = model.replace_norms or (is_set and settings.rules.adapter_follows_model)
+    return gives_way and model.name not in _REGISTERED
 
 
 def _gets_norm(taken: Mapping[str, inspect.Parameter], settings: Settings) -> bool:

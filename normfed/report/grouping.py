@@ -21,7 +21,7 @@ _CHOICES = "statistics.policy", "client.correction", "server.aggregator", "compr
 _OF_METHODS = (
     *_CHOICES,
     *("model.num_groups", "model.norm_momentum", "model.norm_epsilon"),
-    *("model.trainable", "model.private"),
+    *("model.norm_overrides", "model.keep_statistics", "model.trainable", "model.private"),
 )
 _LONGEST_NAME, _MOST_NAMED = 40, 3
 

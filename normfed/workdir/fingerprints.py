@@ -50,7 +50,9 @@ def describes(field: str, config: Mapping[str, object]) -> bool:
     """Whether, in a run that has the fingerprint `model`, that takes the place of this field."""
     if config.get("model.replace_norms"):
         return field == "model.name"
-    still_apply = "model.trainable", "model.private", "model.replace_norms"
+    if config.get("model.norm_overrides"):
+        return field in ("model.name", "model.norm")
+    still_apply = "model.trainable", "model.private", "model.replace_norms", "model.norm_overrides"
     return field.startswith("model.") and field not in still_apply
 
 

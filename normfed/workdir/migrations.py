@@ -42,7 +42,7 @@ _DEFAULTS: dict[str, Value] = by_dotted_name({
     "model": {
         "name": "small_cnn", "norm": "batch", "replace_norms": False, "pretrained": "",
         "trainable": "", "private": "", "norm_momentum": None, "norm_epsilon": None,
-        "num_groups": None,
+        "num_groups": None, "norm_overrides": "", "keep_statistics": False,
     },
     "client": {
         "epochs": 1, "batch_size": 16, "last_batch": "short", "max_steps": 0, "failure_rate": 0.0,

@@ -154,8 +154,8 @@ def without_statistics():
     ("make", "kind", "message"),
     [
         (lambda: nn.Dense(3), "layer", "calls no norm layer"),
-        (nn.LayerNorm, "fedwon", "changes other layers"),
-        (nn.LayerNorm, "feature", "changes other layers"),
+        (nn.LayerNorm, "fedwon", "at LayerNorm_0.*no convolution or dense layer"),
+        (nn.LayerNorm, "feature", "does not come from one plain"),
         (lambda: lambda x: OwnNorm()(x, style=x), "layer", "OwnNorm_0, whose argument 'style'"),
         (without_statistics, "batch", "at ScanBlock_0/norm.*leaves out batch_stats"),
     ],

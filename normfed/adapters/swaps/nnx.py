@@ -3,17 +3,22 @@
 import functools
 from collections.abc import Mapping
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx, traverse_util
 from jaxtyping import Array, PyTree
 
-from normfed import models
+from normfed import kept, models
 from normfed.adapters import kinds, seals
 from normfed.adapters import nnx as adapter
-from normfed.adapters.calls import Call
+from normfed.adapters.calls import Call, Forward
+from normfed.adapters.samples import QUICK_COMPILATION
 from normfed.adapters.swaps import causality
+from normfed.adapters.swaps.plan import Plan
 from normfed.adapters.swaps.stand_in import Place, StandIn, Swaps, place_of
+from normfed.adapters.swaps.weight_layers import Remade, WeightStandIn, remake
 from normfed.adapters.variables import Nested, Path, Variables, layer_name
 from normfed.config.rules import Rules
 from normfed.errors import InputError
@@ -21,26 +26,34 @@ from normfed.errors import InputError
 _TYPES = {"params": nnx.Param, "batch_stats": nnx.BatchStat}
 
 
-def find_flow(module: nnx.Module, rules: Rules, example: jax.ShapeDtypeStruct) -> causality.Flow:
-    forward = functools.partial(adapter.forward, module, rules)
-    return causality.find_flow(forward, adapter.flatten(module, module), example)
+def to_trace(
+    module: nnx.Module, rules: Rules, example: jax.ShapeDtypeStruct
+) -> tuple[Forward, Variables]:
+    """The model as a function, and its variables."""
+    return functools.partial(adapter.forward, module, rules), adapter.flatten(module, module)
 
 
 def replace(
     module: nnx.Module,
     rules: Rules,
-    norm: models.Norm,
+    plan: Plan,
     flow: causality.Flow | None,
     x: jax.ShapeDtypeStruct,
 ) -> tuple[nnx.Module, Swaps]:
-    seen: dict[Path, tuple[Place, jax.ShapeDtypeStruct, int]] = {}
+    places: dict[Path, Place] = {}
+    seen: dict[Path, tuple[jax.ShapeDtypeStruct, int]] = {}
 
     def watch(call: Call) -> PyTree[Array]:
-        if kinds.only_normalizes(call):
-            like = jax.ShapeDtypeStruct(call.x.shape, call.x.dtype)
-            seen[call.path] = place_of(call, flow), like, _least_rank(call.layer)
-            return call.x
-        return call.unchanged()
+        is_norm = kinds.only_normalizes(call)
+        if is_norm and plan.norm_at(call.path):
+            places[call.path] = place_of(call, flow, plan.keeps_statistics)
+        if call.is_main and call.path in (*places, *plan.layers, plan.head):
+            first = jax.tree.leaves((call.args, call.kwargs))[0]
+            seen[call.path] = (
+                jax.ShapeDtypeStruct(first.shape, first.dtype),
+                _least_rank(call.layer),
+            )
+        return call.x if is_norm else call.unchanged()
 
     def run(variables: Variables, x: Array) -> Array:
         return adapter.forward(module, rules, variables, x, True, jax.random.key(0), watch)[0]
@@ -52,27 +65,48 @@ def replace(
         path = adapter.as_path(parts)
         if path not in seen:
             return old
-        if not kinds.is_own_norm(old) and not kinds.is_known(type(old).__call__):
-            raise InputError(
-                f"model.replace_norms cannot swap the layer {layer_name(path)}, because "
-                f"{type(old).__name__} adds to the norm that it inherits from. Make that norm an "
-                "attribute of it."
-            )
-        place, like, rank = seen[path]
+        remade, key, (like, rank) = remake(plan, path, old), jax.random.key(len(swaps)), seen[path]
+        norm = remade.norm if remade else plan.norm_at(path)
+        assert norm is not None
 
         def made(name: str | None) -> None:
-            swaps[path] = type(old).__name__, name
+            swaps[path] = norm.kind, type(old).__name__, name
 
-        stand_in = StandIn(norm, place, made)
-        fresh = stand_in.lazy_init(jax.random.key(len(swaps)), like, True)
-        new = Replaced(norm, place, _starting_values(fresh, old, rank))
+        new: nnx.Module
+        fresh: Mapping[str, PyTree[Array]]
+        if remade and isinstance(old, nnx.Conv | nnx.Linear):
+            fresh = _without_old(WeightStandIn(remade, made), key, like, old)
+            new = ReplacedWeights(remade, old, _starting_values(fresh, old, rank))
+        else:
+            _check_only_normalizes(old, path)
+            fresh = StandIn(norm, places[path], made).lazy_init(key, like, True)
+            new = Replaced(norm, places[path], _starting_values(fresh, old, rank))
         if rules.swap_follows_model:
             _keep_ties(old, new)
-            seals.add(new, norm.kind)
+            seals.add(new, norm.kind + "_and_kept_statistics" * hasattr(new, kept.MEAN))
         return new
 
     # The clone keeps the new model from sharing its variables with the user's.
     return nnx.recursive_map(swap, nnx.clone(module, graph=True), graph=True), swaps
+
+
+def is_trained(module: nnx.Module) -> bool:
+    """Whether the running statistics of any of its batch norms have moved."""
+    fresh = {"mean": 0, "var": 1}
+    return any(
+        np.any(np.asarray(value) != fresh[key[-1]])
+        for key, value in adapter.flatten(module, module).items()
+        if key[0] == "batch_stats" and key[-1] in fresh
+        if not isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct)
+    )
+
+
+def _check_only_normalizes(old: nnx.Module, path: Path) -> None:
+    if not kinds.is_own_norm(old) and not kinds.is_known(type(old).__call__):
+        raise InputError(
+            f"No other norm can replace the layer {layer_name(path)}, because {type(old).__name__} "
+            "adds to the norm that it inherits from. Make that norm an attribute of it."
+        )
 
 
 class _Variables(nnx.Module):
@@ -86,6 +120,12 @@ class _Variables(nnx.Module):
                     setattr(node, part, _Variables({}))
                 node = getattr(node, part)
             setattr(node, name, _TYPES[collection](value))
+
+    def _apply(self, stand_in: nn.Module, *args: object) -> jax.Array:
+        variables = {name: nnx.to_pure_dict(nnx.state(self, of)) for name, of in _TYPES.items()}
+        y, changed = stand_in.apply(variables, *args, mutable=["batch_stats"])
+        nnx.update(self, changed["batch_stats"])
+        return y
 
 
 class Replaced(_Variables):
@@ -110,11 +150,39 @@ class Replaced(_Variables):
         if not isinstance(use_running_average, bool | None):  # RMS norm has its mask in this place.
             use_running_average, mask = None, use_running_average
         inference = self.use_running_average if use_running_average is None else use_running_average
-        variables = {name: nnx.to_pure_dict(nnx.state(self, of)) for name, of in _TYPES.items()}
-        stand_in = StandIn(self.norm, self.place)
-        y, changed = stand_in.apply(variables, x, not inference, mask, mutable=["batch_stats"])
-        nnx.update(self, changed["batch_stats"])
-        return y
+        return self._apply(StandIn(self.norm, self.place), x, not inference, mask)
+
+
+class ReplacedWeights(_Variables):
+    """A convolution or a dense layer that a norm has changed, in an NNX model."""
+
+    is_transparent = True
+
+    def __init__(
+        self, remade: Remade, old: nnx.Conv | nnx.Linear, variables: Mapping[str, PyTree[Array]]
+    ) -> None:
+        super().__init__(variables)
+        self.remade, self.use_running_average = remade, False
+        # The model may read these in its call.
+        self.in_features, self.out_features = old.in_features, old.out_features
+
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        return self._apply(WeightStandIn(self.remade), inputs, not self.use_running_average)
+
+
+def _without_old(
+    stand_in: WeightStandIn, key: jax.Array, like: jax.ShapeDtypeStruct, old: nnx.Module
+) -> Mapping[str, PyTree[Array]]:
+    """The new layer's variables. Those that the old one has are zeros, as drawing is slow."""
+    own = adapter.flatten(old, old)
+
+    def init() -> Mapping[str, PyTree[Array]]:
+        fresh = stand_in.init(key, jnp.zeros(like.shape, like.dtype), True)
+        return traverse_util.path_aware_map(
+            lambda k, x: jnp.zeros_like(x) if k in own else x, fresh
+        )
+
+    return jax.jit(init, compiler_options=QUICK_COMPILATION)()
 
 
 def _starting_values(fresh: Mapping[str, PyTree[Array]], old: nnx.Module, rank: int) -> Nested:
@@ -128,8 +196,9 @@ def _starting_values(fresh: Mapping[str, PyTree[Array]], old: nnx.Module, rank: 
     values = {}
     for key, value in traverse_util.flatten_dict(fresh).items():
         values[key] = jnp.broadcast_to(value, (*stack, *value.shape))
-        if key in own and own[key].shape == values[key].shape:
-            values[key] = own[key]
+        before = own.get(kept.origin(key))
+        if before is not None and before.shape == values[key].shape:
+            values[key] = before
     return traverse_util.unflatten_dict(values)
 
 

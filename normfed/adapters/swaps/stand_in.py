@@ -9,8 +9,9 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.core import Scope
 
-from normfed import models
+from normfed import kept, models
 from normfed.adapters import kinds
 from normfed.adapters.calls import Call
 from normfed.adapters.modes import MODE_NAMES
@@ -18,8 +19,8 @@ from normfed.adapters.swaps.causality import Flow
 from normfed.adapters.variables import Path, layer_name
 from normfed.errors import InputError
 
-# By path, the class names of the old layer and of the new one, which is None if there is none.
-Swaps = dict[Path, tuple[str, str | None]]
+# By path: the norm, the old layer's class, and the new one's, which is None if there is none.
+Swaps = dict[Path, tuple[str, str, str | None]]
 
 # These attributes are choices of the architecture, such as a residual branch that starts at zero.
 _KEPT = "use_scale", "use_bias", "scale_init", "bias_init", "dtype", "param_dtype"
@@ -38,6 +39,7 @@ class Place:
       groups: the groups for group norm, unless `model.num_groups` is set.
       kept: (name, value) pairs of the attributes that a new layer gets too, if it has them.
       settings: (name, value) pairs of its epsilon and momentum, for a norm that leaves them unset.
+      keeps_statistics: whether it is a batch norm that leaves its statistics behind.
     """
 
     name: str
@@ -47,6 +49,7 @@ class Place:
     kept: tuple[tuple[str, object], ...]
     over_time: bool = False
     settings: tuple[tuple[str, float], ...] = ()
+    keeps_statistics: bool = False
 
 
 class StandIn(nn.Module):
@@ -75,6 +78,7 @@ class StandIn(nn.Module):
             each.name: getattr(self.norm, each.name) for each in dataclasses.fields(self.norm)
         }
         fields |= {name: value for name, value in place.settings if name in self.norm.unset}
+        fields |= {"places": (), "keeps_statistics": place.keeps_statistics}
         norm = _NormInPlace(**fields, holder=self)
         y = norm(x, train, groups=place.groups, name=place.name, mask=mask)
         return jnp.moveaxis(y.reshape(shape), -1, place.channel_axis)
@@ -102,17 +106,12 @@ class _NormInPlace(models.Norm):
 
         return method._replace(layer=make_layer)
 
-
-def check_norm(norm: models.Norm) -> None:
-    method, neutral = norm.method, models.NormMethod()
-    if (method.conv, method.dense, method.features) != (nn.Conv, nn.Dense, neutral.features):
-        raise InputError(
-            f"model.replace_norms cannot put in model.norm={norm.kind}, which changes other layers "
-            "than the norms. Give your model a `norm` argument instead: see docs/methods.md."
-        )
+    def _scope_of_constants(self, name: str, is_wanted: bool) -> Scope | None:
+        has_them = self.holder.has_variable("batch_stats", kept.MEAN)
+        return self.holder.scope if is_wanted or has_them else None
 
 
-def place_of(call: Call, flow: Flow | None) -> Place:
+def place_of(call: Call, flow: Flow | None, keeps_statistics: bool) -> Place:
     """The place of the norm layer that gets this call.
 
     Without `flow`, the new norm has its own epsilon and momentum, and the shape of the input alone
@@ -121,8 +120,8 @@ def place_of(call: Call, flow: Flow | None) -> Place:
     layer, ndim, name = call.layer, call.x.ndim, layer_name(call.path)
     if others := list(_arguments(call).keys() - {"mask", *MODE_NAMES}):
         raise InputError(
-            f"model.replace_norms cannot swap the layer {name}, whose argument {min(others)!r} "
-            "would be lost."
+            f"No other norm can replace the layer {name}, whose argument {min(others)!r} would be "
+            "lost."
         )
     channels = kinds.channel_axes(call)
     reduced = {axis % ndim for axis in jax.tree.leaves(getattr(layer, "reduction_axes", None))}
@@ -137,6 +136,7 @@ def place_of(call: Call, flow: Flow | None) -> Place:
         by_position=bool(reduced) and reduced <= {max(channels)},
         groups=getattr(layer, "num_groups", None) or groups,
         kept=tuple((each, getattr(layer, each)) for each in _KEPT if hasattr(layer, each)),
+        keeps_statistics=keeps_statistics and kinds.is_batch_norm(call) and len(channels) == 1,
     )
     if flow is None:
         return place

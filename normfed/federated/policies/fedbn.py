@@ -1,5 +1,5 @@
 from normfed.adapters.layers import Layers
-from normfed.adapters.variables import Variables
+from normfed.adapters.variables import Variables, without_kept
 from normfed.config import methods
 from normfed.errors import InputError
 from normfed.federated.policies.base import Policy
@@ -9,7 +9,11 @@ def fedbn() -> Policy:
     """FedBN (Li et al. 2021): each client keeps its norm layers whole, whatever their kind."""
 
     def private(variables: Variables, layers: Layers) -> Variables:
-        kept = {key: value for key, value in variables.items() if layers.is_of_norm(key[1:])}
+        kept = {
+            key: value
+            for key, value in without_kept(variables).items()
+            if layers.is_of_norm(key[1:])
+        }
         if not kept:
             raise InputError(
                 "The policy fedbn keeps the normalization layers' variables with each client, but "

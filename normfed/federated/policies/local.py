@@ -1,5 +1,5 @@
 from normfed.adapters.layers import Layers
-from normfed.adapters.variables import Variables, select
+from normfed.adapters.variables import Variables, select, without_kept
 from normfed.config import methods
 from normfed.federated.policies.base import Policy
 
@@ -8,7 +8,7 @@ def local() -> Policy:
     """SiloBN (Andreux et al. 2020): scale and bias are averaged, running statistics stay local."""
 
     def private(variables: Variables, layers: Layers) -> Variables:
-        return select(variables, "batch_stats")
+        return select(without_kept(variables), "batch_stats")
 
     return Policy(private=private)
 

@@ -1,15 +1,19 @@
 """The interface of a norm, and how a model places the one that was chosen."""
 
+import copy
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.core import Scope
 from jaxtyping import Array, Bool, Float
 
+from normfed import kept
 from normfed.config import methods
 from normfed.errors import InputError, look_up
 
@@ -66,6 +70,16 @@ class NormMethod(NamedTuple):
     replaces_relu: bool = False
     first_conv: Callable[..., nn.Module] | None = None
 
+    @property
+    def changes_weights(self) -> bool:
+        """Whether it changes the weight layer in front of a site."""
+        return (self.conv, self.dense, self.first_conv) != (nn.Conv, nn.Dense, None)
+
+    @property
+    def changes_features(self) -> bool:
+        """Whether it normalizes the classifier's input."""
+        return self.features is not NormMethod().features
+
 
 @dataclasses.dataclass(frozen=True)
 class Norm:
@@ -81,6 +95,11 @@ class Norm:
       epsilon: added to the variance. Unset, it is 1e-5, or in a swap the old layer's.
       num_groups: group norm's groups in every layer; None for the model's own choice.
       options: (name, value) pairs for the arguments of the norm's factory.
+      places: (path, norm) pairs for the sites and weight layers that follow another norm, as
+        `model.norm_overrides` gives them.
+      keeps_statistics: whether each site without running statistics has constants for those of a
+        trained batch norm, as under `model.keep_statistics`. A site always uses those that it finds
+        among its variables.
     """
 
     kind: str = "none"
@@ -88,6 +107,8 @@ class Norm:
     epsilon: float = _UNSET
     num_groups: int | None = None
     options: tuple[tuple[str, object], ...] = ()
+    places: tuple[tuple[tuple[str, ...], "Norm"], ...] = ()
+    keeps_statistics: bool = False
 
     def __post_init__(self) -> None:
         look_up("model.norm", self.kind, methods.REGISTRY["model.norm"])
@@ -98,6 +119,16 @@ class Norm:
     def unset(self) -> tuple[str, ...]:
         """Those of `momentum` and `epsilon` that were not given, and have their defaults."""
         return vars(self)["_unset"]
+
+    def but(self, **fields: object) -> Self:
+        """A copy with these fields. Unlike `dataclasses.replace`, it leaves `unset` as it is."""
+        other = copy.copy(self)
+        vars(other).update(fields)
+        return other
+
+    def at(self, name: object) -> "Norm":
+        """The norm of the layer that has this name in the module that is running."""
+        return next((norm for path, norm in self.places if path == (*path_here(), name)), self)
 
     @property
     def method(self) -> NormMethod:
@@ -126,16 +157,16 @@ class Norm:
 
     def conv(self, *args: object, **kwargs: object) -> nn.Module:
         """A convolution that the norm follows."""
-        return self.method.conv(*args, **kwargs)
+        return self.at(kwargs.get("name")).method.conv(*args, **kwargs)
 
     def first_conv(self, *args: object, **kwargs: object) -> nn.Module:
         """As `conv`, for the convolution that reads the model's input."""
-        method = self.method
+        method = self.at(kwargs.get("name")).method
         return (method.first_conv or method.conv)(*args, **kwargs)
 
     def dense(self, *args: object, **kwargs: object) -> nn.Module:
         """A dense layer that the norm follows."""
-        return self.method.dense(*args, **kwargs)
+        return self.at(kwargs.get("name")).method.dense(*args, **kwargs)
 
     def __call__(
         self,
@@ -150,12 +181,14 @@ class Norm:
 
         `mask` is false for the padding of a sequence, and has the shape (batch, time, 1).
         """
+        if (other := self.at(name)) is not self:
+            return other(x, train, groups=groups, name=name, mask=mask)
         method, shape = self.method, x.shape
         if x.ndim == 3 and method.sequences == "folded":
             mask = None if mask is None else jnp.broadcast_to(mask, (*shape[:2], 1)).reshape(-1, 1)
             x = x.reshape(-1, shape[-1])
         layer = method.layer(self._site(x, train, groups, name))
-        return self._apply(layer, x, train, name, mask).reshape(shape)
+        return self._at_site(layer, x, train, name, mask).reshape(shape)
 
     def with_relu(
         self,
@@ -170,10 +203,12 @@ class Norm:
 
         `pool` is a max pooling. It commutes with ReLU and goes first, so that ReLU has less to do.
         """
+        if (other := self.at(name)) is not self:
+            return other.with_relu(x, train, groups=groups, name=name, pool=pool)
         method, pool = self.method, pool or (lambda x: x)
         if method.replaces_relu:
             layer = method.layer(self._site(x, train, groups, name)._replace(before_relu=True))
-            y = pool(self._apply(layer, x, train, name))
+            y = pool(self._at_site(layer, x, train, name))
             return nn.relu(y) if layer is None else y
         return nn.relu(pool(self(x, train, groups=groups, name=name)))
 
@@ -186,6 +221,26 @@ class Norm:
 
     def _site(self, x: jax.Array, train: bool, groups: int, name: str) -> Site:
         return Site(name, x.shape, train, self.epsilon, self.momentum, self.num_groups or groups)
+
+    def _at_site(
+        self,
+        layer: nn.Module | None,
+        x: jax.Array,
+        train: bool,
+        name: str,
+        mask: jax.Array | None = None,
+    ) -> jax.Array:
+        apply = functools.partial(self._apply, layer, train=train, name=name, mask=mask)
+        # A norm that changes the weights also changes what the old statistics were measured on.
+        wants = self.keeps_statistics and not self.method.changes_weights
+        scope = self._scope_of_constants(name, wants and not isinstance(layer, nn.BatchNorm))
+        return kept.around(apply, x, scope, self.epsilon) if scope else apply(x)
+
+    def _scope_of_constants(self, name: str, is_wanted: bool) -> Scope | None:
+        if (scope := _scope_here()) is None:
+            return None
+        has_them = kept.MEAN in scope.get_variable("batch_stats", name, {})
+        return scope.push(name, reuse=True) if is_wanted or has_them else None
 
     def _apply(
         self,
@@ -210,6 +265,18 @@ class Norm:
                 f"at {name} it returns {found}."
             )
         return y
+
+
+def path_here() -> tuple[str, ...]:
+    """The path of the Linen module that is running."""
+    scope = _scope_here()
+    return scope.path if scope else ()
+
+
+def _scope_here() -> Scope | None:
+    """Flax finds a new layer's parent in this way, but offers no public name for it."""
+    module = nn.module._context.module_stack[-1]
+    return None if module is None else module.scope
 
 
 def example_axes(site: Site) -> tuple[int, ...]:
