@@ -48,6 +48,7 @@ nav:
       - tables.md
       - data.md
       - text.md
+      - signals.md
       - own-model.md
       - models.md
       - uploads.md

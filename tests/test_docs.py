@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 REFERENCE = sorted(ROOT.glob("docs/reference/*.md"))
 PAGES = sorted({*ROOT.glob("*.md"), *MANUAL, *REFERENCE})
-RECIPES = """tutorial comparing tuning sweeps diagnostics tables data text own-model uploads
+RECIPES = """tutorial comparing tuning sweeps diagnostics tables data text signals own-model uploads
 after-training methods cluster ops""".split()  # noqa: SIM905
 
 
@@ -119,6 +119,8 @@ def write_stand_ins():
     speeches = ["".join(rng.choice(list("to be or not"), 500)) for _ in range(10)]
     roles = pd.DataFrame({"play": "Hamlet", "speaker": list("ABCDEFGHIJ"), "text": speeches})
     roles.to_csv("shakespeare.tsv.gz", sep="\t", index=False)
+    signals = {"x_train": rng.normal(size=(40, 16, 6)), "y_train": np.arange(40) % 2}
+    np.savez("har.npz", **signals, client_train=np.arange(40) // 20)
     for i in range(60):
         folder = Path("photos", "train" if i < 50 else "test", "mug" if i % 2 else "bike")
         folder.mkdir(parents=True, exist_ok=True)

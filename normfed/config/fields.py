@@ -76,8 +76,9 @@ class Data:
         None, "The arrays' channel axis; by default judged from the shape.", least=-4, below=4,
         may_change=True)
     scaling: str = _field(
-        "symmetric", "How inputs are scaled. Unset, it is standard for a table, and that of any "
-        "pretrained weights.", follows=("data.name", "model.pretrained", "initial_variables"),
+        "symmetric", "How inputs are scaled. Unset, it is standard for tables, signals and "
+        "volumes, and that of any pretrained weights.",
+        follows=("data.name", "model.pretrained", "initial_variables"),
         choices=("symmetric", "unit", "standard", "none", "pretrained"))
     crop_padding: int = _field(
         0, "Augment with random crops, after padding each image with this many reflected pixels; "
@@ -123,7 +124,8 @@ class Partition:
 class Model:
     name: str = _field(
         "small_cnn", "A built-in model, or your own as package.module:name or file.py:name. "
-        "Unset, it is mlp for a table and transformer for text.", follows=("data.name",))
+        "Unset, it is mlp for a table, cnn1d for signals, cnn3d for volumes and transformer for "
+        "text.", follows=("data.name",))
     norm: str = _field(
         "batch", "The normalization. Unset, it is the model's usual one: layer for vit and "
         "transformer.", follows=("model.name",))
@@ -137,8 +139,8 @@ class Model:
         "before the new norm. Unset, it is true for trained weights.",
         follows=("model.pretrained", "initial_variables"))
     pretrained: str = _field(
-        "", "timm's weights for resnet18 or vit: a Hugging Face name, a folder or a .safetensors "
-        "file.", may_change=True)
+        "", "timm's weights for resnet18, resnet34, resnet50 or vit: a Hugging Face name, a folder "
+        "or a .safetensors file.", may_change=True)
     trainable: str = _field(
         "", "The parameters that train, comma-separated: norms, head, or patterns of paths such "
         "as conv8_*. By default all.")

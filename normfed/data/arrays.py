@@ -47,8 +47,8 @@ def from_arrays(
     """Makes a data set from arrays, or says what is wrong with them.
 
     Args:
-      x_train: images, with or without a channel axis, rows of features, or rows of token ids.
-        Pixels that are all integers in 0..255 become uint8, and other numbers float32.
+      x_train: images, signals, volumes, rows of features, or rows of token ids. Pixels that are
+        all integers in 0..255 become uint8, and other numbers float32.
       y_train: the targets, as `labels` describes them.
       x_test: without it, a fixed 20% of the training examples become the test split. To predict
         tokens, these are each client's last rows.
@@ -56,8 +56,7 @@ def from_arrays(
       client_train: each example's owner, a number or a string, for the `natural` partition.
       client_test: the owners of the test examples.
       channel_axis: 1 or -1, for examples with a channel axis. With it, an array of three axes holds
-        series, and without it grey images. Of four axes it is by default the last, unless only
-        axis 1 has size 1, 3 or 4.
+        signals, and one of four holds images. By default that is judged from the shape.
       labels: what the targets are. By default it is judged from them; `Dataset.labels` tells.
         `classes`: whole numbers, strings or one-hot rows, which are renumbered from 0.
         `flags`: a row of zeros and ones for each example, stored as int32.
@@ -75,7 +74,7 @@ def from_arrays(
     remake = functools.partial(
         from_arrays, *arrays, channel_axis=channel_axis, labels=labels, inputs=inputs, rules=rules
     )
-    if channel_axis not in (None, 1, 2, 3, -1, -2, -3):
+    if channel_axis not in (None, 1, 2, 3, -1, -2, -3, -4):
         raise InputError(f"data.channel_axis={channel_axis} must be 1 (first) or -1 (last).")
     xs = given(x_train=x_train, x_test=x_test)
     ys = given(y_train=y_train, y_test=y_test)
@@ -94,15 +93,15 @@ def from_arrays(
         xs, ys = tokens.shift(xs)
     _check_complete({*xs, *ys, *owners})
 
+    ndim = storage.stored_axes(xs["x_train"], channel_axis, inputs, rules)
     if not inputs and rules.judge_arrays:
         inputs = storage.judge(xs["x_train"])
     elif not inputs:
         inputs = "table" if xs["x_train"].ndim <= 2 and labels != "classes" else "pixels"
-    is_series = rules.judge_arrays and channel_axis is not None and xs["x_train"].ndim == 3
-    xs = storage.shaped(xs, inputs, channel_axis, is_series)
+    xs = storage.shaped(xs, inputs, channel_axis, ndim)
     if encoding is None and inputs != "tokens" and rules.center_before_rounding:
         encoding = storage.fit_offset(xs["x_train"])
-    if inputs == "table" or is_series:
+    if inputs == "table" or ndim == 3:
         xs = storage.as_float32(xs, encoding)
     elif inputs == "pixels":
         xs = storage.as_pixels(xs, encoding)

@@ -27,8 +27,8 @@ class Split(NamedTuple):
     """Labelled examples.
 
     Attributes:
-      x: (examples, height, width, channels), (examples, time, channels) or (examples, features),
-        as uint8 or float32; or (examples, length) int32 token ids, of which 0 is padding.
+      x: (examples, features), or signals, images or volumes as (examples, *positions, channels), as
+        uint8 or float32; or (examples, length) int32 token ids, of which 0 is padding.
       y: int32 labels from 0 to classes - 1, or the other targets that `from_arrays` describes.
       client: the int32 id of each example's owner, numbered alike in all splits, or None.
       group: a whole number that examples share if they must stay on one side of every split, such
@@ -73,6 +73,7 @@ class Dataset:
       client_names: the ids that the data's author gave to the clients. Code `i` in `Split.client`
         stands for `client_names[i]`. It is empty if the data has no client ids.
       inputs: what `Split.x` holds, which decides how it is scaled: `pixels`, `table` or `tokens`.
+        Signals and volumes count as `pixels`.
       encoding: how `encode` turns raw rows or text into `Split.x`, as data that JSON can hold. It
         is None for arrays, unless they lay so far from zero that an `offset` was taken off.
       labels: what `Split.y` holds: `classes`, `flags`, `numbers`, `tokens` or `arrays`.

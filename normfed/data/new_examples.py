@@ -45,7 +45,7 @@ def as_inputs(
         return _padded(_known_ids("x", array, form), form)
     if array.dtype.kind not in "biuf":
         raise InputError(f"x has type {array.dtype}, but the model was trained on numbers.")
-    examples = storage.channels_last("x", array, channel_axis, len(form.shape) == 2)
+    examples = storage.channels_last("x", array, channel_axis, len(form.shape) + 1)
     compared = slice(-1, None) if resized and examples.ndim == 4 else slice(1, None)
     if examples.shape[compared] != (0, *form.shape)[compared]:
         raise InputError(
@@ -183,7 +183,7 @@ def _on_the_same_scale(x: np.ndarray, form: Form) -> np.ndarray:
             )
         if x.dtype.kind in "iu":
             return x.astype(np.uint8, copy=False)
-    elif x.dtype == np.uint8 and x.ndim == 4:
+    elif x.dtype == np.uint8 and x.ndim >= 4:
         raise InputError(
             "x is uint8, but the model was trained on floats, which may be on another scale. "
             "Convert x as the training images were."

@@ -54,7 +54,7 @@ def remade(
         )
     else:
         dataset = dataclasses.replace(dataset, labels=labels or dataset.labels)
-        axis = -1 if dataset.train.x.ndim == 3 else None
+        axis = -1 if dataset.train.x.ndim in (3, 5) else None
         options = Options(labels=dataset.labels, rules=rules, channel_axis=axis, encoding={})
         examples = sources.load_public(public, options)
     dataset = adopt(dataset, examples)

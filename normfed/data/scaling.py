@@ -36,7 +36,7 @@ def fit_scaling(
     """Returns the scaling of that name for these training examples.
 
     `symmetric` takes pixels from 0..255 to [-1, 1], and leaves images of floats as they are if they
-    are of about unit size. It standardizes other floats, and series. `unit` takes uint8 from
+    are of about unit size. It standardizes other floats, and signals. `unit` takes uint8 from
     0..255, and floats from each channel's range, to [0, 1]. Both take uint8 that stays below 64 to
     end at its largest value. `standard` gives each channel mean 0 and variance 1. `none` changes
     nothing.

@@ -2,12 +2,14 @@
 
 - (N, F) is the rows of a table. It is flattened images if F is the size of a square of 16x16 or
   more and the values look like pixels; `from_arrays(inputs=...)` overrules that.
-- (N, H, W) is grey images. With `data.channel_axis` it is series: (N, time, C) under -1, and (N, C,
-  time) under 1.
-- Four axes have the channels last, unless only axis 1 has size 1, 3 or 4. `data.channel_axis`
-  overrules that.
-- Images of integers within 0..255 become uint8, and so do booleans, as 0 and 255. All other numbers
-  become float32.
+- (N, T, C) is signals if T is at least 2 C, and either C is below 16 or the values leave 0..255.
+  Such a narrow array the other way round is refused, and any other of three axes is grey images.
+  With `data.channel_axis` it is always signals: (N, T, C) under -1, and (N, C, T) under 1.
+- Four axes are images, and five are volumes. The channels are last, unless only axis 1 has size 1,
+  3 or 4, or in a volume 1 to 4. Cubes (N, S, S, S) of side 8 or more are volumes of one channel.
+  `data.channel_axis` overrules both.
+- Images and volumes of integers within 0..255 become uint8, and so do booleans, as 0 and 255. All
+  other numbers become float32.
 - A column or channel that is far from zero, such as seconds since 1970, first loses its median.
   `predict` takes the same off.
 
@@ -19,15 +21,20 @@ import math
 import mmap
 
 import numpy as np
+from absl import logging
 from numpy.typing import DTypeLike
 
+from normfed.config.rules import Rules
 from normfed.data import targets, tokens
 from normfed.data.dataset import Encoding
 from normfed.data.limits import check_size
 from normfed.errors import InputError
 
+FIRST_AXIS = (1, -2, -3, -4)  # The values of `channel_axis` that put the channels first.
 _USUAL_CHANNELS = (1, 3, 4)
 _SMALLEST_FLAT_IMAGE = 16 * 16
+_NARROWEST_IMAGE = 16  # Of those that are at least twice as long as they are wide.
+_SMALLEST_CUBE = 8
 
 _Arrays = dict[str, np.ndarray]
 
@@ -48,35 +55,76 @@ def judge(x: np.ndarray) -> str:
     return "pixels" if in_range and np.median(some.max(axis=0)) > white / 2 else "table"
 
 
-def channels_last(
-    key: str, x: np.ndarray, channel_axis: int | None, is_series: bool = False
-) -> np.ndarray:
-    """Returns rows, images or series with their channels last. A series has three axes in all."""
-    if not 1 <= x.ndim <= 4:
+def stored_axes(x: np.ndarray, channel_axis: int | None, inputs: str | None, rules: Rules) -> int:
+    """How many axes these examples have with their channels: 3 for signals, and 5 for volumes."""
+    if x.ndim not in (3, 4):
+        return max(x.ndim, 2)
+    if not rules.judge_arrays:
+        return 4
+    if channel_axis is not None:
+        return x.ndim
+    if inputs:
+        return 4
+    if x.ndim == 3:
+        return 3 if _are_signals(x) else 4
+    if len(set(x.shape[1:])) == 1 and x.shape[1] >= _SMALLEST_CUBE:
+        logging.info("Reading cubes as volumes. If they are images, set data.channel_axis.")
+        return 5
+    return 4
+
+
+def _are_signals(x: np.ndarray) -> bool:
+    """Tells (examples, time, channels) from grey images, which are about as wide as high."""
+    _, rows, columns = x.shape
+    if 2 * rows <= columns and rows < _NARROWEST_IMAGE:
         raise InputError(
-            f"{key} has shape {x.shape}; it must be (examples, features), (examples, height, "
-            "width), or the latter with a channel axis."
+            f"x_train has shape {x.shape}, which does not show where its channels are. Set "
+            "data.channel_axis=1 for (examples, channels, time), or -1 for (examples, time, "
+            "channels). Give grey images a last axis of size 1."
         )
-    if x.ndim == 3 and is_series:
-        return x.swapaxes(1, 2) if channel_axis in (1, -2, -3) else x
-    if x.ndim in (1, 3):
-        return x[..., None]
+    if rows == columns or x.dtype.kind not in "biuf":
+        return False
+    some = x[:: 1 + len(x) // 1000]
+    may_be_pixels = some.min() >= 0 and some.max() <= 255
+    if rows >= 2 * columns and (columns < _NARROWEST_IMAGE or not may_be_pixels):
+        logging.info("Reading signals of %d steps and %d channels.", rows, columns)
+        return True
+    if not may_be_pixels:
+        logging.warning(
+            "Reading grey images of %dx%d. If they are signals, set data.channel_axis.",
+            *x.shape[1:],
+        )
+    return False
+
+
+def channels_last(key: str, x: np.ndarray, channel_axis: int | None, ndim: int) -> np.ndarray:
+    """Returns the examples with their channels last. `ndim` is that of `stored_axes`."""
+    if not 1 <= x.ndim <= 5:
+        raise InputError(
+            f"{key} has shape {x.shape}; it must be (examples, features), or have the examples, "
+            "one to three axes of time or space, and the channels."
+        )
     if x.ndim == 2:
         return x
-    if channel_axis in (2, -2):
-        raise InputError(f"data.channel_axis={channel_axis} must be 1 (first) or -1 (last).")
+    if x.ndim == ndim == 3:
+        return x.swapaxes(1, 2) if channel_axis in FIRST_AXIS else x
+    if x.ndim in (1, 3) or (x.ndim, ndim, channel_axis) == (4, 5, None):
+        return x[..., None]
     if channel_axis is None:
-        channels_first = x.shape[1] in _USUAL_CHANNELS and x.shape[3] not in _USUAL_CHANNELS
+        usual = _USUAL_CHANNELS if x.ndim == 4 else range(1, 5)  # Scans often come in pairs.
+        channels_first = x.shape[1] in usual and x.shape[-1] not in usual
         channel_axis = 1 if channels_first else -1
+    if channel_axis % x.ndim not in (1, x.ndim - 1):
+        raise InputError(f"data.channel_axis={channel_axis} must be 1 (first) or -1 (last).")
     return np.moveaxis(x, channel_axis, -1)
 
 
-def shaped(xs: _Arrays, inputs: str, channel_axis: int | None, is_series: bool) -> _Arrays:
+def shaped(xs: _Arrays, inputs: str, channel_axis: int | None, ndim: int) -> _Arrays:
     """Returns the examples of all splits in one shape, or says why they cannot be."""
     if inputs == "tokens":
         xs = {key: tokens.as_ids(key, x) for key, x in xs.items()}
     else:
-        xs = {key: channels_last(key, x, channel_axis, is_series) for key, x in xs.items()}
+        xs = {key: channels_last(key, x, channel_axis, ndim) for key, x in xs.items()}
     shape = xs["x_train"].shape
     if len({x.shape[1:] for x in xs.values()}) > 1:
         raise InputError(

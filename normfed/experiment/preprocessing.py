@@ -105,7 +105,7 @@ def _fits_scaling(settings: Settings, run_data: RunData) -> bool:
     if inputs == "tokens" or name == "pretrained" or _of_initial_variables(settings, x):
         return False
     if name == "none":  # Images of whole numbers are stored as floats if one is beyond 0..255.
-        return x.ndim == 4 and x.dtype.kind == "f" and bool((x[:1] == x[:1].round()).all())
+        return x.ndim >= 4 and x.dtype.kind == "f" and bool((x[:1] == x[:1].round()).all())
     if inputs == "table" or name == "standard" or (name == "unit" and x.dtype.kind == "f"):
         return True
     by_type = dataclasses.replace(settings.rules, judge_arrays=False)

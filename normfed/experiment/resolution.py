@@ -19,9 +19,11 @@ from normfed.experiment.build import Materials
 from normfed.experiment.data import divide
 from normfed.federated.parallel.schedule import sample_faulty
 from normfed.models import catalogue
+from normfed.models.parts import model_for
 from normfed.tasks.checks import make_task
 
 _TASKS = {"numbers": "regression", "flags": "multilabel", "tokens": "next_token"}
+_BY_AXES = {3: "signals", 5: "volumes"}
 _CLIENT_RATES = {"adam": 0.001, "adamw": 0.001}
 _SERVER_RATES = {"adam": 0.01, "yogi": 0.01, "adagrad": 0.01}
 _STEPS = 3  # The schedule `step` cuts a run into this many stretches.
@@ -137,12 +139,15 @@ def from_examples(settings: Settings, dataset: data.Dataset, given_model: bool) 
         yield "partition.kind", "iid", f"task.kind={settings.task.kind}, which has no classes"
     if dataset.inputs == "table":
         yield "data.scaling", "standard", "examples that are rows of a table"
+    ndim = dataset.train.x.ndim
+    if ndim in (3, 5):
+        yield "data.scaling", "standard", f"examples that are {_BY_AXES[ndim]}"
     if given_model:
         return
     if dataset.inputs == "tokens":
         yield "model.name", "transformer", "examples that are tokens"
-    elif dataset.train.x.ndim < 4:
-        yield "model.name", "mlp", "examples that are no images"
+    elif ndim != 4:
+        yield "model.name", model_for(ndim), f"examples that are {_BY_AXES.get(ndim, 'no images')}"
 
 
 def from_methods(settings: Settings, given_model: bool) -> Derived:

@@ -26,11 +26,16 @@ def torch_default(fan_in: int) -> Initializers:
     return {"kernel_init": uniform, "bias_init": uniform}
 
 
+def model_for(ndim: int) -> str:
+    """The usual model for a batch of so many axes: signals, images, volumes or anything else."""
+    return {3: "cnn1d", 4: "small_cnn", 5: "cnn3d"}.get(ndim, "mlp")
+
+
 def check_images(x: jax.Array, model: str, smallest: int) -> None:
     if x.ndim != 4:
         raise InputError(
             f"model.name={model} needs images (height, width, channels), but the examples have "
-            f"shape {x.shape[1:]}. Use model.name=mlp."
+            f"shape {x.shape[1:]}. Use model.name={model_for(x.ndim)}."
         )
     if min(x.shape[1:3]) < smallest:
         raise InputError(

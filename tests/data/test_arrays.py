@@ -132,7 +132,7 @@ def with_value(value):
         ({"client_train": Y[:5]}, "x_train has 24 examples but client_train has 5"),
         ({"x_test": X[:, :, :5]}, r"\(5, 6, 3\) but test examples \(5, 5, 3\)"),
         ({"x_train": [X[0], X[1, :2]]}, "x_train differ in size"),
-        ({"x_train": X[None]}, "x_train has shape"),
+        ({"x_train": X[None, None]}, "x_train has shape"),
         ({"x_train": X[:0]}, "x_train is empty"),
         ({"x_train": X.astype(str)}, "real numbers"),
         ({"x_train": X * 1j}, "real numbers"),

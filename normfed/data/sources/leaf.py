@@ -89,7 +89,7 @@ def load(paths: _Paths, options: Options) -> Dataset:
         **arrays,
         channel_axis=-1 if x.ndim == 4 else None,
         labels=options.labels or ("classes" if has_classes else None),
-        inputs="table" if x.ndim <= 2 else "pixels",
+        inputs="table" if x.ndim <= 2 else None,
         rules=options.rules,
         encoding=options.encoding,
         unseen=options.unseen,

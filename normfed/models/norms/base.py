@@ -176,13 +176,20 @@ class Norm:
         groups: int,
         name: str,
         mask: Bool[Array, "batch time 1"] | None = None,
+        over_time: bool = False,
     ) -> Float[Array, "batch *positions channels"]:
         """Normalizes a hidden layer's output. `groups` is the model's choice for this layer.
 
         `mask` is false for the padding of a sequence, and has the shape (batch, time, 1).
+
+        A sequence's steps stay apart, as a transformer needs. After a 1-D convolution, set
+        `over_time`: the steps then count as an image's pixels do, so no causal model may set it.
         """
         if (other := self.at(name)) is not self:
-            return other(x, train, groups=groups, name=name, mask=mask)
+            return other(x, train, groups=groups, name=name, mask=mask, over_time=over_time)
+        if over_time and x.ndim == 3:
+            mask = None if mask is None else mask[:, :, None]
+            return self(x[:, :, None], train, groups=groups, name=name, mask=mask)[:, :, 0]
         method, shape = self.method, x.shape
         if x.ndim == 3 and method.sequences == "folded":
             mask = None if mask is None else jnp.broadcast_to(mask, (*shape[:2], 1)).reshape(-1, 1)
@@ -198,19 +205,20 @@ class Norm:
         groups: int,
         name: str,
         pool: Callable[[jax.Array], jax.Array] | None = None,
+        over_time: bool = False,
     ) -> Float[Array, "batch *pooled channels"]:
         """Normalizes, and applies ReLU unless the norm has an activation of its own.
 
         `pool` is a max pooling. It commutes with ReLU and goes first, so that ReLU has less to do.
         """
         if (other := self.at(name)) is not self:
-            return other.with_relu(x, train, groups=groups, name=name, pool=pool)
+            return other.with_relu(x, train, groups=groups, name=name, pool=pool, over_time=over_time)
         method, pool = self.method, pool or (lambda x: x)
         if method.replaces_relu:
             layer = method.layer(self._site(x, train, groups, name)._replace(before_relu=True))
             y = pool(self._at_site(layer, x, train, name))
             return nn.relu(y) if layer is None else y
-        return nn.relu(pool(self(x, train, groups=groups, name=name)))
+        return nn.relu(pool(self(x, train, groups=groups, name=name, over_time=over_time)))
 
     def features(
         self, x: Float[Array, "batch *positions channels"], train: bool = False
