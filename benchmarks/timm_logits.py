@@ -13,7 +13,10 @@ from pathlib import Path
 
 import numpy as np
 
-NAMES = "timm/resnet18.a1_in1k", "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+NAMES = (
+    *(f"timm/resnet{depth}.a1_in1k" for depth in (18, 34, 50)),
+    "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k",
+)
 
 
 def images(side: int) -> np.ndarray:

@@ -16,6 +16,7 @@ from normfed.adapters.variables import Nested, Variables, flatten, layer_name
 from normfed.config.fields import Value
 from normfed.config.settings import Settings
 from normfed.errors import InputError
+from normfed.models.resnet import STAGES
 from normfed.workdir import files, record
 from normfed.workdir import models as model_files
 
@@ -118,10 +119,10 @@ def check_network(settings: Settings, found: models.Pretrained | None, given_mod
     if not found:
         return
     source = settings.model.pretrained
-    if given_model or settings.model.name not in ("resnet18", "vit"):
+    if given_model or settings.model.name not in (*STAGES, "vit"):
         raise InputError(
-            "model.pretrained is for model.name=resnet18 and model.name=vit. Set one of them, or "
-            "start your own model from initial_variables."
+            f"model.pretrained={source!r} is for model.name={found.name}. Set that, or start your "
+            "own model from initial_variables."
         )
     needed = {"name": found.name, "norm_position": "before", **found.options}
     for name, value in needed.items():

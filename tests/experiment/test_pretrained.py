@@ -22,6 +22,8 @@ RESNET, VIT = "timm/resnet18.a1_in1k", "timm/vit_tiny_patch16_224.augreg_in21k_f
 # What timm 1.0.32 gives for the first three classes; `benchmarks/timm_logits.py` prints them.
 LOGITS = {
     RESNET: [[-8.82369, -7.96088, -9.89731], [-11.60113, -8.87278, -12.38214]],
+    "timm/resnet34.a1_in1k": [[-10.77308, -7.43788, -9.35162], [-9.86354, -7.18732, -9.9453]],
+    "timm/resnet50.a1_in1k": [[-7.91398, -6.65149, -9.12746], [-8.77012, -8.36632, -10.43012]],
     VIT: [[0.30251, 1.11796, -0.61995], [-1.29251, 1.25933, -0.84892]],
 }
 
@@ -140,7 +142,7 @@ def test_other_sizes_and_norms_take_what_fits(folder, caplog):
     ("changes", "message"),
     [
         ({"model.name": "resnet18"}, "needs model.name=vit"),
-        ({"model.name": "cnn"}, "is for model.name=resnet18 and model.name=vit"),
+        ({"model.name": "cnn"}, "is for model.name=vit. Set that"),
         ({"model.vit_width": 16}, "needs model.vit_width=8, not 16"),
         ({"model.norm_position": "after"}, "needs model.norm_position=before"),
         ({"model.pretrained": "resnet18"}, "no file or folder, and no Hugging Face name"),
@@ -174,6 +176,13 @@ def test_what_does_not_fit_is_refused(folder, changes, message):
 def test_another_network_is_named_as_such(tensors, message, tmp_path):
     save_file(tensors, tmp_path / "other.safetensors")
     with pytest.raises(InputError, match=f"neither timm's ResNet-18.*{message}"):
+        models.load_pretrained(str(tmp_path))
+
+
+def test_a_resnet_with_the_same_tensors_and_other_strides_is_refused(tmp_path):
+    save_file({"conv1.weight": np.ones(2)}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text('{"architecture": "resnetblur50"}')
+    with pytest.raises(InputError, match="it is resnetblur50"):
         models.load_pretrained(str(tmp_path))
 
 

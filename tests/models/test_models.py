@@ -33,6 +33,8 @@ def initial(name, norm="none", image=(32, 32, 3)):
         ("mlp", "none", (28, 28, 1), 10, 199_210),  # McMahan et al.
         ("vgg11", "none", (32, 32, 3), 10, 9_220_480 + 2 * 513 * 512 + 5_130),
         ("resnet18", "batch", (224, 224, 3), 1000, 11_689_512),  # as in torchvision
+        ("resnet34", "batch", (224, 224, 3), 1000, 21_797_672),
+        ("resnet50", "batch", (224, 224, 3), 1000, 25_557_032),
         ("resnet20", "batch", (32, 32, 3), 10, 267_696 + 2 * 688 + 650),  # He et al.: 0.27 million
     ],
 )

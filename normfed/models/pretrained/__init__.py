@@ -40,7 +40,7 @@ class Pretrained(NamedTuple):
 
 
 def load_pretrained(source: str) -> Pretrained:
-    """Reads timm's ResNet-18 or one of its plain ViTs. It needs the extra `pretrained`.
+    """Reads timm's ResNet-18, -34 or -50, or a plain ViT. It needs the extra `pretrained`.
 
     Args:
       source: a Hugging Face name such as `timm/resnet18.a1_in1k`, a folder, or a `.safetensors`
@@ -51,8 +51,9 @@ def load_pretrained(source: str) -> Pretrained:
         name, norm, options, variables = timm.convert(tensors, config)
     except timm.UnknownModel as error:
         raise InputError(
-            f"model.pretrained={source!r} is neither timm's ResNet-18 nor one of its plain ViTs: "
-            f"{error}. Try timm/resnet18.a1_in1k, or load other weights with initial_variables."
+            f"model.pretrained={source!r} is neither timm's ResNet-18, -34 or -50 nor one of its "
+            f"plain ViTs: {error}. Try timm/resnet18.a1_in1k, or load other weights with "
+            "initial_variables."
         ) from error
     stated = config.get("pretrained_cfg", config)
     mean, std = stated.get("mean"), stated.get("std")

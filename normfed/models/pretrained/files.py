@@ -18,6 +18,7 @@ _FILE_ENDINGS = ".safetensors", ".bin", ".pt", ".pth", ".npz", ".msgpack", ".ckp
 class Config(TypedDict, total=False):
     """What is read of timm's `config.json`. The scaling is at its top, or in `pretrained_cfg`."""
 
+    architecture: str
     global_pool: str
     model_args: dict[str, int]
     pretrained_cfg: "Config"

@@ -1,17 +1,19 @@
 """Translates the names and the layouts of timm's tensors into those of the built-in models."""
 
+import re
 from collections.abc import Mapping
 
 import numpy as np
 
 from normfed.models.norms.base import Norm
 from normfed.models.pretrained.files import Config
+from normfed.models.resnet import STAGES
 
 Flat = dict[tuple[str, ...], np.ndarray]
 
 # The mean and the standard deviation that timm uses unless a model's config says otherwise.
 USUAL_SCALING = {
-    "resnet18": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    **dict.fromkeys(STAGES, ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))),
     "vit": ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5)),
 }
 _HEAD_WIDTH = 64  # The weights do not show the number of heads. timm's usual ViTs have this width.
@@ -37,7 +39,8 @@ def convert(
             options, variables = _vit(left, config)
             converted = "vit", Norm("layer", epsilon=1e-6), options, variables
         elif "conv1.weight" in left:
-            converted = "resnet18", Norm("batch"), {}, _resnet18(left)
+            model = _which_resnet(left, config)
+            converted = model, Norm("batch"), {}, _resnet(left, model)
         else:
             raise UnknownModel(f"its tensors have names such as {first_names}")
     except KeyError as error:
@@ -47,13 +50,23 @@ def convert(
     return converted
 
 
-def _resnet18(left: dict[str, np.ndarray]) -> Flat:
-    layers = {"0": ("conv1", "bn1")}
-    for block in range(8):
-        theirs = f"layer{block // 2 + 1}.{block % 2}"
-        layers |= {f"{block + 1}_{i}": (f"{theirs}.conv{i}", f"{theirs}.bn{i}") for i in (1, 2)}
-        if block in (2, 4, 6):
-            layers[f"{block + 1}_skip"] = f"{theirs}.downsample.0", f"{theirs}.downsample.1"
+def _which_resnet(left: dict[str, np.ndarray], config: Config) -> str:
+    # These blur or average before each stride, which leaves no trace in their tensors.
+    if re.search("blur|resnetaa", architecture := config.get("architecture", "")):
+        raise UnknownModel(f"it is {architecture}, which downsamples in another way")
+    if "layer1.0.conv3.weight" in left:
+        return "resnet50"
+    return "resnet34" if "layer1.2.conv1.weight" in left else "resnet18"
+
+
+def _resnet(left: dict[str, np.ndarray], model: str) -> Flat:
+    layers, convolutions = {"0": ("conv1", "bn1")}, (1, 2, 3) if model == "resnet50" else (1, 2)
+    places = [(stage, i) for stage, blocks in enumerate(STAGES[model], 1) for i in range(blocks)]
+    for block, (stage, place) in enumerate(places, 1):
+        theirs = f"layer{stage}.{place}"
+        layers |= {f"{block}_{i}": (f"{theirs}.conv{i}", f"{theirs}.bn{i}") for i in convolutions}
+        if place == 0 and (stage > 1 or model == "resnet50"):
+            layers[f"{block}_skip"] = f"{theirs}.downsample.0", f"{theirs}.downsample.1"
     variables = _head(left, "fc")
     for ours, (conv, norm) in layers.items():
         variables["params", f"conv{ours}", "kernel"] = _kernel(left.pop(f"{conv}.weight"))
