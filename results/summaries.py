@@ -64,7 +64,7 @@ def tidy(table: pd.DataFrame) -> pd.DataFrame:
         measured = scores.measure(own.set_index("round"), [METRIC])
         rows.append(names | {"seed": int(fields["seed"]), "metrics": [METRIC]} | measured)
     same = {"setting": "", "fingerprint": "", "has_global_model": True, "undecided": False}
-    return pd.DataFrame(rows).assign(baseline="layer", **same)
+    return pd.DataFrame(rows).assign(baseline="layer", bound="", **same)
 
 
 def runs_of(summary: str) -> pd.DataFrame:

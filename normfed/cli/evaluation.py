@@ -34,7 +34,7 @@ def evaluate(workdirs: Sequence[str], changes: Mapping[str, Value], out: str | N
         predictor = results.predictor_of(result)
         split = scored_data.read(predictor.settings, changes, predictor.form, predictor.fingerprint)
         row = {"method": label, "seed": run.config["seed"], "examples": len(split.y)}
-        row |= predictor.evaluate(predictor.variables(result.variables), split)
+        row |= results.scores_of(result, split)
         if result.averaged_variables:
             scores = predictor.evaluate(predictor.variables(result.averaged_variables), split)
             row[f"{run.headline.name}_averaged"] = scores[run.headline.name]

@@ -117,7 +117,12 @@ class Partition:
     unseen: str = _field(
         "", "The clients that never train, and on which the model is scored as new ones: a share "
         "such as 0.2, or comma-separated ids as the data spells them.", any_spelling=True)
-    centralized: bool = _field(False, "Join all the clients' examples on one client.")
+    centralized: bool = _field(
+        False, "Join all the clients' examples, and train on them without a server: the ceiling "
+        "of a comparison.")
+    local: bool = _field(
+        False, "Let every client train alone, for as many steps, and send nothing: the floor of a "
+        "comparison.")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -32,6 +32,8 @@ class Rules:
       enough_uploads: Krum needs 2f + 3 clients, and a round is called off if fewer uploads arrive
         than its aggregator needs.
       second_moment_from_epsilon: the server's second moment starts at its epsilon squared.
+      plain_centralized: `partition.centralized` trains without a server's optimizer, policy,
+        compression, privacy or attack.
       tight_accounting: epsilon comes from privacy loss distributions, not Renyi divergences.
       score_released_model: a private run logs the scores of the model that it releases, and not of
         the exact mean of its clients' private layers.
@@ -48,6 +50,7 @@ class Rules:
     steady_freeze: bool = True
     enough_uploads: bool = True
     second_moment_from_epsilon: bool = True
+    plain_centralized: bool = True
     tight_accounting: bool = True
     score_released_model: bool = True
 

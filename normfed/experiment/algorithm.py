@@ -141,6 +141,7 @@ def make_algorithm(
         average_decay=traced.server.average_decay if settings.server.average_decay else None,
         attack=attack,
         faulty_fraction=settings.attack.fraction,
+        local=settings.partition.local,
     )
 
 

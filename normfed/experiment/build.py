@@ -12,7 +12,7 @@ import numpy as np
 
 from normfed import data, federated, models
 from normfed.adapters.variables import Nested
-from normfed.config import methods
+from normfed.config import bounds, methods
 from normfed.config.settings import Settings
 from normfed.errors import InputError
 from normfed.experiment import algorithm, fingerprints, preprocessing, weights
@@ -131,6 +131,7 @@ class Setup:
 
     Attributes:
       settings: what it trains.
+      recorded: those with the values that a floor or a ceiling goes without; see `config.bounds`.
       data: its splits and clients.
       programs: its model and algorithm.
       variables: the pretrained variables, if there are any.
@@ -139,6 +140,7 @@ class Setup:
     """
 
     settings: Settings
+    recorded: Settings
     data: RunData
     programs: Programs
     variables: Nested | None
@@ -164,6 +166,7 @@ class Setup:
 
 def set_up(settings: Settings, materials: Materials) -> Setup:
     """Runs that follow each other share whatever `materials` still holds for them."""
+    recorded, settings = settings, bounds.in_effect(settings)
     run_data = divide(settings, materials.dataset(settings))
     algorithm.check_privacy(settings, run_data)
     clients, compiled = len(run_data.clients), compiled_values(settings)
@@ -188,7 +191,7 @@ def set_up(settings: Settings, materials: Materials) -> Setup:
         programs._replace(federation=federation),
         materials.fingerprint(settings),
     )
-    return Setup(settings, run_data, programs, variables, fingerprint, materials.given)
+    return Setup(settings, recorded, run_data, programs, variables, fingerprint, materials.given)
 
 
 def compiled_values(settings: Settings) -> dict[str, object]:

@@ -156,10 +156,10 @@ def divide(settings: Settings, dataset: data.Dataset) -> RunData:
     ids = [_as_id(name) for name in client_names or map(str, range(len(clients)))]
     roster = Roster(ids, list(map(len, clients)), own)
     if part.centralized:
-        if part.feature_shift != "none":
+        if part.local:
             raise InputError(
-                "partition.centralized leaves one client, which would see every image through one "
-                "shift. Set partition.feature_shift=none."
+                "partition.centralized joins the clients, and partition.local keeps them apart. "
+                "Set each in a variant of its own."
             )
         # The test sets stay those of the separate clients, so that the scores can be compared.
         clients, client_names = [np.concatenate(clients)], ()

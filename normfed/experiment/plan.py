@@ -33,7 +33,7 @@ _NOT_TUNABLE = {
     *("seed", "task.kind", "data.validation_fraction", "eval_every", *SOURCE_FIELDS),
     "partition.unseen",
     *("privacy.epsilon", "privacy.noise_multiplier", "privacy.delta"),
-    *("attack.kind", "attack.fraction", "attack.target"),
+    *("attack.kind", "attack.fraction", "attack.target", "partition.local"),
 }
 
 

@@ -145,6 +145,16 @@ def from_json(content: Mapping[str, Any]) -> Preprocessing:
     )
 
 
+def training_inputs(settings: Settings, run_data: RunData) -> np.ndarray | dict[str, np.ndarray]:
+    """Where clients with feature shifts are joined, each example says whose shift it keeps."""
+    x, sizes = run_data.train.x, run_data.roster.sizes
+    if not settings.partition.centralized or settings.partition.feature_shift == "none":
+        return x
+    owners = np.zeros(len(x), np.int32)
+    owners[run_data.clients[0]] = np.repeat(np.arange(len(sizes)), sizes)
+    return {"x": x, "owners": owners}
+
+
 def make_transform(settings: Settings, scaling: data.Scaling, channels: int = 0) -> Callable:
     """The `transform` of a run's algorithm. With `channels`, grey images are repeated to those."""
     shift = functools.partial(
@@ -157,7 +167,8 @@ def make_transform(settings: Settings, scaling: data.Scaling, channels: int = 0)
     )
     shifted, side = settings.partition.feature_shift != "none", settings.data.resize
 
-    def transform(x: jax.Array, context: federated.Context) -> jax.Array:
+    def transform(x: jax.Array | dict[str, jax.Array], context: federated.Context) -> jax.Array:
+        x, owners = (x["x"], x["owners"]) if isinstance(x, dict) else (x, None)
         crop_key, shift_key = jax.random.split(context.key)
         # Images are resized first, so that the augmentation's pixels are those of the model.
         if side and x.shape[1:-1] != (side, side):
@@ -166,7 +177,12 @@ def make_transform(settings: Settings, scaling: data.Scaling, channels: int = 0)
             x = jnp.broadcast_to(x, (*x.shape[:-1], channels))
         x = data.scale(augment(x, crop_key) if context.train else x, scaling)
         if shifted:  # Data that belongs to no client, such as the global test set, is not shifted.
-            own = shift(x, context.client, shift_key, seed=context.seed)
+            seen_by = functools.partial(shift, seed=context.seed)
+            if owners is None:
+                own = seen_by(x, context.client, shift_key)
+            else:
+                keys = jax.random.split(shift_key, len(x))
+                own = jax.vmap(seen_by)(x[:, None], owners, keys)[:, 0]
             x = jax.lax.select(context.client >= 0, own, x)
         return x
 

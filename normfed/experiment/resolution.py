@@ -68,7 +68,7 @@ def resolve(
         dataset = materials.dataset(draft.settings | natural)
         draft.derive(from_examples(draft.settings, dataset, given_model))
         if needs_clients(draft.settings):
-            clients = divide(draft.settings, materials.dataset(draft.settings)).clients
+            clients = divide(draft.settings, materials.dataset(draft.settings)).roster.ids
             draft.derive(from_clients(draft.settings, len(clients)))
     draft.derive(from_methods(draft.settings, given_model))
     # The methods that were called for, such as a model's usual norm, have their own defaults.

@@ -26,7 +26,7 @@ from normfed.data import new_examples
 from normfed.data.labels import abridge
 from normfed.errors import InputError
 from normfed.experiment import model as model_building
-from normfed.experiment import preprocessing, weights
+from normfed.experiment import own_models, preprocessing, weights
 from normfed.experiment.data import divide, given, source
 from normfed.experiment.model import Module
 from normfed.tasks.base import named_scores
@@ -153,7 +153,7 @@ class Result:
     Attributes:
       variables: the final model, in the tree that Linen's `init` gives or `nnx.update` takes.
         Variables that the clients keep private appear as their weighted mean, for reporting only;
-        under privacy, as their initial values.
+        under privacy or `partition.local`, as their initial values.
       metrics: the rows of `metrics.jsonl`, one for each round.
       config: the resolved config. What was derived is not set in it, so a copy derives it anew.
       client_variables: by client id, the part of the variables that the client kept. Natural
@@ -215,15 +215,21 @@ class Result:
         """Returns `loss` and the task's metrics, such as `accuracy`, on these examples.
 
         `y` has the labels as the training data spelled them. Leave it out for text, and for a table
-        that has the target's column. The other arguments are those of `predict`.
+        that has the target's column. The other arguments are those of `predict`. Under
+        `partition.local` and without a `client`, it is the mean over the clients' models.
         """
-        split = self._predictor.labelled(x, y)
-        return self._predictor.evaluate(self._variables(averaged, client), split)
+        return scores_of(self, self._predictor.labelled(x, y), averaged, client)
 
     def _variables(self, averaged: bool, client: ClientId | None) -> Variables:
         shared = self.averaged_variables if averaged else self.variables
         if shared is None:
             raise InputError("This run kept no average. Train it with server.average_decay=0.9.")
+        if client is None and self.config.partition.local:
+            raise InputError(
+                "Under partition.local each client has a model of its own. Name one in "
+                f"predict(x, client=...), or take it from client_variables: "
+                f"{abridge(self.client_variables)}."
+            )
         if client is None:
             return self._predictor.variables(shared)
         if (own := self.client_variables.get(_as_id(client))) is None:
@@ -273,6 +279,19 @@ def predictor_of(result: Result) -> Predictor:
     return result._predictor
 
 
+def scores_of(
+    result: Result, split: data.Split, averaged: bool = False, client: ClientId | None = None
+) -> dict[str, float]:
+    """`Result.evaluate`, for examples that have been read."""
+    predictor = result._predictor
+    clients: list[ClientId | None] = [client]
+    if client is None and predictor.settings.partition.local and result.client_variables:
+        clients = own_models.sample(list(result.client_variables), predictor.settings.seed)
+    return own_models.mean(
+        predictor.evaluate(result._variables(averaged, each), split) for each in clients
+    )
+
+
 def read_finished(folder: epath.Path) -> dict[str, Any]:
     """A finished run's content, in a form that can be sent to other processes."""
     found = record.read_record(folder)
@@ -307,7 +326,7 @@ def as_result(
         config=config_of(settings),
         client_variables={
             _as_id(names[int(place)] if names else place): from_file(own)
-            for place, own in clients.items()
+            for place, own in sorted(clients.items(), key=lambda item: int(item[0]))
         },
         workdir=folder,
         averaged_variables=averaged and from_file(models.from_bytes(averaged)),

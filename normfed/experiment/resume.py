@@ -55,10 +55,10 @@ _CONTENT = {
 def next_record(folder: epath.Path, setup: Setup) -> dict[str, Any]:
     """What `config.json` should hold for this launch. Raises if it would alter the training."""
     settings, brought = setup.settings, methods.method_fields()
-    values, origins = dict(settings), settings.origins
+    values, origins = dict(setup.recorded), settings.origins
     # A plug-in that is loaded but not used leaves no trace, so the run opens without it.
     of_plugins = brought.keys() - methods.method_fields(built_in_only=True).keys()
-    without_effect = unused_fields(settings, setup.given)
+    without_effect = unused_fields(setup.recorded, setup.given)
     for name in of_plugins & without_effect.keys():
         if values[name] == brought[name].default:
             del values[name], brought[name]
@@ -137,7 +137,7 @@ def starting_point(folder: epath.Path, setup: Setup) -> dict[str, Any]:
 
 
 def _check_same_config(folder: epath.Path, old: Mapping[str, Any], setup: Setup) -> None:
-    before, now, fields = by_dotted_name(old["config"]), setup.settings, all_fields()
+    before, now, fields = by_dotted_name(old["config"]), setup.recorded, all_fields()
     own_model = setup.programs.own_model is not None
     of_other_methods = unused_fields(now).keys() & now.of_methods.keys()
     # What the user has set comes first, since the other differences may follow from it.

@@ -13,7 +13,7 @@ from normfed import federated
 from normfed.adapters.variables import Nested
 from normfed.config import methods
 from normfed.errors import DivergedError
-from normfed.experiment import algorithm, new_clients
+from normfed.experiment import algorithm, new_clients, own_models, preprocessing
 from normfed.experiment.algorithm import checks_batches
 from normfed.experiment.build import Setup
 from normfed.federated.parallel import processes
@@ -33,7 +33,7 @@ Check = Callable[[federated.State, federated.Report], None]
 def populate(setup: Setup) -> federated.Population:
     settings, data = setup.settings, setup.data
     return setup.programs.federation.populate(
-        data.train.x,
+        preprocessing.training_inputs(settings, data),
         data.train.y,
         data.clients,
         batch_size=settings.client.batch_size,
@@ -118,7 +118,8 @@ def train(
                 if (score := row[f"test/{headline.name}"]) is not None:
                     shown[headline.name] = f"{score:{'.1%' if headline.is_fraction else '.4g'}}"
             if is_scored:
-                row |= score_unseen(state, population)
+                on_unseen = functools.partial(score_unseen, population=population)
+                row |= own_models.scores(on_unseen, federation, state, settings.seed)
             yield state, row, report
             bar.set_postfix(shown, refresh=False)
             bar.update()
@@ -195,6 +196,26 @@ def evaluate(
 ) -> dict[str, float | None]:
     """Scores the global model on each `held_out` split, and the clients on their own data."""
     federation, evaluator = setup.programs.federation, setup.programs.evaluator
+    seed, headline = setup.settings.seed, setup.data.task.headline
+    on_splits = functools.partial(_on_splits, setup, population, held_out)
+    row = dict(own_models.scores(on_splits, federation, state, seed))
+    exact = not setup.settings.rules.score_released_model
+    variables = federation.variables(state, population, exact=exact)
+    clients = evaluator.client_metrics(
+        variables, state, held_out["test"], setup.data.test_sets, seed
+    )
+    row |= _over_clients(headline, [client[headline.name] for client in clients])
+    # JSON has no NaN, and finite weights can still overflow the loss.
+    return {n: float(v) if v is not None and math.isfinite(v) else None for n, v in row.items()}
+
+
+def _on_splits(
+    setup: Setup,
+    population: federated.Population,
+    held_out: Mapping[str, Examples],
+    state: federated.State,
+) -> dict[str, float]:
+    federation, evaluator = setup.programs.federation, setup.programs.evaluator
     task, class_names = setup.data.task, setup.data.class_names
     by_class = len(class_names) <= _MOST_CLASSES or state.round == setup.settings.rounds
     exact, headline = not setup.settings.rules.score_released_model, task.headline
@@ -211,12 +232,7 @@ def evaluate(
         for name, other in other_models.items():
             other_scores = evaluator.metrics(other, examples)
             row[f"{split}/{headline.name}_{name}"] = float(other_scores[headline.name])
-    clients = evaluator.client_metrics(
-        variables, state, held_out["test"], setup.data.test_sets, setup.settings.seed
-    )
-    row |= _over_clients(headline, [client[headline.name] for client in clients])
-    # JSON has no NaN, and finite weights can still overflow the loss.
-    return {name: float(value) if math.isfinite(value) else None for name, value in row.items()}
+    return row
 
 
 def _other_models(

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from normfed import data
-from normfed.config import methods
+from normfed.config import bounds, methods
 from normfed.config.choices import Choices, Source, all_fields
 from normfed.config.fields import FIELDS
 from normfed.config.settings import Settings
@@ -75,7 +75,8 @@ def unused_fields(settings: Settings, given: Collection[str] = ()) -> dict[str, 
 
     `given` is that of `Materials`.
     """
-    given_model = "model" in given
+    idle, given_model = bounds.idle_fields(settings), "model" in given
+    fits_public_data, settings = settings.privacy.clip_norm, bounds.in_effect(settings)
     unused = {
         name: f"{_described(settings, other)} does not use it"
         for name, (other, needed) in _NEEDS.items()
@@ -124,7 +125,9 @@ def unused_fields(settings: Settings, given: Collection[str] = ()) -> dict[str, 
         unused |= dict.fromkeys(of_statistics, f"{in_use} has no running statistics")
     if given_model:
         unused["model.name"] = "the model is passed as model="
-    return unused
+    if fits_public_data:
+        unused.pop("privacy.public_data", None)
+    return unused | idle
 
 
 def _described(settings: Settings, name: str) -> str:

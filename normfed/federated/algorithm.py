@@ -73,6 +73,7 @@ class Algorithm:
         each round keeps this share. Training never sees it; see `Federation.averaged_variables`.
       attack: what the faulty clients do.
       faulty_fraction: the share of all clients that are faulty, if there is an attack.
+      local: whether every client trains alone. Each keeps its whole model, and nothing is sent.
     """
 
     learning_rate: float | Callable[[Int[Array, ""]], ArrayLike]
@@ -93,6 +94,7 @@ class Algorithm:
     average_decay: float | None = None
     attack: Attack = Attack()  # noqa: RUF009
     faulty_fraction: float = 0.1
+    local: bool = False
 
     @property
     def stacks_uploads(self) -> bool:

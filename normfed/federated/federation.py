@@ -237,17 +237,25 @@ class Federation:
         have trained stands in for it, also for a client that has not trained yet. Under
         privacy the initial value stands in, since no noise covers that mean; a client's own
         variables are then for that client alone. `exact` gives the mean all the same, which is the
-        simulator's view and must not be released.
+        simulator's view and must not be released. Clients that train alone leave the global model
+        as it began.
         """
         variables = one_copy(state.server.variables)
         others = [] if self.algorithm.aggregator.is_private and not exact else sorted(state.clients)
-        ids = [client] if client in state.clients else others
+        ids = [client] if client in state.clients else [] if self.algorithm.local else others
         weights = population.sizes[ids] / max(population.sizes[ids].sum(), 1)
         for key in self.roles.private if ids else ():
             if key in variables:
                 values = np.array([state.clients[i].variables[key] for i in ids], np.float64)
                 variables[key] = np.tensordot(weights, values, 1).astype(variables[key].dtype)
         return self.model.unflatten(variables)
+
+    def with_model_of(self, state: State, client: int) -> State:
+        """The state as if this client's own model were the global one."""
+        variables = one_copy(state.server.variables)
+        own = {k: v for k, v in state.clients[client].variables.items() if k in variables}
+        server = state.server._replace(variables=self.devices.replicate(variables | own))
+        return state._replace(server=server, clients={})
 
     def averaged_variables(
         self, state: State, population: Population, *, exact: bool = False

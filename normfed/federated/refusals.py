@@ -32,6 +32,8 @@ def check_algorithm(model: Model, algorithm: Algorithm) -> None:
             "renormalization. Use batch norm, or a policy that trains on the batch's own moments, "
             "such as average."
         )
+    if algorithm.local:
+        _check_alone(algorithm)
     if not 0 <= algorithm.failure_rate < 1:
         raise InputError(f"failure_rate={algorithm.failure_rate} must be from 0 to below 1.")
     if not 0 <= (algorithm.average_decay or 0) < 1:
@@ -88,6 +90,19 @@ def check_batches_of_one(model: Model, policy: Policy) -> None:
                 "by itself, so the model cannot learn. Raise client.batch_size (and give the "
                 "clients more than one example), or use a norm such as layer, or the policy shared."
             )
+
+
+def _check_alone(algorithm: Algorithm) -> None:
+    policy, aggregator = algorithm.policy, algorithm.aggregator
+    needs_server = {
+        "policy": policy.changes_training or policy.has_own_aggregate,
+        "correction": algorithm.correction != Algorithm.correction,
+        "aggregator": aggregator.is_private or aggregator.needs_every_upload,
+        "attack": algorithm.attack != Algorithm.attack,
+        "average_decay": algorithm.average_decay is not None,
+    }
+    for part in filter(needs_server.get, needs_server):
+        raise InputError(f"Clients that train alone send nothing. Leave out Algorithm.{part}.")
 
 
 def _check_private(upload: Upload) -> None:

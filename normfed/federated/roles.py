@@ -75,7 +75,7 @@ def assign_roles(shapes: Variables | Shapes, layers: Layers, algorithm: Algorith
             "it would have no effect. Train them too, or use the policy average."
         )
     chosen = choose_keys("model.private", algorithm.private, changing, layers)
-    added = [key for key in changing if key in chosen and key not in kept]
+    added = [key for key in changing if (algorithm.local or key in chosen) and key not in kept]
     _check_statistics_stay_shared(added, algorithm.policy)
     private = (*kept, *added)
     return Roles(

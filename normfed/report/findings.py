@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from normfed.report import commands, scores
+from normfed.report import bounds, commands, scores
 from normfed.report.grouping import OWN_MODEL, Fields, effective_fields
 from normfed.report.scores import Lead
 from normfed.report.words import amount, field_text, listed, printable, score_text
@@ -62,12 +62,12 @@ def headlines(runs: pd.DataFrame) -> list[str]:
             f"{_names(rows.index)} {'do' if len(rows) > 1 else 'does'} not beat the trivial score "
             f"of {score_text(metric, trivial)}, which one prediction for all examples gets."
         )
-    if len(personal := table.score[~table.has_global_model].dropna().head(_MOST_NAMED)):
+    if len(personal := table.score[~scores.has_test_score(table)].dropna().head(_MOST_NAMED)):
         each = listed(
             f"{score_text(metric, value)} for {label}" for label, value in personal.items()
         )
         lines.append(f"Without a global model, the clients' mean {metric.label} is {each}.")
-    return lines
+    return lines + bounds.sentences(runs)
 
 
 def find(runs: pd.DataFrame) -> list[Finding]:
@@ -108,7 +108,8 @@ def _verdict(table: pd.DataFrame, front: str, margins: dict[str, Lead], wins: bo
         text += f" {'It' if wins else name[front]} leads {name[behind[0]]} by {lead}{others}."
     if unpaired:
         text += f" {name[front]} shares fewer than two seeds with {listed(name[unpaired])}."
-    if len(unranked := name[(table.setting == table.setting[front]) & ~table.ranked]):
+    is_rival = (table.setting == table.setting[front]) & (table.bound == table.bound[front])
+    if len(unranked := name[is_rival & ~table.ranked]):
         text += f" Not ranked: {listed(unranked)}."
     return text
 

@@ -10,6 +10,7 @@
     metrics             those of the section's task; the first is the headline
     accuracy, ...       the scores, under the names that `columns` lists
     score               the headline: the global model's, or without one the clients' mean
+    bound               `floor` if every client trained alone, `ceiling` if all were joined
     trivial             the headline of the best constant prediction
     target, baseline    what `rounds_to_target` and the leads are measured against
     trials, edges       if its values won a tuning, the runs that took part, and any warnings
@@ -33,6 +34,7 @@ from normfed.report.words import amount, printable
 from normfed.workdir.runs import Run
 
 GLOBAL, PER_CLIENT = "Global model", "Per client"
+FLOOR, CEILING = "floor", "ceiling"
 STATES = ["finished", "unfinished", "diverged"]
 
 
@@ -153,7 +155,7 @@ def summarize(runs: pd.DataFrame) -> pd.DataFrame:
         seeds["epsilon"].max(),
         pd.DataFrame(tallies, table.index).fillna(0).astype(int),
     ]
-    shared = table[table.has_global_model]
+    shared = table[has_test_score(table)]
     baselines = shared[shared.method == shared.baseline].set_index("setting").label
     others = shared[shared.method != shared.baseline].setting.map(baselines).dropna()
     for prefix, column in ("lead", name), ("lead_averaged", f"{name}_averaged"):
@@ -162,7 +164,14 @@ def summarize(runs: pd.DataFrame) -> pd.DataFrame:
     table = pd.concat([part.reindex(table.index) for part in parts], axis=1)
     complete = table.unfinished + table.diverged == 0
     can_win = table[name].notna() & table.has_global_model & ~table.undecided
+    # The ceiling is what federated methods are measured by, and not one of their rivals.
+    can_win &= (table.bound == "") | ~table.setting.isin(table.setting[table.bound == ""])
     return table.assign(complete=complete, ranked=complete & can_win)
+
+
+def has_test_score(runs: pd.DataFrame) -> pd.Series:
+    """For each row, whether its test score is that of models which the clients really use."""
+    return runs.has_global_model | (runs.bound == FLOOR)
 
 
 def by_seed(runs: pd.DataFrame, column: str) -> pd.DataFrame:
@@ -307,6 +316,8 @@ def _row(run: Run, metrics: Sequence[Metric], found: Sequence[Run]) -> dict[str,
         "state": run.state,
         "fingerprint": run.fingerprint("data"),
         "has_global_model": run.traits.has_global_model,
+        "bound": FLOOR * run.config["partition.local"]
+        + CEILING * run.config["partition.centralized"],
         "undecided": bool(run.tuned) and run.chosen is None,
         "trials": trials,
         "edges": edge_warnings(run, rivals) if trials else [],
@@ -322,7 +333,7 @@ def _baseline(runs: pd.DataFrame, asked: str | None) -> str:
     """By default the one that the launch named, or else the first that has a global model."""
     if asked is not None and printable(asked) in set(runs.method):
         return printable(asked)
-    shared = runs[runs.has_global_model]
+    shared = runs[has_test_score(runs)]
     named = pd.Series([printable(run.part.baseline) for run in runs.run if run.part], dtype=object)
     candidates = [
         method
@@ -330,7 +341,7 @@ def _baseline(runs: pd.DataFrame, asked: str | None) -> str:
         for column in ("method", "stem")
         for method in shared.method[shared[column] == name]
     ]
-    return [*candidates, *shared.method, *runs.method][0]
+    return [*candidates, *runs.method[runs.has_global_model], *runs.method][0]
 
 
 def _checked_target(metric: Metric, target: float) -> float:

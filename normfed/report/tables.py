@@ -15,6 +15,7 @@ from normfed.report.words import capitalized, field_text, listed, printable, sco
 
 MISSING, TRIVIAL = "-", "trivial score"
 NO_GLOBAL_MODEL, INCOMPLETE, TEST_BATCH = "†", "*", "‡"
+ALONE = "§"
 
 _ROUNDS = "rounds_to_target"
 # pandas and tabulate escape too few characters: under LaTeX's default font encoding, < > and | come
@@ -32,6 +33,7 @@ _LATEX_ESCAPES = str.maketrans(
         "|": r"\textbar{}",
         "±": r"$\pm$",
         "†": r"$^\dagger$",
+        "§": r"$^\S$",
         "‡": r"$^\ddagger$",
     }
 )
@@ -53,7 +55,7 @@ def comparisons(runs: pd.DataFrame) -> dict[str, pd.DataFrame]:
     scored on the clients' own test data.
     """
     table, metric, tables = scores.summarize(runs), scores.headline(runs), {}
-    if len(shared := table[table.has_global_model]):
+    if len(shared := table[scores.has_test_score(table)]):
         best = scores.winners(runs)
         cells = [_global_cells(row, table, row.label in best) for _, row in shared.iterrows()]
         wide = _by_setting(shared, cells)
@@ -131,7 +133,12 @@ def notes(runs: pd.DataFrame) -> list[str]:
         lines.append("Tuning has not ended, so each value that was tried has a row. Launch again.")
     if any(run.traits.tests_with_batch_statistics for run in table.run):
         lines.append(f"{TEST_BATCH} The model normalizes each test batch with its own statistics.")
-    if not table.has_global_model.all():
+    if (table.bound == scores.FLOOR).any():
+        lines.append(
+            f"{ALONE} Every client trained alone. This is the mean of their models' scores on the "
+            "whole split, for at most 20 of them."
+        )
+    if not scores.has_test_score(table).all():
         lines.append(
             f"{NO_GLOBAL_MODEL} These runs have no global model, as the clients keep part of it to "
             "themselves, and are judged by the clients' scores. This one is that of their weighted "
@@ -307,7 +314,7 @@ def _cell(row: pd.Series, column: str, metric: Metric) -> str:
         return MISSING
     text = metric.format(row[column], row[f"{column}_std"])
     if not row.has_global_model and not column.startswith("client_"):
-        text += NO_GLOBAL_MODEL
+        text += ALONE if row.bound == scores.FLOOR else NO_GLOBAL_MODEL
     if is_own_headline and row.run.traits.tests_with_batch_statistics:
         text += TEST_BATCH
     return text if row.complete else text + INCOMPLETE
@@ -354,7 +361,8 @@ def _text_table(table: pd.DataFrame, header: list[str]) -> str:
 
 
 def _ascii(text: str) -> str:
-    return text.replace("±", "+-").replace(NO_GLOBAL_MODEL, "^").replace(TEST_BATCH, "~")
+    marks = {"±": "+-", NO_GLOBAL_MODEL: "^", TEST_BATCH: "~", ALONE: "#"}
+    return text.translate(str.maketrans(marks))
 
 
 def _latex_table(table: pd.DataFrame, caption: str) -> str:

@@ -37,7 +37,7 @@ _DEFAULTS: dict[str, Value] = by_dotted_name({
     "partition": {
         "kind": "classes", "num_clients": 10, "classes_per_client": 2, "examples_per_class": 0,
         "alpha": 0.5, "min_examples": 0, "feature_shift": "none", "shift_strength": 0.5,
-        "centralized": False, "unseen": "",
+        "centralized": False, "unseen": "", "local": False,
     },
     "model": {
         "name": "small_cnn", "norm": "batch", "replace_norms": False, "pretrained": "",
@@ -142,6 +142,7 @@ def _from_format_4(record: Record, values: Mapping[str, Value]) -> Record:
         "enough_uploads": values["server.aggregator"] != "mean",
         "second_moment_from_epsilon": values["server.optimizer"] in ("adam", "yogi", "adagrad"),
         "tight_accounting": is_private,
+        "plain_centralized": values["partition.centralized"],
         "score_released_model": values["privacy.clip_norm"] and has_private_layers,
     }
     return {

@@ -137,7 +137,7 @@ class Centering(nn.Module):
         ({"model.name": "no_such_package:Net"}, {}, "cannot be loaded"),
         ({"server.clients_per_round": 7}, {}, "clients_per_round=7 is more than the 6"),
         ({"initial_variables": "missing.msgpack"}, {}, "no readable msgpack"),
-        ({"partition.centralized": True, "partition.feature_shift": "noise"}, {}, "one client"),
+        ({"partition.centralized": True, "partition.local": True}, {}, "a variant of its own"),
         ({}, {"model": tiny.Tiny(num_classes=3)}, r"\(3,\) for 10 classes"),
         ({}, {"model": nn.GRUCell(10)}, "'inputs', which normfed cannot fill"),
         ({}, {"model": tiny.Tiny}, "instance of a Linen module"),
