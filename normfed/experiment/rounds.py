@@ -118,8 +118,9 @@ def train(
                 if (score := row[f"test/{headline.name}"]) is not None:
                     shown[headline.name] = f"{score:{'.1%' if headline.is_fraction else '.4g'}}"
             if is_scored:
-                on_unseen = functools.partial(score_unseen, population=population)
-                row |= own_models.scores(on_unseen, federation, state, settings.seed)
+                row |= own_models.scores(
+                    lambda own: score_unseen(own, population), federation, state, settings.seed
+                )
             yield state, row, report
             bar.set_postfix(shown, refresh=False)
             bar.update()

@@ -71,7 +71,7 @@ def with_targets(
     rows = target_columns.present(rows, list(targets.columns), kind, reading["listed"])
     table = table._replace(rows=rows)
     reading = _with_numbers(reading, table)
-    x, y, _, _ = labelled(table, encoding | {"target": reading}, targets.columns, adapt=True)
+    x, y, *_ = labelled(table, encoding | {"target": reading}, targets.columns, adapt=True)
     return Split(np.ascontiguousarray(x), y)
 
 
