@@ -6,7 +6,9 @@ ranks and labels the scores of any task, also a plug-in's, from the run's files 
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, SupportsFloat
+
+import numpy as np
 
 
 class Metric(NamedTuple):
@@ -54,6 +56,22 @@ class Metric(NamedTuple):
 
 
 ACCURACY = Metric("accuracy", "accuracy")
+AUROC = Metric("auroc", "AUROC")
+AUPRC = Metric("auprc", "average precision")
+CALIBRATION_ERROR = Metric("calibration_error", "calibration error", higher_is_better=False)
+
+
+def over_clients(metric: Metric, scores: Iterable[SupportsFloat]) -> dict[str, float]:
+    """A client whose score is not defined, such as an AUROC with one class, is left out."""
+    defined = np.array([score for score in scores if not math.isnan(score)])
+    if not len(defined):
+        return {}
+    worst_first = metric.sign * np.sort(metric.sign * defined)
+    return {
+        "mean": worst_first.mean(),
+        "worst_tenth": worst_first[: math.ceil(len(defined) / 10)].mean(),
+        "std": worst_first.std(),
+    }
 
 
 def scored_rounds(rounds: int) -> range:

@@ -273,6 +273,13 @@ class Evaluation:
     examples_per_client: int = _field(
         100, "The test examples drawn for each such client; at most 100,000.", least=1,
         below=100_001)
+    headline: str = _field(
+        "", "The metric that tuning chooses by and the report ranks by, such as auroc. Unset, it "
+        "is the task's first; if a class is rare, auroc for two classes and macro_f1 for more.",
+        follows=("task.kind",))
+    positive_class: str = _field(
+        "", "Of two classes, the one that auprc is about. Unset, it is the second, unless the "
+        "first is rare.", follows=("task.kind",))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -28,6 +28,7 @@ from normfed.experiment.data import RunData, divide, given, source
 from normfed.experiment.model import Module
 from normfed.federated.algorithm import Tunable
 from normfed.models.catalogue import overrides_default_norm
+from normfed.tasks.checks import check_headline_is_defined
 from normfed.workdir.fingerprints import Code, Fingerprints
 from normfed.workdir.record import Traits
 
@@ -169,6 +170,7 @@ def set_up(settings: Settings, materials: Materials) -> Setup:
     recorded, settings = settings, bounds.in_effect(settings)
     run_data = divide(settings, materials.dataset(settings))
     algorithm.check_privacy(settings, run_data)
+    check_headline_is_defined(run_data.task, {k: each.y for k, each in run_data.held_out.items()})
     clients, compiled = len(run_data.clients), compiled_values(settings)
     if isinstance(run_data.seen, np.ndarray):
         # The seed then decides which examples the constants in the programs are fitted to.

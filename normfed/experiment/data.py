@@ -11,7 +11,7 @@ from normfed.config.settings import Settings
 from normfed.data import remaking, unseen
 from normfed.data.dataset import Encoding, Unseen, held_rows, select
 from normfed.errors import InputError
-from normfed.tasks.checks import fit_task, make_task
+from normfed.tasks.checks import as_scored, fit_task, make_task
 
 _SOURCE = (
     *("name", "directory", "train_split", "test_split", "client_feature", "channel_axis"),
@@ -116,6 +116,7 @@ def divide(settings: Settings, dataset: data.Dataset) -> RunData:
     train, test = dataset.train, dataset.test
 
     task = fit_task(settings, train.y, dataset.public and dataset.public.y)
+    task = as_scored(settings, task, dataset.class_names)
     strata = _strata(settings, task, train.y, dataset.class_names)
     grouped_train, grouped_test = (each._replace(y=strata.assign(each.y)) for each in (train, test))
     names = "num_clients", "classes_per_client", "examples_per_class", "alpha", "min_examples"

@@ -34,6 +34,7 @@ _NOT_TUNABLE = {
     "partition.unseen",
     *("privacy.epsilon", "privacy.noise_multiplier", "privacy.delta"),
     *("attack.kind", "attack.fraction", "attack.target", "partition.local"),
+    *("evaluation.headline", "evaluation.positive_class"),
 }
 
 

@@ -14,7 +14,7 @@ from normfed.config.choices import Choices, checked
 from normfed.config.draft import Derived, Draft
 from normfed.config.settings import EARLIER_RUN, Settings
 from normfed.errors import InputError
-from normfed.experiment import unused
+from normfed.experiment import headline, unused
 from normfed.experiment.build import Materials
 from normfed.experiment.data import divide
 from normfed.federated.parallel.schedule import sample_faulty
@@ -42,6 +42,7 @@ def resolve_all(
             if not name:
                 raise
             raise InputError(f"In the run {name}: {error}") from error
+    runs = headline.shared(runs)
     if "dataset" not in materials.given:
         _check_data_is_meant(runs, found)
     unused.check_settings([(planned[name], runs[name]) for name in runs], materials.given)
@@ -67,6 +68,8 @@ def resolve(
         draft.derive(from_targets(materials.dataset(draft.settings | natural, judged)))
         dataset = materials.dataset(draft.settings | natural)
         draft.derive(from_examples(draft.settings, dataset, given_model))
+        draft.derive(headline.from_stored_sweep(draft.settings, earlier or stored.Stored()))
+        draft.derive(headline.from_classes(draft.settings, dataset))
         if needs_clients(draft.settings):
             clients = divide(draft.settings, materials.dataset(draft.settings)).roster.ids
             draft.derive(from_clients(draft.settings, len(clients)))

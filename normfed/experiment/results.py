@@ -30,7 +30,7 @@ from normfed.experiment import own_models, preprocessing, weights
 from normfed.experiment.data import divide, given, source
 from normfed.experiment.model import Module
 from normfed.tasks.base import named_scores
-from normfed.tasks.checks import make_task
+from normfed.tasks.checks import as_scored, make_task
 from normfed.workdir import files, metrics, models, partition, record
 from normfed.workdir.fingerprints import Fingerprints
 from normfed.workdir.metrics import Row
@@ -67,6 +67,7 @@ class Predictor:
             task, fitted = run_data.task, preprocessing.fit(settings, run_data, network)
         elif task.fit and fitted.label_summary is not None:
             task = task.fit(fitted.label_summary)
+        task = as_scored(settings, task, fitted.form.class_names)
         self.task, self.form, self.fingerprint = task, fitted.form, fingerprints["data"]
 
         own = fingerprints.get("model")

@@ -79,7 +79,9 @@ def next_record(folder: epath.Path, setup: Setup) -> dict[str, Any]:
         "planned_rounds": settings.planned_rounds,
         "traits": setup.programs.traits._asdict(),
         "metrics": [metric._asdict() for metric in setup.data.task.metrics],
-        "trivial": trivial_score(setup.data.task, setup.data.held_out["test"].y),
+        "trivial": trivial_score(
+            setup.data.task, setup.data.held_out["test"].y, len(setup.data.class_names)
+        ),
         "fingerprints": setup.fingerprints(),
         "launch": {
             "given": list(setup.given),

@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping
 
 import numpy as np
 import tqdm
@@ -18,8 +18,9 @@ from normfed.experiment.algorithm import checks_batches
 from normfed.experiment.build import Setup
 from normfed.federated.parallel import processes
 from normfed.federated.parallel.feed import Examples
-from normfed.metric import Metric, scored_rounds
-from normfed.tasks.base import named_scores
+from normfed.metric import ACCURACY, Metric, over_clients, scored_rounds
+from normfed.tasks.base import Task, named_scores
+from normfed.tasks.probabilities import RANKED
 from normfed.workdir.metrics import Row
 
 # With more classes, the scores by class would be most of the file, so only the last round has them.
@@ -203,9 +204,11 @@ def evaluate(
     exact = not setup.settings.rules.score_released_model
     variables = federation.variables(state, population, exact=exact)
     clients = evaluator.client_metrics(
-        variables, state, held_out["test"], setup.data.test_sets, seed
+        variables, state, held_out["test"], setup.data.test_sets, seed, ranks=headline in RANKED
     )
-    row |= _over_clients(headline, [client[headline.name] for client in clients])
+    for metric in _watched(setup.data.task):
+        summary = over_clients(metric, [client[metric.name] for client in clients])
+        row |= {f"clients/{metric.name}_{name}": value for name, value in summary.items()}
     # JSON has no NaN, and finite weights can still overflow the loss.
     return {n: float(v) if v is not None and math.isfinite(v) else None for n, v in row.items()}
 
@@ -222,18 +225,24 @@ def _on_splits(
     exact, headline = not setup.settings.rules.score_released_model, task.headline
     variables = federation.variables(state, population, exact=exact)
     row: dict[str, float] = {}
+    watched, ranks = _watched(task), headline in RANKED
     other_models = _other_models(setup, population, state, variables)
     for split, examples in held_out.items():
         scores = evaluator.metrics(variables, examples)
         named = named_scores(task, scores, class_names, by_class and split == "test")
         row |= {f"{split}/{name}": value for name, value in named.items()}
+        forms, score = {}, functools.partial(evaluator.metrics, examples=examples, ranks=ranks)
         if federation.model.layers.momentum:
-            with_batch = evaluator.metrics(variables, examples, batch_statistics=True)
-            row[f"{split}/{headline.name}_batch_statistics"] = float(with_batch[headline.name])
-        for name, other in other_models.items():
-            other_scores = evaluator.metrics(other, examples)
-            row[f"{split}/{headline.name}_{name}"] = float(other_scores[headline.name])
+            forms["batch_statistics"] = score(variables, batch_statistics=True)
+        forms |= {name: score(other) for name, other in other_models.items()}
+        for name, form in forms.items():
+            row |= {f"{split}/{m.name}_{name}": float(form[m.name]) for m in watched}
     return row
+
+
+def _watched(task: Task) -> list[Metric]:
+    """The metrics that are also logged for the model's other forms and over the clients."""
+    return [metric for metric in task.metrics if metric in (task.headline, ACCURACY)]
 
 
 def _other_models(
@@ -252,19 +261,6 @@ def _other_models(
     ):
         models["true_statistics"] = federation.with_true_statistics(variables, state, population)
     return models
-
-
-def _over_clients(metric: Metric, scores: Sequence[float | np.ndarray]) -> dict[str, float]:
-    """A client whose score is not defined, such as an F1 without any label, is left out."""
-    defined = np.array([score for score in scores if not math.isnan(score)])
-    if not len(defined):
-        return {}
-    worst_first = metric.sign * np.sort(metric.sign * defined)
-    return {
-        f"clients/{metric.name}_mean": worst_first.mean(),
-        f"clients/{metric.name}_worst_tenth": worst_first[: math.ceil(len(defined) / 10)].mean(),
-        f"clients/{metric.name}_std": worst_first.std(),
-    }
 
 
 def watch_divergence(setup: Setup, population: federated.Population, test: Examples) -> Check:

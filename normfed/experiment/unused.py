@@ -97,6 +97,8 @@ def unused_fields(settings: Settings, given: Collection[str] = ()) -> dict[str, 
         unused["client.decay_norms"] = "client.weight_decay is 0"
     if make_task(settings).labels != "tokens":
         unused["data.sequence_length"] = f"task.kind={settings.task.kind} reads no text"
+    if make_task(settings).labels != "classes":
+        unused["evaluation.positive_class"] = f"task.kind={settings.task.kind} has no classes"
     if not is_tfds(settings.data.name) and not is_tfds(settings.privacy.public_data):
         unused["data.directory"] = f"data.name={settings.data.name} is not from TFDS"
     if "dataset" in given:

@@ -1,6 +1,6 @@
 """What a model predicts, and how that is scored. Each task is one file; see `docs/tasks.md`."""
 
-from normfed.metric import Metric
+from normfed.metric import AUPRC, AUROC, CALIBRATION_ERROR, Metric
 from normfed.tasks.base import Strata, Task, mean_of_defined, ratio
 
 # The order of these imports is the order in which messages and `--list_fields` name the tasks.
@@ -12,6 +12,9 @@ from normfed.tasks.next_token import next_token
 # isort: on
 
 __all__ = [
+    "AUPRC",
+    "AUROC",
+    "CALIBRATION_ERROR",
     "Metric",
     "Strata",
     "Task",

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped
 from numpy.typing import ArrayLike
@@ -43,7 +44,9 @@ class Task(NamedTuple):
         gives two such arrays: each example's summed loss, and its weight.
       tally: from a batch's outputs and labels, arrays by name, with the examples on the first axis.
       score: from the totals of those arrays over that axis, in NumPy, the value of each metric.
-      metrics: what `score` gives. The first is the headline, by which runs are compared.
+      metrics: what `score` gives. The first is the headline, by which runs are compared. With
+        `classes` or `flags` as labels, they may also hold `tasks.AUROC`, `tasks.AUPRC` and
+        `tasks.CALIBRATION_ERROR`, which normfed takes from the logits itself.
       valid: for padded sequences, gives from the labels a mask of shape (batch, time) that is true
         for the real positions. The others stay out of the norms' statistics and the diagnostics.
       strata: from the training labels and the class names, the groups that partitions skew.
@@ -53,6 +56,7 @@ class Task(NamedTuple):
         outputs themselves; a task that trains on another scale than its labels' converts them.
       summary: of a fitted task, a few labels from which `fit` gives it again. The run saves them,
         and can then predict without its training data.
+      positive: of two classes, the one that average precision is about.
     """
 
     labels: str
@@ -65,6 +69,7 @@ class Task(NamedTuple):
     fit: Callable[[np.ndarray], "Task"] | None = None
     predict: Callable[[np.ndarray], np.ndarray] = lambda output: output
     summary: np.ndarray | None = None
+    positive: int = 1
 
     @property
     def headline(self) -> Metric:
@@ -79,7 +84,15 @@ def ratio(numerator: ArrayLike, denominator: ArrayLike) -> np.ndarray:
 
 def mean_of_defined(values: np.ndarray) -> float:
     """The mean of the values that are not NaN, or NaN if there are none."""
-    return float(ratio(np.nansum(values), np.sum(~np.isnan(values))))
+    defined = np.asarray(values)[~np.isnan(values)]
+    return float(defined.sum() / defined.size) if defined.size else np.nan
+
+
+def top_class(logits: Float[Array, "batch classes"]) -> Int[Array, " batch"]:
+    """`argmax`, in two reductions that a CPU takes several times as fast as that one."""
+    is_below = logits < logits.max(-1, keepdims=True)
+    classes = jnp.broadcast_to(jnp.arange(logits.shape[-1], dtype=jnp.float32), logits.shape)
+    return jnp.where(is_below, jnp.inf, classes).min(-1).astype(jnp.int32)
 
 
 def tally_decisions(

@@ -1,7 +1,7 @@
 """Makes the task that the settings choose, and checks it against the labels and the outputs."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,9 @@ import numpy as np
 from normfed import user_code
 from normfed.config import methods
 from normfed.config.settings import Settings
-from normfed.errors import InputError
+from normfed.errors import InputError, look_up
 from normfed.metric import Metric
+from normfed.tasks import probabilities
 from normfed.tasks.base import Task
 
 # For each way to read labels, the kinds of NumPy type and the numbers of axes that it gives.
@@ -65,9 +66,46 @@ def fit_task(settings: Settings, y: np.ndarray, public: np.ndarray | None = None
     return task.fit(y) if task.fit else task
 
 
+def as_scored(settings: Settings, task: Task, class_names: Sequence[str]) -> Task:
+    """The task with the config's headline as its first metric, and with its positive class."""
+    first = _headline(settings, task)
+    task = task._replace(metrics=(first, *(each for each in task.metrics if each != first)))
+    if not (positive := settings.evaluation.positive_class) or task.labels != "classes":
+        return task
+    if len(class_names) != 2:
+        raise InputError(
+            f"evaluation.positive_class is for two classes, but the data has {len(class_names)}, "
+            "whose scores are averaged. Leave it out."
+        )
+    places = {name: place for place, name in enumerate(class_names)}
+    return task._replace(positive=look_up("evaluation.positive_class", positive, places))
+
+
+def _headline(settings: Settings, task: Task) -> Metric:
+    choices = {metric.name: metric for metric in task.metrics if not metric.by_class}
+    name = settings.evaluation.headline or task.headline.name
+    return look_up("evaluation.headline", name, choices)
+
+
+def check_headline_is_defined(task: Task, labels: Mapping[str, np.ndarray]) -> None:
+    """`labels` are those of each held-out split, by its name."""
+    is_ranked = task.headline in probabilities.RANKED and probabilities.metrics_of(task)
+    for split, y in labels.items():
+        if is_ranked and not probabilities.can_be_ranked(y):
+            raise InputError(
+                f"All {len(y)} {split} examples have the same label, so they have no "
+                f"{task.headline.label}. Hold out more, or set evaluation.headline=macro_f1."
+            )
+
+
 def check_same_headline(runs: Sequence[Settings]) -> None:
     """The runs of a sweep end in one table, which ranks them by one metric."""
-    headlines = {make_task(run).headline.name: _name(run) for run in runs}
+    headlines = {_headline(run, make_task(run)).name: _name(run) for run in runs}
+    if len(headlines) > len(set(headlines.values())):
+        raise InputError(
+            f"A sweep cannot rank some runs by {' and others by '.join(headlines)}. Set one "
+            "evaluation.headline for all of them."
+        )
     if len(headlines) > 1:
         scored = " and ".join(f"{task} by {metric}" for metric, task in headlines.items())
         raise InputError(f"A sweep cannot compare {scored}. Give each task its own workdir.")
@@ -123,6 +161,7 @@ def _check_functions(
         )
     with np.errstate(all="ignore"):
         scores = task.score({key: np.ones(each.shape[1:])[()] for key, each in tallies.items()})
+    scores = {metric.name: 0.0 for metric in probabilities.metrics_of(task)} | dict(scores)
     for metric in task.metrics:
         found = np.shape(scores[metric.name]) if metric.name in scores else None
         if found is None or len(found) != metric.by_class or (found and found[0] < classes):

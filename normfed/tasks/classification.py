@@ -1,3 +1,4 @@
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -7,12 +8,13 @@ from jaxtyping import Array, Float, Integer
 
 from normfed.config import methods
 from normfed.metric import ACCURACY, Metric
-from normfed.tasks import base
+from normfed.tasks import base, probabilities
 from normfed.tasks.base import Scores, Strata, Tallies, Task, Totals
 
 _METRICS = (
     ACCURACY,
     Metric("macro_f1", "macro-F1"),
+    *probabilities.METRICS,
     Metric("accuracy_by_class", "accuracy by class", by_class=True),
 )
 
@@ -24,10 +26,8 @@ def classification() -> Task:
 
 
 def _tally(logits: Float[Array, "batch classes"], y: Integer[Array, " batch"]) -> Tallies:
-    predicted, true = (
-        jax.nn.one_hot(classes, logits.shape[-1], dtype=bool) for classes in (logits.argmax(-1), y)
-    )
-    return base.tally_decisions(predicted, true)
+    one_hot = functools.partial(jax.nn.one_hot, num_classes=logits.shape[-1], dtype=bool)
+    return base.tally_decisions(one_hot(base.top_class(logits)), one_hot(y))
 
 
 def _score(totals: Totals) -> Scores:

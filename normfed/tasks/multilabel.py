@@ -1,18 +1,21 @@
 from collections.abc import Sequence
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Float, Shaped
 
 from normfed.config import methods
 from normfed.metric import Metric
-from normfed.tasks import base
+from normfed.tasks import base, probabilities
 from normfed.tasks.base import Scores, Strata, Tallies, Task, Totals
 
 _METRICS = (
     Metric("macro_f1", "macro-F1"),
     Metric("micro_f1", "micro-F1"),
     Metric("exact_match", "exact matches"),
+    *probabilities.METRICS,
     Metric("f1_by_label", "F1 by label", by_class=True),
 )
 
@@ -25,7 +28,10 @@ def multilabel() -> Task:
 def _loss(
     logits: Float[Array, "batch labels"], y: Shaped[Array, "batch labels"]
 ) -> Float[Array, " batch"]:
-    return optax.sigmoid_binary_cross_entropy(logits, y.astype(logits.dtype)).mean(-1)
+    if jnp.issubdtype(y.dtype, jnp.floating):
+        return optax.sigmoid_binary_cross_entropy(logits, y.astype(logits.dtype)).mean(-1)
+    # For zeros and ones this gives the same numbers, with half the logarithms.
+    return -jax.nn.log_sigmoid(jnp.where(y > 0, logits, -logits)).mean(-1)
 
 
 def _tally(logits: Float[Array, "batch labels"], y: Shaped[Array, "batch labels"]) -> Tallies:

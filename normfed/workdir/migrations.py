@@ -61,7 +61,10 @@ _DEFAULTS: dict[str, Value] = by_dotted_name({
         "statistics_clip_norm": 1.0, "statistics_share": 0.1, "public_data": "",
     },
     "attack": {"kind": "none", "fraction": 0.1, "target": "both"},
-    "evaluation": {"batch_size": 128, "clients": 100, "examples_per_client": 100},
+    "evaluation": {
+        "batch_size": 128, "clients": 100, "examples_per_client": 100, "headline": "",
+        "positive_class": "",
+    },
     "diagnostics": {"every": 20, "probe_size": 128},
     "compute": {"dtype": "float32", "precision": "default", "stream": None, "clients_in_flight": 0},
 })
@@ -71,6 +74,7 @@ _MOVED = (
     *("data.scaling", "task.kind", "partition.kind", "model.name", "model.norm"),
     *("client.last_batch", "client.learning_rate", "client.decay_rounds", "server.learning_rate"),
     *("server.faulty", "statistics.hybrid_rate", "privacy.delta"),
+    *("evaluation.headline", "evaluation.positive_class"),
 )
 _RULES_OF_DATA = (
     *("screen_columns", "keep_copies_together", "center_before_rounding"),

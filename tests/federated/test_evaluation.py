@@ -72,4 +72,4 @@ def test_a_batch_size_above_the_number_of_examples_costs_nothing(caplog):
     with jax.log_compiles():
         score = evaluator.metrics(toy.initial(), evaluator.place(toy.X, toy.Y))
     assert score == expected(toy.initial(), np.arange(52))
-    assert "int32[2,8,52]" in caplog.text  # Two devices, with eight batches of 52 examples each.
+    assert "int32[2,32,56]" in caplog.text  # Two devices, with 32 rows of a head and 52 examples.

@@ -1,15 +1,16 @@
 """Scores a model on test data, with the batches shared out over the devices."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Generic, NamedTuple
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from jaxtyping import Array, Integer, PyTree, Shaped
+from jaxtyping import Array, Int32, Integer, PyTree, Shaped
 
 from normfed.adapters.base import Model
 from normfed.adapters.variables import Path, Variables
@@ -17,45 +18,41 @@ from normfed.federated.algorithm import Algorithm, Context
 from normfed.federated.federation import Federation
 from normfed.federated.inputs import derive_key, take_batch
 from normfed.federated.parallel import feed
-from normfed.federated.parallel.devices import Placed
 from normfed.federated.parallel.feed import Examples
 from normfed.federated.parallel.schedule import as_rows
 from normfed.federated.policies import where
 from normfed.federated.population import as_examples, as_indices, check_whole_number, is_even
 from normfed.federated.state import State
 from normfed.ops import Moments
-from normfed.tasks import Task, ratio
+from normfed.tasks import Task, probabilities, ratio
 from normfed.tasks.base import Scores
+from normfed.tasks.probabilities import Evidence
 
-# A device gets this many batches in one call, so that one compiled shape serves any amount of work.
-_ROWS = 8
+# A device gets a fixed number of batches in one call, so that one compiled shape serves any amount
+# of work. Small batches go in larger numbers, since a call then costs more than they do.
+_LEAST_ROWS, _MOST_ROWS, _BYTES_IN_A_CALL = 8, 32, 2**22
+# Test sets are scored about so many calls at a time, so memory does not grow with their number.
+_CALLS_AT_ONCE = 2
+# A row is one batch. It starts with its owner, or -1 for the global test set; its position among
+# the owner's batches; the run's seed; and whether batch norm uses this batch's own moments. Its
+# examples follow, padded with -1. One array reaches a device faster than five.
+_HEAD = 4
 
 
-class _Sums(NamedTuple, Generic[Placed]):
-    """Over some examples, the sums of the loss, of its weights and of what the task tallies."""
+class _Measured(NamedTuple):
+    """For each row, the sums of the loss, its weights and the task's tallies, and its evidence."""
 
-    loss: Placed
-    weight: Placed
-    tallies: dict[str, Placed]
+    loss: Array
+    weight: Array
+    tallies: dict[str, Array]
+    evidence: Evidence | None
 
 
-class _Row(NamedTuple, Generic[Placed]):
-    """One batch to score.
+class _TestSet(NamedTuple):
+    """Its number of examples, its rows, and the private variables of its owner."""
 
-    Attributes:
-      indices: its examples, padded with -1.
-      client: its owner, or -1 for the global test set.
-      number: its position among the owner's batches.
-      seed: the run's seed.
-      batch_statistics: whether batch norm uses this batch's own moments.
-      private: the owner's private variables.
-    """
-
-    indices: Placed
-    client: Placed
-    number: Placed
-    seed: Placed
-    batch_statistics: Placed
+    size: int
+    rows: Int32[np.ndarray, "rows head_and_batch"]
     private: Variables
 
 
@@ -81,9 +78,11 @@ class Evaluator:
         self._even = is_even(last_batch)
         model, algorithm = federation.model, federation.algorithm
         self._flatten = model.flatten
-        tally = task.tally if task else functools.partial(_tally_hits, algorithm)
+        self._untallied = (
+            ["loss", *(m.name for m in probabilities.metrics_of(task))] if task else ["loss"]
+        )
         self._score_totals = task.score if task else _accuracy
-        self._sum_rows = self._devices.pmap(functools.partial(_sum_rows, model, algorithm, tally))
+        self._measure = self._devices.pmap(functools.partial(_measure_rows, model, algorithm, task))
 
     def place(
         self,
@@ -101,11 +100,15 @@ class Evaluator:
         examples: Examples,
         *,
         batch_statistics: bool = False,
+        ranks: bool = True,
     ) -> Scores:
-        """`loss` and the task's metrics, in inference mode or with each batch's own statistics."""
+        """`loss` and the task's metrics, in inference mode or with each batch's own statistics.
+
+        Without `ranks` the predictions are not sorted, and AUROC and average precision are NaN.
+        """
         everything = {-1: np.arange(feed.count(examples))}
         flat = self._flatten(variables)
-        return self._metrics(flat, examples, everything, {}, 0, batch_statistics)[0]
+        return self._metrics(flat, examples, everything, {}, 0, batch_statistics, ranks)[0]
 
     def client_metrics(
         self,
@@ -114,6 +117,8 @@ class Evaluator:
         examples: Examples,
         test_sets: Mapping[int, Integer[np.ndarray, " _own"]],
         seed: int = 0,
+        *,
+        ranks: bool = True,
     ) -> list[Scores]:
         """The metrics of each client of `test_sets`, in order, on its own indices into `examples`.
 
@@ -122,7 +127,9 @@ class Evaluator:
         count = feed.count(examples)
         test_sets = {i: as_indices(f"test_sets[{i}]", own, count) for i, own in test_sets.items()}
         private = {i: state.clients[i].variables for i in test_sets if i in state.clients}
-        return self._metrics(self._flatten(variables), examples, test_sets, private, seed, False)
+        return self._metrics(
+            self._flatten(variables), examples, test_sets, private, seed, False, ranks
+        )
 
     def _metrics(
         self,
@@ -132,91 +139,129 @@ class Evaluator:
         private: Mapping[int, Variables],
         seed: int,
         batch_statistics: bool,
+        ranks: bool,
     ) -> list[Scores]:
-        if not test_sets:
-            return []
         keys = variables.keys() & next(iter(private.values()), {}).keys()
         # A batch wider than all the data would hold nothing but more padding.
         width = min(self._batch_size, max([feed.count(examples), *map(len, test_sets.values())]))
-        of_all = np.asarray(np.uint32(seed)), np.asarray(batch_statistics)
-        rows, owners = [], []
-        for owner, (client, indices) in enumerate(test_sets.items()):
+        row_bytes = sum(variables[key].nbytes for key in keys)
+        if isinstance(examples, feed.HostExamples):
+            row_bytes += width * feed.size(examples) // feed.count(examples)
+        depth = min(max(_BYTES_IN_A_CALL // max(row_bytes, 1), _LEAST_ROWS), _MOST_ROWS)
+        replicated, room = self._devices.replicate(variables), len(self._devices) * depth
+
+        scores: list[Scores] = []
+        waiting: list[_TestSet] = []
+        count = 0
+        for number, (client, indices) in enumerate(test_sets.items(), 1):
+            places = _shuffled_batches(len(indices), width, self._even)
+            rows = np.empty((len(places), _HEAD + width), np.int32)
+            rows[:, :_HEAD] = client, 0, np.uint32(seed).view(np.int32), batch_statistics
+            rows[:, 1], rows[:, _HEAD:] = range(len(rows)), np.append(indices, -1)[places]
             own = {key: private.get(client, variables)[key] for key in keys}
-            # Test files are often sorted by class, which batch statistics would give away.
-            shuffled = np.random.default_rng(0).permutation(indices)
-            batches = as_rows(shuffled, width, self._even)
-            for number, batch in enumerate(batches if len(indices) else [np.full(width, -1, "i4")]):
-                rows.append(_Row(batch, np.asarray(client), np.asarray(number), *of_all, own))
-                owners.append(owner)
-        by_row = self._run(self._devices.replicate(variables), examples, rows)
-        firsts = np.searchsorted(owners, np.arange(len(test_sets)))
-        by_owner = jax.tree.map(lambda x: np.add.reduceat(x, firsts, dtype=np.float64), by_row)
-        return [
-            {
-                "loss": ratio(by_owner.loss[i], by_owner.weight[i]),
-                **self._score_totals({name: each[i] for name, each in by_owner.tallies.items()}),
-            }
-            for i in range(len(test_sets))
-        ]
+            waiting.append(_TestSet(len(indices), rows, own))
+            count += len(rows)
+            if count >= _CALLS_AT_ONCE * room or number == len(test_sets):
+                calls = self._run(replicated, examples, waiting, depth)
+                scores += self._score(waiting, calls, ranks)
+                waiting, count = [], 0
+        return scores
 
     def _run(
-        self, variables: Variables, examples: Examples, rows: Sequence[_Row[np.ndarray]]
-    ) -> _Sums[np.ndarray]:
-        """Returns the sums of each row."""
-        devices = len(self._devices)
-        pending = []
-        for start in range(0, len(rows), devices * _ROWS):
-            chunk = list(rows[start : start + devices * _ROWS])
-            empty = chunk[0]._replace(indices=np.full_like(chunk[0].indices, -1))
-            chunk += [empty] * (devices * _ROWS - len(chunk))
-            # Rows are dealt out in turn, so that a short last chunk still uses every device.
-            stacked = jax.tree.map(
-                lambda *x: np.reshape(x, (_ROWS, devices, *np.shape(x[0]))).swapaxes(0, 1), *chunk
-            )
-            table = stacked.indices
-            on_devices, table = feed.for_table(self._devices, examples, table, table[0].size)
-            stacked = self._devices.scatter(stacked._replace(indices=table))
-            pending.append(self._sum_rows(variables, on_devices, stacked))
+        self, variables: Variables, examples: Examples, sets: Sequence[_TestSet], depth: int
+    ) -> list[_Measured]:
+        """Returns what each call gives, in which a device gets `depth` rows."""
+        devices, rows = len(self._devices), np.concatenate([each.rows for each in sets])
+        private = [each.private for each in sets for _ in each.rows]
+
+        def dealt(values: np.ndarray, fill: int) -> np.ndarray:
+            """Rows are dealt out in turn, so that a short last call still uses every device."""
+            full = np.full((depth * devices, *values.shape[1:]), fill, values.dtype)
+            full[: len(values)] = values
+            return full.reshape(depth, devices, *values.shape[1:]).swapaxes(0, 1)
+
+        calls = []
+        for start in range(0, len(rows), devices * depth):
+            chunk = slice(start, start + devices * depth)
+            table = dealt(rows[chunk], -1)
+            own = {key: dealt(np.array([p[key] for p in private[chunk]]), 0) for key in private[0]}
+            indices = table[..., _HEAD:]
+            placed, indices[...] = feed.for_table(self._devices, examples, indices, indices[0].size)
+            calls.append(self._measure(variables, placed, *self._devices.scatter((table, own))))
             # Waiting for the call before this one keeps streamed examples from piling up.
-            jax.block_until_ready(pending[-2:-1])
+            jax.block_until_ready(calls[-2:-1])
+        return calls
 
-        def in_order(*parts: np.ndarray) -> np.ndarray:
-            joined = np.concatenate([part.swapaxes(0, 1) for part in parts])
-            return joined.reshape(len(joined) * devices, *joined.shape[2:])[: len(rows)]
+    def _score(self, sets: Sequence[_TestSet], calls: list[_Measured], ranks: bool) -> list[Scores]:
+        bounds = np.cumsum([0, *(len(each.rows) for each in sets)])
 
-        return jax.tree.map(in_order, *self._devices.gather(pending))
+        def by_row(*parts: Array) -> list[np.ndarray]:
+            turns = (zip(*self._devices.shards(part), strict=True) for part in parts)
+            return [row for call in turns for turn in call for row in turn][: bounds[-1]]
+
+        def by_set(*parts: Array) -> np.ndarray:
+            return np.add.reduceat(np.array(by_row(*parts)), bounds[:-1], dtype=np.float64)
+
+        loss, weight, tallies = jax.tree.map(by_set, *(call[:3] for call in calls))
+        found = {"loss": ratio(loss, weight)}
+        if evidence := [call.evidence for call in calls if call.evidence]:
+            rows = by_row(*(each.keys for each in evidence)) if ranks else []
+            keys = [rows[start:stop] for start, stop in itertools.pairwise(bounds)]
+            gaps, sizes = by_set(*(each.gaps for each in evidence)), [each.size for each in sets]
+            found |= probabilities.score(gaps, keys if ranks else None, np.array(sizes))
+        return [
+            {name: found[name][i] if name in found else np.nan for name in self._untallied}
+            | dict(self._score_totals({name: each[i] for name, each in tallies.items()}))
+            for i in range(len(sets))
+        ]
 
 
-def _sum_rows(
+@functools.lru_cache(256)
+def _shuffled_batches(size: int, width: int, even: bool) -> Int32[np.ndarray, "rows width"]:
+    """Test files are often sorted by class, which batch statistics would give away."""
+    order = np.random.default_rng(0).permutation(size)
+    return as_rows(order, width, even) if size else np.full((1, width), -1, np.int32)
+
+
+def _measure_rows(
     model: Model,
     algorithm: Algorithm,
-    tally: Callable[[Array, Array], dict[str, Array]],
+    task: Task | None,
     variables: Variables,
     examples: Examples,
-    rows: _Row[Array],
-) -> _Sums[Array]:
+    rows: Int32[Array, "rows head_and_batch"],
+    private: Variables,
+) -> _Measured:
+    tally = task.tally if task else functools.partial(_tally_hits, algorithm)
+
     @jax.jit  # The model is then traced once, though the shapes of the sums are asked for first.
-    def sum_row(row: _Row[Array]) -> _Sums[Array]:
+    def measure(row: Array, own: Variables) -> _Measured:
         def choose(path: Path, batch: Moments, running: Moments) -> tuple[Moments, Moments]:
-            return where(row.batch_statistics, batch, running), running
+            return where(batch_statistics > 0, batch, running), running
 
         def total(values: Array) -> Array:
+            if values.dtype == bool:  # A product counts faster than a sum does, and as exactly.
+                return jnp.tensordot(mask.astype(float), values.astype(float), 1)
             real = mask.reshape(-1, *[1] * (values.ndim - 1))
             return jnp.where(real, values, 0).sum(0, dtype=float)
 
-        key = derive_key(row.seed, 0, row.client, row.number)
-        context = Context(False, row.seed, row.client, key)
-        x, y, mask = take_batch(examples, row.indices, algorithm.transform, context)
+        client, number, seed, batch_statistics = row[:_HEAD]
+        seed = seed.view(jnp.uint32)
+        context = Context(False, seed, client, derive_key(seed, 0, client, number))
+        x, y, mask = take_batch(examples, row[_HEAD:], algorithm.transform, context)
         positions = algorithm.real_positions(mask, y)
-        output = model.apply(variables | row.private, x, positions, choose=choose).logits
+        output = model.apply(variables | own, x, positions, choose=choose).logits
         loss, weight = algorithm.total_loss(output, y, mask)
-        return _Sums(loss, weight, jax.tree.map(total, tally(output, y)))
+        evidence = probabilities.observe(task, output, y, mask) if task else None
+        return _Measured(loss, weight, jax.tree.map(total, tally(output, y)), evidence)
 
-    def sum_unless_empty(row: _Row[Array]) -> _Sums[Array]:
-        zeros = optax.tree.zeros_like(sum_row.eval_shape(row))
-        return lax.cond(row.indices[0] >= 0, sum_row, lambda row: zeros, row)
+    def measure_unless_empty(
+        given: tuple[Array, Variables],
+    ) -> _Measured:
+        zeros = optax.tree.zeros_like(measure.eval_shape(*given))
+        return lax.cond(given[0][_HEAD] >= 0, measure, lambda *_: zeros, *given)
 
-    return lax.map(sum_unless_empty, rows)
+    return lax.map(measure_unless_empty, (rows, private))
 
 
 def _tally_hits(algorithm: Algorithm, output: Array, y: Array) -> dict[str, Array]:

@@ -61,6 +61,13 @@ class Devices:
             return tree
         return multihost_utils.process_allgather(tree, tiled=True)
 
+    def shards(self, array: Array) -> list[np.ndarray]:
+        """Like `gather`, as a list. The entries of this process's CPU devices are not copied."""
+        if len(self.local) < len(self.all):
+            return list(self.gather(array))
+        shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
+        return [np.asarray(shard.data)[0] for shard in shards]
+
 
 def _aligned(x: ArrayLike) -> np.ndarray:
     """The values in a form that a CPU device uses in place, where it would copy any other.

@@ -212,7 +212,9 @@ class Norm:
         `pool` is a max pooling. It commutes with ReLU and goes first, so that ReLU has less to do.
         """
         if (other := self.at(name)) is not self:
-            return other.with_relu(x, train, groups=groups, name=name, pool=pool, over_time=over_time)
+            return other.with_relu(
+                x, train, groups=groups, name=name, pool=pool, over_time=over_time
+            )
         method, pool = self.method, pool or (lambda x: x)
         if method.replaces_relu:
             layer = method.layer(self._site(x, train, groups, name)._replace(before_relu=True))
