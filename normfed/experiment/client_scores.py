@@ -1,10 +1,11 @@
 """Scores every client once the last round is over, also those beyond `evaluation.clients`."""
 
+import collections
 import math
 
 from normfed import federated
 from normfed.experiment.build import Setup
-from normfed.workdir.client_scores import Columns
+from normfed.workdir.client_scores import LABELS, Columns
 
 _AT_ONCE = 200  # Only so many clients' scores by class are held at a time.
 
@@ -13,21 +14,26 @@ def score_every_client(
     setup: Setup, population: federated.Population, state: federated.State
 ) -> Columns:
     """The content of `client_scores.json`. Every process of a job must call this."""
-    settings, evaluator, roster = setup.settings, setup.programs.evaluator, setup.data.roster
-    exact, test = not settings.rules.score_released_model, setup.data.held_out["test"]
+    settings, evaluator, run_data = setup.settings, setup.programs.evaluator, setup.data
+    exact = not settings.rules.score_released_model
     variables = setup.programs.federation.variables(state, population, exact=exact)
-    examples = evaluator.place(test.x, test.y, stream=settings.compute.stream)
-    tested = [i for i, own in enumerate(roster.test_sets) if len(own)]
-    tested = tested if settings.evaluation.clients else []
+    names = [*(metric.name for metric in run_data.task.metrics if not metric.by_class), "loss"]
+    columns: dict[str, list[float | str]] = collections.defaultdict(list)
 
-    names = [*(metric.name for metric in setup.data.task.metrics if not metric.by_class), "loss"]
-    columns, counts = {name: [math.nan] * len(roster.ids) for name in names}, [0] * len(roster.ids)
-    for start in range(0, len(tested), _AT_ONCE):
-        test_sets = {i: roster.test_sets[i] for i in tested[start : start + _AT_ONCE]}
-        found = evaluator.client_metrics(variables, state, examples, test_sets, settings.seed)
-        for i, scores in zip(test_sets, found, strict=True):
-            counts[i] = len(test_sets[i])
-            for name in names:
-                columns[name][i] = float(scores[name])
-    labels: Columns = {"client": roster.ids, "examples": counts, "train_examples": roster.sizes}
-    return {**labels, **{name: columns[name] for name in names if name not in labels}}
+    # The unseen clients are numbered after the others, as they are for the log.
+    for is_unseen, (roster, split) in enumerate(run_data.rosters()):
+        examples = evaluator.place(split.x, split.y, stream=settings.compute.stream)
+        everyone = list(enumerate(roster.test_sets, len(columns["client"])))
+        is_wanted = is_unseen or settings.evaluation.clients
+        for start in range(0, len(everyone), _AT_ONCE):
+            some = dict(everyone[start : start + _AT_ONCE])
+            tested = {i: own for i, own in some.items() if len(own) and is_wanted}
+            found = evaluator.client_metrics(variables, state, examples, tested, settings.seed)
+            scores = dict(zip(tested, found, strict=True))
+            columns["examples"] += [len(tested.get(i, ())) for i in some]
+            for name in (name for name in names if name not in LABELS):
+                columns[name] += [float(scores[i][name]) if i in scores else math.nan for i in some]
+        columns["client"] += roster.ids
+        columns["train_examples"] += roster.sizes
+        columns["unseen"] += [bool(is_unseen)] * len(roster.ids)
+    return columns

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -77,6 +78,13 @@ class RunData(NamedTuple):
         """The examples that decide the scaling."""
         return self.public or data.Split(self.train.x[self.seen], self.train.y[self.seen])
 
+    def rosters(self) -> Iterator[tuple[Roster, data.Split]]:
+        """The clients that train, then any that do not, each with the split to score them on."""
+        yield self.roster, self.held_out["test"]
+        if apart := self.unseen:
+            ids = list(map(_as_id, apart.names))
+            yield Roster(ids, [0] * len(ids), list(apart.tested)), apart.examples
+
     def client_id(self, position: int) -> int | str:
         """The id that the user knows a client by."""
         return self.roster.ids[position] if self.client_names else position
@@ -116,7 +124,6 @@ def divide(settings: Settings, dataset: data.Dataset) -> RunData:
     train, test = dataset.train, dataset.test
 
     task = fit_task(settings, train.y, dataset.public and dataset.public.y)
-    task = as_scored(settings, task, dataset.class_names)
     strata = _strata(settings, task, train.y, dataset.class_names)
     grouped_train, grouped_test = (each._replace(y=strata.assign(each.y)) for each in (train, test))
     names = "num_clients", "classes_per_client", "examples_per_class", "alpha", "min_examples"
@@ -174,7 +181,7 @@ def divide(settings: Settings, dataset: data.Dataset) -> RunData:
         roster=roster,
         class_names=dataset.class_names,
         client_names=client_names,
-        task=task,
+        task=as_scored(settings, task, dataset.class_names),
         strata=strata,
         inputs=dataset.inputs,
         encoding=dataset.encoding,

@@ -24,12 +24,9 @@ def from_stored_sweep(settings: Settings, earlier: Stored) -> Derived:
 
 
 def from_classes(settings: Settings, dataset: data.Dataset) -> Derived:
-    if settings.task.kind != "classification" or _rare_class(dataset.train.y) is None:
+    if settings.task.kind != "classification" or (rare := _rare_class(dataset.train.y)) is None:
         return
-    run_data = divide(settings, dataset)
-    if (rare := _rare_class(dataset.train.y)) is None:
-        return
-    names, splits = dataset.class_names, run_data.held_out.values()
+    names, splits = dataset.class_names, divide(settings, dataset).held_out.values()
     is_binary, reason = len(names) == 2, f"the rare class {names[rare]}"
     has_auroc = is_binary and all(can_be_ranked(split.y) for split in splits)
     yield _FIELD, "auroc" if has_auroc else "macro_f1", reason

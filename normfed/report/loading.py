@@ -40,8 +40,9 @@ def load_clients(workdir: PathLike, fields: Sequence[str] = ()) -> pd.DataFrame:
 
     There is one row for each `run` and `client`, which is the id as the data spells it: an integer
     if it is a whole number. `examples` counts the test examples behind the scores, and
-    `train_examples` those that the client trains on. A score that is not defined is NaN. The last
-    columns are the `round`, and the settings as in `load_metrics`.
+    `train_examples` those that the client trains on. `unseen` marks those of `partition.unseen`,
+    which get the global model as it is. A score that is not defined is NaN. The last columns are
+    the `round`, and the settings as in `load_metrics`.
 
     A run that has not finished has no rows. Nor has one that an earlier release finished, until it
     trains on. A warning names such runs.

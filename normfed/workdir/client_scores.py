@@ -14,7 +14,7 @@ from etils import epath
 from normfed.workdir import files
 
 FILE_NAME = "client_scores.json"
-LABELS = {"client": object, "examples": int, "train_examples": int}
+LABELS = {"client": object, "examples": int, "train_examples": int, "unseen": bool}
 
 Columns = Mapping[str, Sequence[float | str]]
 

@@ -27,6 +27,16 @@ def test_every_client_is_scored_also_beyond_the_sample(tmp_path, original):
     assert table.accuracy.mean() == pytest.approx(logged)
 
 
+@pytest.mark.slow
+def test_unseen_clients_are_marked_and_score_as_in_the_log(tmp_path):
+    changes = {"partition.unseen": "0.3", "evaluation.headline": "auroc"}
+    last = tiny.run(tmp_path, changes).metrics[-1]
+    table = report.load_clients(tmp_path)
+    assert table.client[table.unseen].tolist() == [4, 5] and len(table) == 6
+    means = table.groupby("unseen").auroc.mean().tolist()
+    assert means == pytest.approx([last["clients/auroc_mean"], last["unseen/auroc"]])
+
+
 def test_a_damaged_file_is_named_and_then_rebuilt(finished):
     path = finished / "client_scores.json"
     whole = path.read_text()

@@ -95,7 +95,7 @@ def test_a_stored_run_and_those_that_join_it_keep_accuracy(tmp_path, monkeypatch
     for each in design:
         for run in plan.plan(chosen, each, Materials(), as_path("table")):
             assert run.settings.evaluation.headline == ""
-    assert plan.plan(chosen, design[0], Materials(), as_path("new"))[0].settings.evaluation.headline
+    assert planned("new", {})[0].settings.evaluation.headline == "macro_f1"
 
 
 @pytest.mark.slow
