@@ -21,7 +21,10 @@ _PLUGIN_HINT = " If a plug-in brings it, name that with --plugin, or import it f
 
 
 class Source(enum.Enum):
-    """What has set a field. That decides what happens if the setting has no effect."""
+    """What has set a field. That decides what happens if the setting has no effect.
+
+    Each overrules those before it.
+    """
 
     PROGRAM = enum.auto()
     FILE = enum.auto()  # The launcher's --config, whose settings the flags may leave idle.

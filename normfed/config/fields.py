@@ -98,10 +98,13 @@ class Task:
 @dataclasses.dataclass(frozen=True)
 class Partition:
     kind: str = _field(
-        "classes", "How the examples are divided among the clients. Unset, it is natural if the "
-        "data names clients, and iid if the task has no classes.",
-        follows=("data.name", "data.client_feature"),
-        choices=("iid", "classes", "shards", "dirichlet", "quantity", "natural"))
+        "classes", "How the examples are divided among the clients. Unset, it is file if "
+        "partition.file is set, natural if the data names clients, and iid if the task has no "
+        "classes.", follows=("data.name", "data.client_feature", "partition.file"),
+        choices=("iid", "classes", "shards", "dirichlet", "quantity", "natural", "file"))
+    file: str = _field(
+        "", "A JSON object from each client's name to its indices into the training data, such as "
+        "a run's split.json.", may_change=True)
     num_clients: int = _field(
         10, "The number of clients. The partition natural takes it from the data instead.", least=1)
     classes_per_client: int = _field(

@@ -133,6 +133,15 @@ def fingerprint(dataset: Dataset) -> str:
     return digest.hexdigest()[:32]
 
 
+def with_rows(dataset: Dataset) -> Dataset:
+    """Numbers the training examples as they stand, unless their reader has numbered them."""
+    train, count = dataset.train, len(dataset.train.y)
+    if train.row is not None and len(train.row) == count and dataset.source_rows:
+        return dataset
+    train, test = train._replace(row=np.arange(count)), dataset.test._replace(row=None)
+    return dataclasses.replace(dataset, train=train, test=test, source_rows=count)
+
+
 def renumbered(dataset: Dataset, rows: np.ndarray, count: int) -> Dataset:
     """For a reader whose training arrays were these `rows` of the `count` in its files."""
     train, test = (

@@ -22,15 +22,19 @@ def encode(columns: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], tu
     for key, column in columns.items():
         values, inverse = np.unique(_as_vector(key, column), return_inverse=True)
         distinct[key] = [_name(key, value) for value in values.tolist()], inverse
-    ordered = sorted({name for names, _ in distinct.values() for name in names})
-    if all(re.fullmatch(r"[-+]?\d{1,4000}", name) for name in ordered):
-        ordered.sort(key=int)
+    ordered = in_order({name for names, _ in distinct.values() for name in names})
     code = {name: index for index, name in enumerate(ordered)}
     codes = {
         key: np.array([code[name] for name in names], np.int32)[inverse]
         for key, (names, inverse) in distinct.items()
     }
     return codes, tuple(ordered)
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    ordered = sorted(names)
+    are_numbers = all(re.fullmatch(r"[-+]?\d{1,4000}", name) for name in ordered)
+    return sorted(ordered, key=int) if are_numbers else ordered
 
 
 def check_classes(ys: Mapping[str, np.ndarray], names: tuple[str, ...]) -> None:

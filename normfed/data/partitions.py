@@ -8,8 +8,8 @@
   until no client is too small, as other libraries do, may never end at a small `alpha`. The higher
   the floor, the further the result is from a plain Dirichlet draw.
 - Under `quantity` every client gets `min_examples`, or at least one, and the rest is drawn.
-- Under `natural`, smaller clients are left out with a warning. Under any other kind they are an
-  error.
+- Under `natural` and `file`, smaller clients are left out with a warning. Under any other kind they
+  are an error.
 """
 
 import math
@@ -113,6 +113,19 @@ def client_test_sets(
     return sets
 
 
+def large_enough(clients: _Clients, min_examples: int) -> list[int]:
+    """The positions of the given clients that `partition.min_examples` leaves."""
+    kept = [i for i, client in enumerate(clients) if len(client) >= min_examples]
+    if not kept:
+        raise InputError(
+            f"partition.min_examples={min_examples} leaves no client: "
+            f"the largest has {max(map(len, clients))} examples."
+        )
+    if dropped := len(clients) - len(kept):
+        logging.warning("partition.min_examples drops %d of %d clients.", dropped, len(clients))
+    return kept
+
+
 def _iid(split: Split, options: _Options, rng: np.random.Generator) -> _Clients:
     """Gives each client an equal random share."""
     return np.array_split(rng.permutation(len(split.y)), options.num_clients)
@@ -170,15 +183,7 @@ def _natural(split: Split, options: _Options, rng: np.random.Generator) -> _Clie
             "client_train in an .npz, or data.client_feature for a table, IDX files or TFDS."
         )
     clients = [client for client in _group(split.client) if len(client)]
-    kept = [client for client in clients if len(client) >= options.min_examples]
-    if not kept:
-        raise InputError(
-            f"partition.min_examples={options.min_examples} leaves no client: "
-            f"the largest has {max(map(len, clients))} examples."
-        )
-    if dropped := len(clients) - len(kept):
-        logging.warning("partition.min_examples drops %d of %d clients.", dropped, len(clients))
-    return kept
+    return [clients[i] for i in large_enough(clients, options.min_examples)]
 
 
 _KINDS = {

@@ -21,7 +21,7 @@ import numpy as np
 from absl import logging
 
 from normfed.data import groups, labels, tokens
-from normfed.data.dataset import Dataset, Split, Unseen, select
+from normfed.data.dataset import Dataset, Split, Unseen, select, with_rows
 from normfed.errors import InputError
 
 FIELD = "partition.unseen"
@@ -129,7 +129,7 @@ def warn_of_labels(count: int, unknown: Sequence[object]) -> None:
 
 def set_apart(dataset: Dataset, value: str) -> Dataset:
     """Takes the clients out of a data set that is split already: a text, or one built by hand."""
-    train, test = dataset.train, dataset.test
+    train, test, _ = numbered = with_rows(dataset)
     if train.client is None:
         return dataset
     owned = [split for split in (train, test) if split.client is not None]
@@ -149,7 +149,7 @@ def set_apart(dataset: Dataset, value: str) -> Dataset:
     if not len(test.y):
         raise InputError(f"{FIELD}={value!r} leaves no test example. Hold out other clients.")
     unseen = gather(joined(parts), is_test, names)
-    return with_vocabulary_of(dataclasses.replace(dataset, train=train, test=test, unseen=unseen))
+    return with_vocabulary_of(dataclasses.replace(numbered, train=train, test=test, unseen=unseen))
 
 
 def with_vocabulary_of(dataset: Dataset, rows: np.ndarray | slice = slice(None)) -> Dataset:

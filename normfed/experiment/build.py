@@ -14,6 +14,7 @@ from normfed import data, federated, models
 from normfed.adapters.variables import Nested
 from normfed.config import bounds, methods
 from normfed.config.settings import Settings
+from normfed.data import split_files
 from normfed.errors import InputError
 from normfed.experiment import algorithm, fingerprints, preprocessing, weights
 from normfed.experiment import model as model_building
@@ -155,7 +156,7 @@ class Setup:
 
     def fingerprints(self) -> Fingerprints:
         """What a resumed run must match besides its config."""
-        return {
+        found: Fingerprints = {
             "data": self.data_fingerprint,
             "model": self.programs.own_model,
             "initial_variables": fingerprints.of_variables(self.variables)
@@ -163,6 +164,9 @@ class Setup:
             else None,
             "code": self.programs.code(),
         }
+        if self.settings.partition.kind == "file":
+            found["partition"] = split_files.fingerprint(self.data.listing)
+        return found
 
 
 def set_up(settings: Settings, materials: Materials) -> Setup:

@@ -9,9 +9,10 @@ import numpy as np
 
 from normfed import data, tasks
 from normfed.config.settings import Settings
-from normfed.data import remaking, unseen
-from normfed.data.dataset import Encoding, Unseen, held_rows, select
+from normfed.data import remaking, split_files, unseen
+from normfed.data.dataset import Encoding, Unseen, held_rows, select, with_rows
 from normfed.errors import InputError
+from normfed.experiment import listed_clients
 from normfed.tasks.checks import as_scored, fit_task, make_task
 
 _SOURCE = (
@@ -47,8 +48,9 @@ class RunData(NamedTuple):
       unseen: the clients that never train. No other attribute counts them among the clients.
       seen: the examples of `train` that anything may be fitted to.
       roster: all the clients, which are scored after the last round.
+      listing: the content of a `partition.file` that gives these clients again.
       class_names: the name of each label.
-      client_names: the user's own id of each client; empty unless the partition is natural.
+      client_names: the user's own id of each client; empty unless the data or a file names them.
       task: what is predicted, fitted to the training split or the public examples.
       strata: the classes, or the groups that the task has in their place.
       inputs: what the examples are: `pixels`, `table` or `tokens`.
@@ -64,6 +66,7 @@ class RunData(NamedTuple):
     unseen: Unseen | None
     seen: np.ndarray | slice
     roster: Roster
+    listing: split_files.Listing
     class_names: tuple[str, ...]
     client_names: tuple[str, ...]
     task: tasks.Task
@@ -95,8 +98,10 @@ def source(settings: Settings) -> dict[str, Any]:
     # A share of the clients that a partition makes can be taken only once it has made them.
     part = settings.partition
     by_reader = part.kind == "natural" or not unseen.share_of(part.unseen)
+    if from_file := part.kind == "file" and bool(part.unseen):
+        by_reader = not listed_clients.unseen_are_listed(part)
     # A stored encoding has been fitted to the clients, which public examples must undo.
-    fits_anew = settings.privacy.public_data or (part.unseen and not by_reader)
+    fits_anew = settings.privacy.public_data or (part.unseen and not by_reader) or from_file
     return {name: getattr(settings.data, name) for name in (*_SOURCE, "resize")} | {
         "labels": make_task(settings).labels,
         "public": settings.privacy.public_data,
@@ -116,26 +121,39 @@ def given(settings: Settings, dataset: data.Dataset, judge_labels: bool = False)
 
 def divide(settings: Settings, dataset: data.Dataset) -> RunData:
     """Holds out the validation split, and divides the rest among the clients."""
-    part, whole, held = settings.partition, dataset, None
+    part, whole, held = settings.partition, with_rows(dataset), None
+    listed = listed_clients.read(part, whole) if part.kind == "file" else None
+    if listed and listed.are_natural:
+        settings |= {"partition.kind": "natural"}
     if fraction := settings.data.validation_fraction:
         # Like the test split, it is the same for every seed.
-        held = held_rows(_as_partitioned(settings, dataset.train), fraction, 0, settings.rules)
+        held = held_rows(_as_partitioned(settings, whole.train), fraction, 0, settings.rules)
     dataset, held_out = _without_validation(settings, whole, held)
     train, test = dataset.train, dataset.test
 
     task = fit_task(settings, train.y, dataset.public and dataset.public.y)
     strata = _strata(settings, task, train.y, dataset.class_names)
     grouped_train, grouped_test = (each._replace(y=strata.assign(each.y)) for each in (train, test))
-    names = "num_clients", "classes_per_client", "examples_per_class", "alpha", "min_examples"
-    options = {name: getattr(part, name) for name in names}
-    clients = data.partition(grouped_train, part.kind, seed=settings.seed, **options)
+    if listed:
+        by_name = listed_clients.clients(listed, train, part.min_examples)
+    else:
+        by_name = _partitioned(settings, grouped_train, dataset.client_names)
+    names, clients = list(by_name), list(by_name.values())
+    listing = listed.listing if listed else {n: _rows(train)[own] for n, own in by_name.items()}
     size = settings.evaluation.examples_per_client
-    own = data.client_test_sets(grouped_train, clients, grouped_test, size=size, seed=settings.seed)
+    own = (listed and listed_clients.test_sets(listed, names, test)) or data.client_test_sets(
+        grouped_train, clients, grouped_test, size=size, seed=settings.seed
+    )
 
-    apart, seen = dataset.unseen, cast(np.ndarray | slice, slice(None))
-    if not apart and part.kind != "natural" and (new := _made_unseen(part.unseen, len(clients))):
+    apart, seen, new = dataset.unseen, cast(np.ndarray | slice, slice(None)), {}
+    if not apart and listed:
+        new = listed_clients.choose_unseen(part.unseen, names)
+    elif not apart and part.kind != "natural":
+        new = _made_unseen(part.unseen, len(clients))
+    if new:
         theirs = {name: (clients[i], own[i]) for i, name in new.items()}
         clients, own = ([x for i, x in enumerate(each) if i not in new] for each in (clients, own))
+        names = [name for name in names if name not in theirs]
         seen = np.sort(np.concatenate(clients))
         rows = seen if held is None else np.flatnonzero(~held)[seen]
         dataset, held_out = _without_validation(
@@ -143,6 +161,9 @@ def divide(settings: Settings, dataset: data.Dataset) -> RunData:
         )
         train, apart = dataset.train, unseen.of_partition(dataset, theirs)
         task = fit_task(settings, train.y[seen], dataset.public and dataset.public.y)
+        if validation := held_out.get("validation"):  # A file may give them some of it.
+            of_theirs = np.concatenate([listing[name] for name in theirs])
+            held_out["validation"] = select(validation, ~np.isin(_rows(validation), of_theirs))
     if settings.server.clients_per_round > len(clients):
         raise InputError(
             f"server.clients_per_round={settings.server.clients_per_round} is more than the "
@@ -156,13 +177,8 @@ def divide(settings: Settings, dataset: data.Dataset) -> RunData:
     ]
     test_sets = {int(i): own[i] for i in sorted(scored)}
 
-    client_names: tuple[str, ...] = ()
-    if train.client is not None:
-        codes = [train.client[client[0]] for client in clients]
-        known = dataset.client_names
-        client_names = tuple(known[code] if known else str(code) for code in codes)
-    ids = [_as_id(name) for name in client_names or map(str, range(len(clients)))]
-    roster = Roster(ids, list(map(len, clients)), own)
+    client_names = tuple(names) if listed or train.client is not None else ()
+    roster = Roster(list(map(_as_id, names)), list(map(len, clients)), own)
     if part.centralized:
         if part.local:
             raise InputError(
@@ -179,6 +195,7 @@ def divide(settings: Settings, dataset: data.Dataset) -> RunData:
         unseen=apart,
         seen=seen,
         roster=roster,
+        listing=listing,
         class_names=dataset.class_names,
         client_names=client_names,
         task=as_scored(settings, task, dataset.class_names),
@@ -188,6 +205,27 @@ def divide(settings: Settings, dataset: data.Dataset) -> RunData:
         public=dataset.public,
         classes_listed=dataset.classes_listed,
     )
+
+
+def _partitioned(
+    settings: Settings, train: data.Split, known: tuple[str, ...]
+) -> dict[str, np.ndarray]:
+    """The clients of `partition.kind`, by the ids of the data or else by their numbers."""
+    names = "num_clients", "classes_per_client", "examples_per_class", "alpha", "min_examples"
+    options = {name: getattr(settings.partition, name) for name in names}
+    clients = data.partition(train, settings.partition.kind, seed=settings.seed, **options)
+    if train.client is None:
+        return {str(i): client for i, client in enumerate(clients)}
+    codes = [train.client[client[0]] for client in clients]
+    named = {known[c] if known else str(c): own for c, own in zip(codes, clients, strict=True)}
+    if len(named) < len(clients):
+        raise InputError("Two clients have the same id in client_names. Give each its own.")
+    return named
+
+
+def _rows(split: data.Split) -> np.ndarray:
+    assert split.row is not None
+    return split.row
 
 
 def _as_partitioned(settings: Settings, split: data.Split) -> data.Split:

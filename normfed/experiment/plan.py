@@ -31,9 +31,9 @@ _LONGEST_NAME = 200  # File systems allow 255 bytes.
 # These change the problem or how it is scored, so the best value would only be the easiest.
 _NOT_TUNABLE = {
     *("seed", "task.kind", "data.validation_fraction", "eval_every", *SOURCE_FIELDS),
-    "partition.unseen",
+    *("partition.unseen", "partition.local", "partition.file"),
     *("privacy.epsilon", "privacy.noise_multiplier", "privacy.delta"),
-    *("attack.kind", "attack.fraction", "attack.target", "partition.local"),
+    *("attack.kind", "attack.fraction", "attack.target"),
     *("evaluation.headline", "evaluation.positive_class"),
 }
 
@@ -70,7 +70,7 @@ def plan(chosen: Choices, design: Design, materials: Materials, root: epath.Path
     settings = _grid({field: values for field, values in sweep.items() if field != "seed"})
 
     def varied(changes: Changes) -> Choices:
-        return chosen | as_choices(changes, Source.VARIED)
+        return resolution.with_kind_of_file(chosen | as_choices(changes, Source.VARIED))
 
     def why_unused(field: str, fixed: Changes, others: Grid) -> str | None:
         """None if the field has an effect with any of the other fields' values."""

@@ -55,6 +55,7 @@ def resolve(
     """Without `materials` it is a preview, in which what would follow from them has its default."""
     draft = Draft(chosen, earlier or stored.Stored())
     given_model = materials is not None and materials.module is not None
+    draft.derive(from_split_file(draft.settings))
     if materials:
         if source := materials.earlier_run(draft.settings):
             same_model = not given_model and "model.name" not in draft.decided
@@ -113,6 +114,19 @@ def _check_schedule(settings: Settings) -> None:
             f"at the rate 0. Set client.decay_rounds={rounds}, in another workdir if the run has "
             "begun."
         )
+
+
+def with_kind_of_file(chosen: Choices) -> Choices:
+    """A flag or a variant that names a split file also overrules the config's `partition.kind`."""
+    kind, file = chosen.get("partition.kind"), chosen.get("partition.file")
+    if kind and file and file.value and kind.source.value < file.source.value:
+        return chosen | {"partition.kind": file._replace(value="file")}
+    return chosen
+
+
+def from_split_file(settings: Settings) -> Derived:
+    if settings.partition.file:
+        yield "partition.kind", "file", "partition.file"
 
 
 def from_earlier_run(settings: Settings, earlier: Settings, takes_model: bool) -> Derived:

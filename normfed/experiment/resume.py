@@ -7,7 +7,7 @@
 - A damaged diagnostics file is named in an error before any training. Delete it to go on.
 - A full disk, or a bucket that cannot be reached, is an error. The earlier files stay whole, and no
   checkpoint is taken for damaged.
-- The data may move to another path, and `eval_every`, `checkpoint_every`, `diagnostics.every`,
+- The data and a split file may move, and `eval_every`, `checkpoint_every`, `diagnostics.every`,
   `evaluation.clients`, `compute.stream` and `compute.clients_in_flight` may change.
 - The number of devices or processes may change, with differences of rounding.
 """
@@ -47,6 +47,7 @@ _LIBRARIES = ("normfed", "jax", "jaxlib", "flax", "optax", "numpy")
 _RELEASED = [models.MODEL, models.AVERAGED, record.PREPROCESSING]
 _CONTENT = {
     "data": "data.name or privacy.public_data",
+    "partition": "partition.file",
     "model": "model",
     "initial_variables": "initial_variables or model.pretrained",
 }
@@ -154,7 +155,7 @@ def _check_same_content(
     folder: epath.Path, old: Mapping[str, Any], now: Mapping[str, object]
 ) -> None:
     for part, name in _CONTENT.items():
-        if old["fingerprints"].get(part, now[part]) != now[part]:
+        if old["fingerprints"].get(part, now.get(part)) != now.get(part):
             raise _refusal(folder, f"different content in {name}")
 
 

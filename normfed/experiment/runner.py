@@ -171,6 +171,7 @@ def _write_first_files(folder: epath.Path, setup: Setup, new_record: Mapping[str
     held = [groups[client] for client in run_data.clients]
     faulty = setup.programs.federation.faulty_clients(len(held), setup.settings.seed)
     partition.write(folder, held, strata.names, run_data.client_names, strata.title, faulty)
+    partition.write_split(folder, run_data.listing)
 
 
 def _train_and_write(

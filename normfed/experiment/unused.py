@@ -16,6 +16,7 @@ from normfed.tasks.checks import make_task
 # Each field that matters only for some values of another field: that field, and those values.
 _NEEDS: dict[str, tuple[str, Collection[str]]] = {
     "partition.num_clients": ("partition.kind", set(data.PARTITIONS) - {"natural"}),
+    "partition.file": ("partition.kind", ("file",)),
     "partition.classes_per_client": ("partition.kind", ("classes", "shards")),
     "partition.examples_per_class": ("partition.kind", ("classes", "shards")),
     "partition.alpha": ("partition.kind", ("dirichlet", "quantity")),

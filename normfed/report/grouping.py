@@ -274,6 +274,7 @@ def _outside_the_config(run: Run, models: Sequence[str]) -> Fields:
     return {
         "model": model,
         "initial_variables.fingerprint": run.fingerprint("initial_variables")[:8],
+        "partition.fingerprint": run.fingerprint("partition")[:8],
         "without_rules": " ".join(run.record["rules_off"]),
         "planned_rounds": planned_rounds if run.traits.depends_on_planned_rounds else None,
     }

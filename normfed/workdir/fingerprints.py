@@ -2,6 +2,7 @@
 
     data               a hash of all examples
     initial_variables  a hash of the pretrained variables, or None
+    partition          a hash of the clients in `partition.file`; absent without that
     model              the class and fields of the user's own model as text, or None
     code               None for a run of built-in parts only, or absent if unknown. Otherwise:
         software         a hash of the versions of normfed, JAX and Flax, and of the backend
@@ -43,6 +44,7 @@ class Fingerprints(TypedDict):
     data: str
     initial_variables: str | None
     model: str | None
+    partition: NotRequired[str]
     code: NotRequired[Code | None]
 
 

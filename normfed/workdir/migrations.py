@@ -37,7 +37,7 @@ _DEFAULTS: dict[str, Value] = by_dotted_name({
     "partition": {
         "kind": "classes", "num_clients": 10, "classes_per_client": 2, "examples_per_class": 0,
         "alpha": 0.5, "min_examples": 0, "feature_shift": "none", "shift_strength": 0.5,
-        "centralized": False, "unseen": "", "local": False,
+        "centralized": False, "unseen": "", "local": False, "file": "",
     },
     "model": {
         "name": "small_cnn", "norm": "batch", "replace_norms": False, "pretrained": "",

@@ -7,8 +7,12 @@ faulty          under an attack, the positions of the faulty clients
 class_counts    for each client, its number of examples of every class
 held_classes    in place of `class_counts`, where that would be large and mostly zeros: for each
                 client, the classes that it holds and its number of examples of each
+
+`split.json` beside it has the clients' examples, in the form that `partition.file` takes. Both are
+the simulator's view: a private run's epsilon covers neither.
 """
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +21,7 @@ from etils import epath
 
 from normfed.workdir import files
 
-FILE_NAME = "partition.json"
+FILE_NAME, SPLIT = "partition.json", "split.json"
 
 _MOST_DENSE_COUNTS = 1_000_000
 
@@ -45,6 +49,12 @@ def write(
         held = (np.unique(own, return_counts=True) for own in labels)
         content["held_classes"] = [[found.tolist(), counts.tolist()] for found, counts in held]
     files.write_json(folder / FILE_NAME, content, indent=None)
+
+
+def write_split(folder: epath.Path, listing: Mapping[str, np.ndarray]) -> None:
+    """Each client gets one line."""
+    lines = (f"{json.dumps(name)}: {np.sort(own).tolist()}" for name, own in listing.items())
+    files.write(folder / SPLIT, "{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def count_clients(content: Mapping[str, Any]) -> int:

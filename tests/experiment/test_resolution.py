@@ -245,7 +245,7 @@ def test_it_learns_at_what_was_derived(chosen, least, tmp_path):
 def test_the_listed_choices_are_those_that_are_implemented():
     implemented = {
         "data.scaling": (*data.SCALINGS, "pretrained"),
-        "partition.kind": data.PARTITIONS,
+        "partition.kind": (*data.PARTITIONS, "file"),
         "partition.feature_shift": data.FEATURE_SHIFTS,
         "client.optimizer": optimizers.CLIENT_OPTIMIZERS,
         "server.optimizer": optimizers.SERVER_OPTIMIZERS,
