@@ -45,6 +45,7 @@ nav:
       - tuning.md
       - sweeps.md
       - diagnostics.md
+      - ablation.md
       - tables.md
       - data.md
       - text.md

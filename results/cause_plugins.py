@@ -5,11 +5,10 @@ These are ordinary plug-ins, which use only normfed's public names.
 
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from normfed import experiment, linen, models, ops
+from normfed import experiment, ops
 from normfed.federated import policies
 
 
@@ -50,29 +49,5 @@ def constant_backward(constant_moment: str = "mean") -> policies.Policy:
     return policies.Policy(normalize)
 
 
-def _batch_norm_at(rank: int) -> models.NormMethod:
-    def layer(site: models.Site) -> nn.Module:
-        if len(site.shape) == rank:
-            return linen.BatchNorm(
-                not site.train, momentum=site.momentum, epsilon=site.epsilon, name=site.name
-            )
-        axes = tuple(range(1, len(site.shape)))
-        return linen.LayerNorm(site.epsilon, reduction_axes=axes, name=site.name)
-
-    return models.NormMethod(layer, settings=("epsilon", "momentum"))
-
-
-def conv_batch() -> models.NormMethod:
-    """Batch norm after the convolutions, and layer norm after dense layers."""
-    return _batch_norm_at(4)
-
-
-def dense_batch() -> models.NormMethod:
-    """Layer norm after the convolutions, and batch norm after dense layers."""
-    return _batch_norm_at(2)
-
-
 experiment.register("statistics.policy", "global_forward", global_forward)
 experiment.register("statistics.policy", "constant_backward", constant_backward)
-experiment.register("model.norm", "conv_batch", conv_batch)
-experiment.register("model.norm", "dense_batch", dense_batch)

@@ -25,11 +25,10 @@ case "${1-}" in
   other_norms)
     flags=("${validated[@]}" --sweep=model.norm=layer,fedwon,feature,fedws,none) ;;
   parts)
-    batch=model.norm=batch,statistics.policy
+    batch=statistics.policy
     flags=("${validated[@]}" --plugin=results/cause_plugins.py --config.rounds=200
       --config.diagnostics.every=0 --config.server.average_decay=0.9 --sweep=seed=0,1,2
-      --variant=batch:model.norm=batch
-      --variant=conv:model.norm=conv_batch --variant=dense:model.norm=dense_batch
+      --config.model.norm=batch --ablate=layer --variant=dense:model.norm_overrides=conv:layer
       --variant=backward-mean:$batch=constant_backward
       --variant=backward-variance:$batch=constant_backward,statistics.constant_moment=var
       --variant=forward-mean:$batch=global_forward

@@ -33,8 +33,10 @@ POLICIES = [
 ]
 PARTS = {
     "layer": "layer norm",
-    "batch": "batch norm",
-    "conv": "batch norm after the two convolutions only",
+    "original": "batch norm",
+    "norm1 as layer": "batch norm, but for the first convolution's",
+    "norm2 as layer": "batch norm, but for the second convolution's",
+    "norm3 as layer": "batch norm after the two convolutions only",
     "dense": "batch norm after the dense layer only",
     "backward-mean": "batch norm, with no gradient through the mean",
     "backward-variance": "batch norm, with no gradient through the variance",

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from normfed import models, ops
+from normfed import ops
 from normfed.config import methods
 from normfed.federated import policies
 
@@ -50,11 +50,3 @@ def test_global_forward_moves_the_first_batch_to_the_servers(variance, seen, rou
 @pytest.mark.parametrize(("moment", "slopes"), [("mean", [0, 1]), ("var", [1, 0])])
 def test_constant_backward_keeps_the_output_and_cuts_one_gradient(moment, slopes):
     assert used_and_slopes(POLICIES["constant_backward"](moment), 4.0) == ([3, 8], slopes)
-
-
-@pytest.mark.parametrize(("norm", "widths"), [("conv_batch", [6, 16]), ("dense_batch", [120])])
-def test_batch_norm_stands_only_where_its_name_says(norm, widths):
-    model = models.CNN(10, models.Norm(norm))
-    shapes = jax.eval_shape(lambda: model.init(jax.random.key(0), jnp.zeros((2, 32, 32, 3)), True))
-    assert [layer["mean"].size for layer in shapes["batch_stats"].values()] == widths
-    assert sum("scale" in layer for layer in shapes["params"].values()) == 3

@@ -37,6 +37,12 @@ _VARIANT = flags.DEFINE_multi_string(
 _TUNE = flags.DEFINE_multi_string(
     "tune", [], "FIELD=A,B,C. Each variant takes the value that is best on the validation split."
 )
+_ABLATE = flags.DEFINE_string(
+    "ablate", None, "NORM. Finds the layer at fault, by putting this norm in each one's place."
+)
+_ABLATE_LAYERS = flags.DEFINE_string(
+    "ablate_layers", "", "With --ablate: the norms to replace one by one, and not by stage."
+)
 _BASELINE = flags.DEFINE_string(
     "baseline", None, "The method that leads are measured from. Default: the table's first."
 )
@@ -112,10 +118,13 @@ def _main(argv: list[str], overrides: dict[str, str]) -> None:
 
         print(evaluation.evaluate(_EVALUATE.value, changes, _WORKDIR.value))
     else:
+        if _ABLATE.value is not None:  # Its variants take the place of the file's.
+            of_file = of_file._replace(variants={}, baseline=None)
         comparison = arguments.merge(of_file, of_flags, changes)
         takes_norm = "model.norm" in chosen_methods(preview, given_model=False)
         holds_a_run = _WORKDIR.value and _holds_a_run(_WORKDIR.value)
-        chosen = _CONFIG.value or comparison.sweep or comparison.variants or holds_a_run
+        is_varied = comparison.sweep or comparison.variants or _ABLATE.present
+        chosen = _CONFIG.value or is_varied or holds_a_run
         if takes_norm and not (chosen or "model.norm" in {*changes, *comparison.tune}):
             comparison = comparison._replace(sweep={"model.norm": _DEFAULT_NORMS})
         _train(config, comparison)
@@ -131,12 +140,14 @@ def _check_flags(changes: dict[str, Value]) -> None:
         raise InputError("--target is for --report, which can follow any launch.")
     if _MNIST.value is not None and not _STUDY.value:
         raise InputError("--mnist is for --study=two_clients. To train on it, set data.name.")
+    if _ABLATE_LAYERS.present and not _ABLATE.present:
+        raise InputError("--ablate_layers is for --ablate=NORM, which names the norm to put in.")
     for use in _REPORT, _STUDY:
         if use.value and changes:
             raise InputError(
                 f"--config.{min(changes)} has no effect with --{use.name}. Leave it out."
             )
-    of_training: list[flags.FlagHolder] = [_VARIANT, _TUNE, _CONFIG, _SWEEP, _SWEEP_INDEX]
+    of_training: list[flags.FlagHolder] = [_VARIANT, _TUNE, _ABLATE, _CONFIG, _SWEEP, _SWEEP_INDEX]
     unused: list[tuple[flags.FlagHolder, list[flags.FlagHolder]]] = [
         (_REPORT, [*of_training, _EVALUATE, _STUDY]),
         (_STUDY, [*of_training, _EVALUATE, _BASELINE]),
@@ -149,8 +160,12 @@ def _check_flags(changes: dict[str, Value]) -> None:
 
 
 def _train(config: ConfigDict, comparison: Design) -> None:
-    folder = _WORKDIR.value or f"runs/{Path(_CONFIG.value or 'comparison').stem}"
-    if comparison.variants or comparison.tune:
+    name = Path(_CONFIG.value or "comparison").stem + "-ablation" * _ABLATE.present
+    folder = _WORKDIR.value or f"runs/{name}"
+    if _ABLATE.value is not None:
+        norm, layers, index = _ABLATE.value, _ABLATE_LAYERS.value, _SWEEP_INDEX.value
+        experiment.ablate(config, folder, norm, **comparison._asdict(), layers=layers, index=index)
+    elif comparison.variants or comparison.tune:
         experiment.compare(config, folder, **comparison._asdict(), index=_SWEEP_INDEX.value)
     elif comparison.baseline is not None:
         raise InputError("--baseline names a --variant here. For other runs, give it to --report.")

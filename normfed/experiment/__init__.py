@@ -9,13 +9,14 @@ from normfed.adapters.swaps import replace_norms
 from normfed.config.choices import default_config
 from normfed.config.methods import Range, register
 from normfed.errors import DivergedError
-from normfed.experiment.launch import compare, run, sweep
+from normfed.experiment.launch import ablate, compare, run, sweep
 from normfed.experiment.results import Result, load
 
 __all__ = [
     "DivergedError",
     "Range",
     "Result",
+    "ablate",
     "compare",
     "default_config",
     "load",

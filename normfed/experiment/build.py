@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from normfed import data, federated, models
+from normfed.adapters.swaps.places import NormPlace
 from normfed.adapters.variables import Nested
 from normfed.config import bounds, methods
 from normfed.config.settings import Settings
@@ -205,6 +206,17 @@ def compiled_values(settings: Settings) -> dict[str, object]:
     arguments = dict.fromkeys(["seed", *traced_numbers(settings)], "an argument")
     others = {"planned": settings.planned_rounds, "rules": settings.rules}
     return {**settings, **arguments, **others, "sets norm": overrides_default_norm(settings)}
+
+
+def norm_places(settings: Settings, materials: Materials) -> list[NormPlace]:
+    """The norms of the model that these settings train, in the order of computation."""
+    run_data = divide(settings, materials.dataset(settings))
+    fitted = preprocessing.fit(settings, run_data, materials.network(settings))
+    settings |= fitted.settings
+    transform = preprocessing.make_transform(settings, fitted.scaling, fitted.channels)
+    example = preprocessing.model_input(transform, fitted.form.shape, fitted.form.dtype)
+    classes = len(run_data.class_names)
+    return model_building.norm_places(settings, materials.module, example, classes)
 
 
 def build_programs(settings: Settings, run_data: RunData, materials: Materials) -> Programs:

@@ -1,10 +1,11 @@
-"""`run`, `sweep` and `compare`, which each make one plan and then carry it out."""
+"""`run`, `sweep`, `compare` and `ablate`, which each make one plan and then carry it out."""
 
 import collections
 import dataclasses
 import math
 import os
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import flax.linen as nn
 from absl import logging
@@ -16,13 +17,16 @@ from normfed import data
 from normfed.adapters.variables import Nested
 from normfed.config.choices import choices_of
 from normfed.errors import DivergedError, InputError
-from normfed.experiment import plan, results, resume, runner
+from normfed.experiment import ablation, plan, results, resume, runner
 from normfed.experiment.build import Materials, compiled_values, set_up
 from normfed.experiment.plan import Changes, Design, Grid, Run
 from normfed.experiment.results import Result
 from normfed.experiment.runner import Callback
 from normfed.federated.parallel import processes
 from normfed.workdir import comparison, files
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def run(
@@ -144,6 +148,65 @@ def compare(
     return launch.carry_out(config, design, index, report)
 
 
+def ablate(
+    config: ConfigDict,
+    workdir: str | os.PathLike,
+    norm: str,
+    variants: Mapping[str, Changes] | None = None,
+    *,
+    layers: str = "",
+    tune: Grid | None = None,
+    sweep: Grid | None = None,
+    baseline: str | None = None,
+    model: nn.Module | nnx.Module | None = None,
+    dataset: data.Dataset | None = None,
+    variables: Nested | None = None,
+    index: int | None = None,
+    report: bool = True,
+    callback: Callback | None = None,
+) -> "pd.DataFrame":
+    """Trains the model as it is, and then with each of its norm layers in turn made `norm`.
+
+    A model with more than six norms goes by stage. The seeds are 0, 1 and 2, unless `config` or
+    `sweep` names others.
+
+    Args:
+      config: the model, and how it trains.
+      workdir: gets one folder a run, and a report that says which layers matter.
+      norm: the value of `model.norm` that is put in.
+      variants: further methods for the same report, as in `compare`.
+      layers: to go deeper, comma-separated places as in `model.norm_overrides`. Each norm that they
+        name is then replaced alone, and `*` names all.
+      tune: as in `compare`.
+      sweep: as in `compare`.
+      baseline: as in `compare`. The ablation's own leads are always over the model as it is.
+      model: as in `run`.
+      dataset: as in `run`.
+      variables: as in `run`.
+      index: as in `compare`.
+      report: whether to write `report.html`.
+      callback: as in `sweep`.
+
+    Returns:
+      A row for each layer or stage in each `setting`, from the input to the output. `layers` has
+      their names, with commas between them. `lead` is the mean gain over the model as it is in the
+      paired `seeds`, with its 95% interval from `lead_low` to `lead_high`. It is signed so that
+      more is better, and is a fraction for an accuracy. `overrides` is the value of
+      `model.norm_overrides` that the row's `variant` has.
+    """
+    import pandas as pd  # It is slow to import.
+
+    from normfed.report.ablation import COLUMNS, read
+
+    root, materials = files.as_path(workdir), Materials(model, dataset, variables)
+    design = Design(variants or {}, tune or {}, sweep or {}, baseline)
+    design, replaced = ablation.add_variants(
+        choices_of(config), design, norm, layers, materials, root
+    )
+    folders = _Launch(root, materials, callback, replaced).carry_out(config, design, index, report)
+    return pd.DataFrame(processes.from_leader(lambda: read(folders)), columns=COLUMNS)
+
+
 @dataclasses.dataclass
 class _Launch:
     """One start of the program. It adds to what `root` holds, and skips the finished runs."""
@@ -151,6 +214,7 @@ class _Launch:
     root: epath.Path
     materials: Materials
     callback: Callback | None
+    replaced: Mapping[str, comparison.Replaced] = dataclasses.field(default_factory=dict)
     started: int = 0
     total: int = 0
 
@@ -216,7 +280,8 @@ class _Launch:
             self.started += 1
             logging.info("Run %d of %d: %s", self.started, self.total, name)
             if processes.is_leader():
-                comparison.write(folder, part)
+                replaced = part and self.replaced.get(part.variant)
+                comparison.write(folder, part and part._replace(replaced=replaced))
             try:
                 runner.execute(setup, folder, self._callback_of(name))
             except DivergedError as error:

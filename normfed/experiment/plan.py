@@ -119,6 +119,17 @@ def plan(chosen: Choices, design: Design, materials: Materials, root: epath.Path
     return runs
 
 
+def first_settings(
+    chosen: Choices, design: Design, variant: str, materials: Materials, root: epath.Path
+) -> Settings:
+    """What a variant that sets nothing will train in the design's first setting."""
+    first = {field: values[0] for field, values in _distinct(design.sweep).items()}
+    choices = chosen | as_choices(first, Source.VARIED)
+    found, parts = _stored_runs(root, is_single=False)
+    name = next((name for name, part in parts.items() if part.variant == variant), "")
+    return resolution.resolve(choices, materials, stored.match({name: choices}, found)[name])
+
+
 def tasks(runs: Sequence[Run], is_tuned: bool) -> list[list[Run]]:
     """What each job of an array does: a run, or all those that wait for one choice of values."""
     if not is_tuned:
@@ -150,7 +161,8 @@ def _stored_runs(
         for name in names:
             if found := record.read_record(root / name):
                 part, encoding = comparison.read(root / name), record.read_encoding(root / name)
-                contents[name] = found | {"part": part and part._asdict(), "encoding": encoding}
+                beside = {"part": part and comparison.as_json(part), "encoding": encoding}
+                contents[name] = found | beside
         return contents
 
     contents = processes.from_leader(read)
@@ -158,7 +170,8 @@ def _stored_runs(
         name: dataclasses.replace(record.settings_of(each), encoding=each["encoding"])
         for name, each in contents.items()
     }
-    return settings, {n: comparison.Part(**c["part"]) for n, c in contents.items() if c["part"]}
+    parts = {n: comparison.from_json(c["part"]) for n, c in contents.items() if c["part"]}
+    return settings, parts
 
 
 def _grid(values: Grid) -> list[dict[str, Value]]:

@@ -143,6 +143,19 @@ def compare(
     return _command(list(rows.run), variants, {"seed": all_seeds}, workdir)
 
 
+def single(run: Run, changes: Fields, workdir: str) -> str:
+    """Trains one run that is like this one, with its tuned values, but for the changes."""
+    fields = _changes(run, ()) | changes
+    if given := run.record["launch"]["given"]:
+        passed = "".join(f", {argument}={argument}" for argument in given)
+        assignments = "".join(f"config.{field} = {value!r}; " for field, value in fields.items())
+        call = f"experiment.run(config, {workdir!r}{passed})"
+        return printable(f"config = experiment.default_config(); {assignments}{call}")
+    words = [f"--plugin={path}" for path in run.record["launch"]["plugins"]]
+    words += ["--config=default", *(f"--config.{f}={v}" for f, v in sorted(fields.items()))]
+    return printable(shlex.join(["python", "launch.py", *words, f"--workdir={workdir}"]))
+
+
 def _as_grid(rows: pd.DataFrame) -> tuple[dict[str, Fields], dict[str, list[Value]]]:
     """Variants and swept values that give these experiments. Each is a variant if no grid does."""
     tune = _candidates(rows.run.iloc[0])

@@ -15,17 +15,17 @@ from normfed.plotting.colours import GREY
 from normfed.plotting.sheet import Sheet
 from normfed.plotting.style import REFERENCE_LINE, TRIVIAL_LINE, Line
 from normfed.plotting.ticks import log_scale_if_wide, name_ticks, shorten, swept_ticks
-from normfed.report import scores, tables, topics
+from normfed.report import ablation, scores, tables, topics
 from normfed.report.topics import Panel, Topic
 from normfed.report.words import axis, describe, field_text, joined, printable, value_text
 from normfed.workdir import partition as partition_file
 
 NAMES = [
-    *("accuracy", "score", "by_setting", "bytes", "loss", "other_scores", "clients"),
+    *("ablation", "accuracy", "score", "by_setting", "bytes", "loss", "other_scores", "clients"),
     *(*topics.DIAGNOSTICS, "partition"),
 ]
 
-_MOST_PARTITIONS, _MOST_CLIENTS, _MOST_PANELS = 6, 100, 12
+_MOST_PARTITIONS, _MOST_CLIENTS, _MOST_PANELS, _MOST_ROWS = 6, 100, 12, 60
 _MOST_NAMED_CLIENTS = 6  # More names would not fit side by side.
 # In these fields 0 lifts the limit, so it belongs beyond the largest number.
 _ZERO_IS_ALL = "client.batch_size", "client.max_steps", "server.clients_per_round"
@@ -42,6 +42,7 @@ class Drawing(NamedTuple):
 
 def draw(runs: pd.DataFrame) -> Iterator[Drawing]:
     """Yields the figures that the runs have data for. The diagnostics need the column `means`."""
+    yield from _ablation(runs)
     yield from _headline(runs)
     yield from _by_setting(runs)
     yield from _by_bytes(runs)
@@ -116,6 +117,33 @@ def _headline(all_runs: pd.DataFrame) -> Iterator[Drawing]:
         )
     name = "accuracy" if metric.name == "accuracy" else "score"
     yield Drawing(name, f"Test {metric.label}", caption, sheet)
+
+
+def _ablation(runs: pd.DataFrame) -> Iterator[Drawing]:
+    table = ablation.leads(runs).dropna(subset="lead")
+    if not (panels := ablation.by_setting_and_norm(table)[:_MOST_PANELS]):
+        return
+    metric, rows = scores.headline(runs), max(len(own) for *_, own in panels)
+    sheet = Sheet(len(panels), 2, {}, (5.4, 1.6 + 0.3 * min(rows, _MOST_ROWS)))
+    for setting, norm, own in panels:
+        names = [printable(replaced.label) for replaced in own.replaced]
+        indent = 0.07 * max(min(max(map(len, names)), 30) - 3, 0)
+        title = _title(f"Each norm in turn replaced by {printable(norm)}", shorten(setting, 36))
+        unit = " (points)" if metric.is_fraction else ""
+        axes = sheet.panel(title, f"lead in {metric.label}{unit}", "depth, from the input", indent)
+        leads, errors = metric.scale * own.lead, metric.scale * (own.lead_high - own.lead)
+        for row, (label, lead, error) in enumerate(zip(own.label, leads, errors, strict=True)):
+            colour = runs.colour[runs.label == label].iloc[0]
+            axes.errorbar(lead, row, xerr=error, marker="o", capsize=3, color=colour)
+        axes.axvline(0, **REFERENCE_LINE)
+        name_ticks(axes.yaxis, names, most=_MOST_ROWS, length=30)
+        axes.set_ylim(len(own) - 0.5, -0.5)
+    caption = (
+        "A point is what the model gains when only this norm, or this stage of norms, is replaced. "
+        "Its bar is the 95% interval over the paired seeds. A layer matters if its bar lies to the "
+        "right of zero."
+    )
+    yield Drawing("ablation", "Which layer is at fault", caption, sheet)
 
 
 def _by_setting(runs: pd.DataFrame) -> Iterator[Drawing]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from normfed.report import bounds, commands, scores
+from normfed.report import ablation, bounds, commands, scores
 from normfed.report.grouping import OWN_MODEL, Fields, effective_fields
 from normfed.report.scores import Lead
 from normfed.report.words import amount, field_text, listed, printable, score_text
@@ -15,8 +15,6 @@ from normfed.workdir import partition
 from normfed.workdir.runs import Run
 
 _MOST_NAMED, _MOST_CLIENTS, _MOST_ATTACKS = 6, 10, 4
-# With one seed there is no interval. A loss then counts from this many points, or this share.
-_LEAST_POINTS, _LEAST_SHARE = 0.02, 0.05
 # A run without diagnostics is tested only in the second way.
 _OTHER_STATISTICS = {
     "_true_statistics": "true statistics",
@@ -72,7 +70,7 @@ def headlines(runs: pd.DataFrame) -> list[str]:
 
 def find(runs: pd.DataFrame) -> list[Finding]:
     """The runs need the column `means`, which `loading.with_diagnostics` adds."""
-    kinds = _faults, _batch_norm, _averaging, _drift, _growth
+    kinds = _faults, _ablation, _batch_norm, _averaging, _drift, _growth
     return [finding for kind in kinds for finding in kind(runs)]
 
 
@@ -114,6 +112,10 @@ def _verdict(table: pd.DataFrame, front: str, margins: dict[str, Lead], wins: bo
     return text
 
 
+def _ablation(runs: pd.DataFrame) -> Iterator[Finding]:
+    return (Finding(text, "ablation", command) for text, command in ablation.explain(runs))
+
+
 def _batch_norm(runs: pd.DataFrame) -> Iterator[Finding]:
     """Explains plain batch norm if it is there, in the setting where it most surely loses."""
     table, metric, cases = scores.summarize(runs), scores.headline(runs), []
@@ -129,7 +131,7 @@ def _batch_norm(runs: pd.DataFrame) -> Iterator[Finding]:
             loss = Lead() if reference is None else scores.lead(runs, reference.label, label)
             priority = is_plain, loss.low > 0, -math.inf if reference is None else loss.mean
             cases.append((priority, row, reference, list(_OTHER_STATISTICS)[not has_true]))
-    if cases:
+    if cases and ablation.leads(runs).empty:  # An ablation says more, and has its own advice.
         yield from _explain(runs, *max(cases, key=lambda case: case[0])[1:])
 
 
@@ -174,7 +176,7 @@ def _explain(
     loss = scores.lead(runs, reference.label, row.label)
     differences = ", ".join(map(field_text, _other_differences(row.run, reference.run)))
     caveat = f" The two also differ in: {differences}." * bool(differences)
-    least = _LEAST_POINTS if metric.is_fraction else _LEAST_SHARE * abs(reference.score)
+    least = scores.least_difference(metric, reference.score)
     text = f"{name} trails {reference.method} by {loss.in_sentence(metric)}"
     if not (loss.low > 0 or loss.mean > least):
         yield Finding(

@@ -211,6 +211,11 @@ def lead(runs: pd.DataFrame, label: str, other: str, suffix: str = "") -> Lead:
     return leads(runs, [(label, other)], name + suffix, name)[0]
 
 
+def least_difference(metric: Metric, score: float) -> float:
+    """Without an interval, a lead counts from two points, or from 5% of an error."""
+    return 0.02 if metric.is_fraction else 0.05 * abs(score)
+
+
 def is_trivial(table: pd.DataFrame) -> pd.Series:
     """For each row of a summary, whether its global model does not beat the trivial score."""
     metric = headline(table)

@@ -3,7 +3,7 @@
 A later launch may rewrite it, also for a finished run, because more values can change the winner.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from etils import epath
 
@@ -11,6 +11,29 @@ from normfed.config.fields import Value
 from normfed.workdir import files
 
 FILE_NAME = "comparison.json"
+ORIGINAL = "original"  # The variant of an ablation that replaces nothing.
+
+
+class Replaced(NamedTuple):
+    """What a variant of an ablation replaces.
+
+    Attributes:
+      norm: the new norm.
+      layers: the names of the norm layers that it stands in for.
+      depths: their places among all the model's norms in the order of computation, from 1.
+    """
+
+    norm: str
+    layers: list[str]
+    depths: list[int]
+
+    @property
+    def label(self) -> str:
+        return " to ".join(dict.fromkeys([self.layers[0], self.layers[-1]]))
+
+    @property
+    def overrides(self) -> str:
+        return ",".join(f"{layer}:{self.norm}" for layer in self.layers)
 
 
 class Part(NamedTuple):
@@ -27,6 +50,7 @@ class Part(NamedTuple):
       values: this run's value of each tuned field.
       tuning_seed: the seed that the values are tried on.
       chosen: whether this run's values have won; None until all have been tried.
+      replaced: what its variant replaces, in an ablation.
     """
 
     variant: str
@@ -38,12 +62,22 @@ class Part(NamedTuple):
     values: dict[str, Value]
     tuning_seed: int = 0
     chosen: bool | None = None
+    replaced: Replaced | None = None
+
+
+def as_json(part: Part) -> dict[str, Any]:
+    return part._asdict() | {"replaced": part.replaced and part.replaced._asdict()}
+
+
+def from_json(content: dict[str, Any]) -> Part:
+    replaced = Replaced(**content["replaced"]) if Part(**content).replaced else None
+    return Part(**content)._replace(replaced=replaced)
 
 
 def read(folder: epath.Path) -> Part | None:
     content = files.read_json(folder / FILE_NAME)
     try:
-        return None if content is None else Part(**content)
+        return None if content is None else from_json(content)
     except TypeError as error:
         raise files.DamagedError(
             folder / FILE_NAME, error, "Delete it, and launch again."
@@ -55,7 +89,7 @@ def write(folder: epath.Path, part: Part | None) -> None:
     if part is None:
         (folder / FILE_NAME).unlink(missing_ok=True)
     else:
-        files.write_json(folder / FILE_NAME, part._asdict())
+        files.write_json(folder / FILE_NAME, as_json(part))
 
 
 def mark_winner(root: epath.Path, like: Part, winner: dict[str, Value] | None) -> None:
