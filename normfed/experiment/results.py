@@ -25,8 +25,8 @@ from normfed.config.settings import Settings
 from normfed.data import new_examples
 from normfed.data.labels import abridge
 from normfed.errors import InputError
+from normfed.experiment import export, own_models, preprocessing, weights
 from normfed.experiment import model as model_building
-from normfed.experiment import own_models, preprocessing, weights
 from normfed.experiment.data import divide, given, source
 from normfed.experiment.model import Module
 from normfed.tasks.base import named_scores
@@ -80,7 +80,8 @@ class Predictor:
         if own and built.description != own:
             raise InputError(f"This run trained {own}, not {built.description}.")
         self.trained = built.trained
-        self.model, self._forward = built.model, jax.jit(self._outputs)
+        self.model = built.model
+        self._forward = jax.jit(functools.partial(self._outputs, self.model))
         algorithm = federated.Algorithm(
             0.0, loss=task.loss, transform=self._transform, valid=task.valid
         )
@@ -109,6 +110,12 @@ class Predictor:
             outputs.append(np.asarray(self._forward(variables, batch, real))[real])
         return new_examples.in_own_units(self.task.predict(np.concatenate(outputs)), self.form)
 
+    def export(self, variables: Variables, path: str | os.PathLike) -> None:
+        # The fast forms of convolution are for training on a CPU, and the file goes anywhere.
+        model = dataclasses.replace(self.model, fast_convolutions=False)
+        forward = functools.partial(self._outputs, model, jax.device_put(variables))
+        export.write(path, forward, model, self.form, self.settings, self.task)
+
     def labelled(self, x: Examples, y: Examples | None) -> data.Split:
         """Raw examples and labels as they are stored. Without `y`, `x` holds the labels."""
         kind, fields = self.task.labels, self.settings.data
@@ -128,11 +135,13 @@ class Predictor:
         fields = self.settings.data
         return new_examples.as_inputs(x, self.form, fields.channel_axis, fields.resize > 0)
 
-    def _outputs(self, variables: Variables, x: jax.Array, mask: jax.Array) -> jax.Array:
+    def _outputs(
+        self, model: federated.Model, variables: Variables, x: jax.Array, mask: jax.Array
+    ) -> jax.Array:
         if self.task.valid and self.form.inputs == "tokens":
             mask = mask[:, None] & (x != 0)
         context = federated.Context(False, jnp.uint32(0), jnp.int32(-1), jax.random.key(0))
-        return self.model.apply(variables, self._transform(x, context), mask).logits
+        return model.apply(variables, self._transform(x, context), mask).logits
 
 
 def _training_data(
@@ -220,6 +229,18 @@ class Result:
         `partition.local` and without a `client`, it is the mean over the clients' models.
         """
         return scores_of(self, self._predictor.labelled(x, y), averaged, client)
+
+    def export(
+        self, path: str | os.PathLike, *, averaged: bool = False, client: ClientId | None = None
+    ) -> None:
+        """Writes `predict`, with the weights and the scaling, as a file that needs only JAX.
+
+            model = jax.export.deserialize(bytearray(Path(path).read_bytes()))
+            logits = model.call(images)
+
+        `averaged` and `client` are those of `predict`.
+        """
+        self._predictor.export(self._variables(averaged, client), path)
 
     def _variables(self, averaged: bool, client: ClientId | None) -> Variables:
         shared = self.averaged_variables if averaged else self.variables

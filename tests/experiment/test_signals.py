@@ -85,9 +85,9 @@ def test_a_run_learns_predicts_and_has_diagnostics(x, norm, tmp_path):
     accuracy = np.mean(result.predict(x[80:]).argmax(-1) == Y[80:])
     assert accuracy == pytest.approx(result.metrics[-1]["test/accuracy"]) and accuracy > 0.9
     rows = report.load_diagnostics(tmp_path)
-    shifts = rows[rows.metric.str.contains("shift")]
-    assert {"conv1", "norm1", "conv2", "norm2"} <= set(shifts.layer)
-    assert np.isfinite(shifts.value).all() and shifts.value.min() > 0
+    shifts = rows.set_index("layer").filter(like="shift")
+    assert {"conv1", "norm1", "conv2", "norm2"} <= set(shifts.dropna().index)
+    assert shifts.shape[1] == 4 and 0 < shifts.min(axis=None) < shifts.max(axis=None) < np.inf
 
 
 def test_the_presets_docstring_makes_a_file_that_it_reads(tmp_path, monkeypatch):
