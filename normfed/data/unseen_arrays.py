@@ -43,7 +43,7 @@ def read(arrays: _Arrays, dataset: Dataset, channel_axis: int | None) -> Unseen:
     codes, names = labels.encode(owners)
     if dataset.labels == "tokens" and not ys:
         xs, ys = tokens.shift(xs)
-    xs = storage.shaped(xs, dataset.inputs, channel_axis, dataset.train.x.ndim == 3)
+    xs = storage.shaped(xs, dataset.inputs, channel_axis, dataset.train.x.ndim)
     if dataset.train.x.dtype == np.uint8:
         xs = storage.as_pixels(xs, None)
     elif dataset.inputs != "tokens":

@@ -51,6 +51,7 @@ def test_what_an_array_is_taken_for(shape, low, options, stored):
     is_first = options.get("channel_axis") == 1 or shape[0] == 1
     expected = (np.moveaxis(x, 1, -1) if is_first else x).reshape(120, *stored)
     np.testing.assert_array_equal(dataset(x, **options).test.x, expected[80:])
+    np.testing.assert_array_equal(dataset(x, unseen="3", **options).unseen[0].x, expected[60:80])
 
 
 def test_channels_that_could_be_anywhere_are_refused():
