@@ -15,14 +15,14 @@ from normfed.plotting.colours import GREY
 from normfed.plotting.sheet import Sheet
 from normfed.plotting.style import REFERENCE_LINE, TRIVIAL_LINE, Line
 from normfed.plotting.ticks import log_scale_if_wide, name_ticks, shorten, swept_ticks
-from normfed.report import ablation, scores, tables, topics
+from normfed.report import ablation, clients, scores, tables, topics
 from normfed.report.topics import Panel, Topic
 from normfed.report.words import axis, describe, field_text, joined, printable, value_text
 from normfed.workdir import partition as partition_file
 
 NAMES = [
     *("ablation", "accuracy", "score", "by_setting", "bytes", "loss", "other_scores", "clients"),
-    *(*topics.DIAGNOSTICS, "partition"),
+    *("by_client", *topics.DIAGNOSTICS, "partition"),
 ]
 
 _MOST_PARTITIONS, _MOST_CLIENTS, _MOST_PANELS, _MOST_ROWS = 6, 100, 12, 60
@@ -48,6 +48,7 @@ def draw(runs: pd.DataFrame) -> Iterator[Drawing]:
     yield from _by_bytes(runs)
     for name, topic in (topics.of_scores(runs.metrics.iloc[0]) | topics.DIAGNOSTICS).items():
         yield from _topic(name, topic, runs)
+    yield from _by_client(runs)
     yield from _partitions(runs)
 
 
@@ -278,6 +279,46 @@ def _values(panel: Panel, row: pd.Series) -> pd.Series:
 
 def _lemma_applies(row: pd.Series) -> pd.Series:
     return row.means.lemma["lemma_applies"].astype(bool)
+
+
+def _by_client(runs: pd.DataFrame) -> Iterator[Drawing]:
+    if (found := clients.by_client(runs)) is None:
+        return
+    metric, is_named = found.metric, not found.named.empty
+    facets = lines.facets(found.named if is_named else found.runs, _MOST_PANELS)
+    legend = lines.legend(facets, ends=False)
+    if any(run.clients.unseen.any() for run in found.named.run):
+        legend["unseen client"] = Line(
+            color=GREY, marker="o", markerfacecolor="white", linestyle=""
+        )
+    sheet = Sheet(
+        len(facets), 3, legend, (5.4 if len(facets) == 1 else 3.5, 3.4), 0.5 + 0.4 * is_named
+    )
+    for title, facet in facets.items():
+        if is_named:
+            axes = sheet.panel(title, "client", axis(metric))
+            names = lines.by_name(
+                axes,
+                facet,
+                lambda row: metric.scale * found.scores(row, True),
+                False,
+                found.has_trained,
+            )
+            name_ticks(axes.xaxis, names, clients.MOST_NAMED, 12)
+            axes.set_xlim(-0.5, max(len(names), 1) - 0.5)
+            for label in axes.get_xticklabels():
+                label.set(rotation=30, horizontalalignment="right", rotation_mode="anchor")
+        else:
+            axes = sheet.panel(title, "clients, from the worst to the best (%)", axis(metric))
+            axes.axvspan(0, 10, color=GREY, alpha=0.12, linewidth=0)
+            lines.by_round(axes, facet, lambda row: metric.scale * clients.worst_first(found, row))
+    caption = (
+        "The shaded part is the worst tenth. A steep line means that the clients fare unequally."
+    )
+    if is_named:
+        caption = f"A point is the mean over seeds, and its bar their range.{found.note}"
+    caption = f"Each client is tested on its own data, after the last round. {caption}"
+    yield Drawing("by_client", f"Each client's {metric.label}", caption, sheet)
 
 
 def _partitions(runs: pd.DataFrame) -> Iterator[Drawing]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from normfed.report import ablation, bounds, commands, scores
+from normfed.report import ablation, bounds, calibration, clients, commands, scores
 from normfed.report.grouping import OWN_MODEL, Fields, effective_fields
 from normfed.report.scores import Lead
 from normfed.report.words import amount, field_text, listed, printable, score_text
@@ -70,7 +70,7 @@ def headlines(runs: pd.DataFrame) -> list[str]:
 
 def find(runs: pd.DataFrame) -> list[Finding]:
     """The runs need the column `means`, which `loading.with_diagnostics` adds."""
-    kinds = _faults, _ablation, _batch_norm, _averaging, _drift, _growth
+    kinds = _faults, _ablation, _batch_norm, _averaging, _other_scores, _drift, _growth
     return [finding for kind in kinds for finding in kind(runs)]
 
 
@@ -271,6 +271,12 @@ def _averaging(runs: pd.DataFrame) -> Iterator[Finding]:
         )
         rest = " The other methods lie between." if gains[2:] else ""
         yield Finding(f"Against the last global model, its moving average {parts}.{rest}")
+
+
+def _other_scores(runs: pd.DataFrame) -> Iterator[Finding]:
+    for find, evidence in (calibration.sentence, "other_scores"), (clients.sentences, "by_client"):
+        if text := find(runs):
+            yield Finding(text, evidence)
 
 
 def _drift(runs: pd.DataFrame) -> Iterator[Finding]:

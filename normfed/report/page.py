@@ -8,7 +8,7 @@ import pandas as pd
 
 from normfed.plotting.sheet import outline
 from normfed.plotting.style import styled
-from normfed.report import commands, figures, findings, scores, tables
+from normfed.report import clients, commands, figures, findings, scores, tables
 from normfed.report.grouping import data_name, effective_fields
 from normfed.report.words import describe, printable
 from normfed.workdir.runs import Run
@@ -85,6 +85,7 @@ def _section(runs: pd.DataFrame) -> dict[str, object]:
         "findings": findings.find(runs),
         "comparisons": tables.comparisons(runs),
         "details": tables.details(runs),
+        "clients": clients.table(runs),
         "notes": tables.notes(runs),
         "labelled": labelled.to_dict("index"),
         "colours": dict(zip(runs.method, runs.colour, strict=True)),

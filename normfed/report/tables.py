@@ -195,11 +195,14 @@ def as_text(runs: pd.DataFrame) -> str:
         for setting, _ in spans(table):
             own = table[setting]
             parts.append(_text_table(own[own.ne("").any(axis=1)], [setting or "method", *own]))
-    table = details(runs)
-    upper = [text for whose, count in spans(table) for text in [whose] + [""] * (count - 1)]
-    lower = [name.removeprefix("with ") for _, name in table.columns]
-    parts.append(_text_table(table, ["\nmethod", *map("{}\n{}".format, upper, lower)]))
+    parts.append(with_two_headings(details(runs).rename(columns=lambda n: n.removeprefix("with "))))
     return "\n\n".join([*parts, "\n".join(textwrap.fill(_ascii(n), 100) for n in notes(runs))])
+
+
+def with_two_headings(table: pd.DataFrame) -> str:
+    upper = [text for whose, count in spans(table) for text in [whose] + [""] * (count - 1)]
+    lower = [name for _, name in table.columns]
+    return _text_table(table, ["\nmethod", *map("{}\n{}".format, upper, lower)])
 
 
 def as_csv(runs: pd.DataFrame) -> str:

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import pandas as pd
 from etils import epath
 
-from normfed.report import findings, scores, tables
+from normfed.report import clients, findings, scores, tables
 from normfed.report.loading import with_diagnostics
 from normfed.workdir import client_scores, diagnostics, files, metrics
 from normfed.workdir.runs import Run, Workdirs, find_runs
@@ -71,7 +71,7 @@ def format_summary(
     paragraphs = []
     for runs in scores.sections(scores.tidy(find_runs(workdirs), target, baseline)):
         # The sentences come last, where a terminal leaves them in view.
-        paragraphs.append(tables.as_text(runs))
+        paragraphs += [tables.as_text(runs), *clients.as_text(runs)]
         paragraphs += [textwrap.fill(line, 100) for line in findings.headlines(runs)]
         for text, _, command in findings.find(with_diagnostics(runs)):
             paragraphs.append(textwrap.fill(text, 100) + f"\n    {command}" * bool(command))

@@ -22,7 +22,7 @@ def write(root, name, scores, fields, clients=(), kind="natural", shared=True):
             record=workdirs.format_2(has_global_model=shared and "partition.local" not in fields),
         )
         columns = {"client": ["ann", "bo", 7], "examples": [9] * 3, "train_examples": [9] * 3}
-        content = {"round": 1, "columns": columns | {"accuracy": own}}
+        content = {"round": 1, "columns": columns | {"unseen": [False] * 3, "accuracy": own}}
         (folder / "client_scores.json").write_text(json.dumps(content))
         part = {"variant": name, "position": 0, "fields": list(fields), "baseline": "fed"}
         part |= {"contest": name, "candidates": {}, "values": {}, "tuning_seed": 0, "chosen": True}

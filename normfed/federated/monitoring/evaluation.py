@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -77,7 +78,7 @@ class Evaluator:
         self._devices, self._batch_size = federation.devices, batch_size
         self._even = is_even(last_batch)
         model, algorithm = federation.model, federation.algorithm
-        self._flatten = model.flatten
+        self._flatten, self._output_bytes = model.flatten, 4 * math.prod(model.output_shape)
         self._untallied = (
             ["loss", *(m.name for m in probabilities.metrics_of(task))] if task else ["loss"]
         )
@@ -124,8 +125,6 @@ class Evaluator:
 
         A client that has trained uses its private variables; any other uses `variables`.
         """
-        count = feed.count(examples)
-        test_sets = {i: as_indices(f"test_sets[{i}]", own, count) for i, own in test_sets.items()}
         private = {i: state.clients[i].variables for i in test_sets if i in state.clients}
         return self._metrics(
             self._flatten(variables), examples, test_sets, private, seed, False, ranks
@@ -143,17 +142,19 @@ class Evaluator:
     ) -> list[Scores]:
         keys = variables.keys() & next(iter(private.values()), {}).keys()
         # A batch wider than all the data would hold nothing but more padding.
-        width = min(self._batch_size, max([feed.count(examples), *map(len, test_sets.values())]))
-        row_bytes = sum(variables[key].nbytes for key in keys)
+        size = feed.count(examples)
+        width = min(self._batch_size, max([size, *map(np.size, test_sets.values())]))
+        row_bytes = width * self._output_bytes + sum(variables[key].nbytes for key in keys)
         if isinstance(examples, feed.HostExamples):
-            row_bytes += width * feed.size(examples) // feed.count(examples)
+            row_bytes += width * feed.size(examples) // size
         depth = min(max(_BYTES_IN_A_CALL // max(row_bytes, 1), _LEAST_ROWS), _MOST_ROWS)
         replicated, room = self._devices.replicate(variables), len(self._devices) * depth
 
         scores: list[Scores] = []
         waiting: list[_TestSet] = []
         count = 0
-        for number, (client, indices) in enumerate(test_sets.items(), 1):
+        for number, (client, given) in enumerate(test_sets.items(), 1):
+            indices = as_indices(f"test_sets[{client}]", given, size)
             places = _shuffled_batches(len(indices), width, self._even)
             rows = np.empty((len(places), _HEAD + width), np.int32)
             rows[:, :_HEAD] = client, 0, np.uint32(seed).view(np.int32), batch_statistics
