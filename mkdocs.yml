@@ -43,6 +43,7 @@ nav:
   - Recipes:
       - comparing.md
       - tuning.md
+      - scores.md
       - sweeps.md
       - diagnostics.md
       - ablation.md

@@ -26,7 +26,7 @@ MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 REFERENCE = sorted(ROOT.glob("docs/reference/*.md"))
 PAGES = sorted({*ROOT.glob("*.md"), *MANUAL, *REFERENCE})
 RECIPES = """tutorial comparing tuning sweeps diagnostics tables data text signals own-model uploads
-after-training methods cluster ops""".split()  # noqa: SIM905
+after-training methods cluster ops scores""".split()  # noqa: SIM905
 
 
 def anchors(page):

@@ -271,8 +271,8 @@ class Evaluation:
         128, "The examples in a test batch. It changes a score only where a norm uses the test "
         "batch's statistics.", least=1)
     clients: int = _field(
-        100, "The most clients that are scored on their own test data; a fixed sample if there "
-        "are more.", may_change=True)
+        100, "The most clients that are scored on their own test data during training; a fixed "
+        "sample if there are more. At the end all are scored, unless this is 0.", may_change=True)
     examples_per_client: int = _field(
         100, "The test examples drawn for each such client; at most 100,000.", least=1,
         below=100_001)

@@ -47,9 +47,12 @@ class ByClient(NamedTuple):
         table = pd.DataFrame(rows, self.runs.label, list(_SUMMARIES), float)
         return table.groupby(level=0, sort=False).mean()
 
+    def seeds(self, label: str) -> pd.DataFrame:
+        return self.named[self.named.label == label]
+
     def by_name(self, label: str, unseen: bool = False) -> pd.Series:
         """Each client's mean over the label's seeds, if it can be named."""
-        seeds = [self.scores(row, unseen) for _, row in self.named.iterrows() if row.label == label]
+        seeds = [self.scores(row, unseen) for _, row in self.seeds(label).iterrows()]
         return pd.concat(seeds).groupby(level=0, sort=False).mean() if seeds else pd.Series()
 
 
@@ -79,12 +82,12 @@ def table(runs: pd.DataFrame) -> tuple[str, pd.DataFrame] | None:
         return None
     metric, rows = found.metric, {}
     for label, summary in found.summaries().iterrows():
-        seeds = [row for _, row in found.named.iterrows() if row.label == label]
+        seeds = found.seeds(label)
         rows[label] = {
             ("Over the clients", h): _text(metric, summary[n]) for n, h in _SUMMARIES.items()
         }
         for name, value in found.by_name(label, unseen=True).items():
-            mark = "" if found.has_trained(seeds[0]).get(name, True) else " (unseen)"
+            mark = "" if found.has_trained(seeds.iloc[0]).get(name, True) else " (unseen)"
             rows[label]["Each client", name] = _text(metric, value) + mark
     texts = pd.DataFrame(list(rows.values()), list(rows), dtype=object).fillna(tables.MISSING)
     caption = (

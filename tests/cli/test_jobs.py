@@ -10,6 +10,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 from normfed import experiment, report
@@ -127,6 +128,8 @@ def test_two_processes_match_one_and_resume_after_one_is_killed(start, uninterru
     assert tiny.files(tmp_path / "1") == before
     two, one = experiment.load(tmp_path / "0" / RUN), experiment.load(uninterrupted)
     assert [row["round"] for row in two.metrics] == list(range(1, 61))
+    tables = (report.load_clients(each.workdir).drop(columns="run") for each in (two, one))
+    pd.testing.assert_frame_equal(*tables, rtol=1e-3)
     assert two.metrics[-1] | {"seconds": 0} == pytest.approx(
         one.metrics[-1] | {"seconds": 0}, rel=1e-3
     )
