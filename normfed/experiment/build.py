@@ -11,6 +11,8 @@ import jax
 import numpy as np
 
 from normfed import data, federated, models
+from normfed.adapters import swaps
+from normfed.adapters.swaps import trained
 from normfed.adapters.swaps.places import NormPlace
 from normfed.adapters.variables import Nested
 from normfed.config import bounds, methods
@@ -29,7 +31,7 @@ from normfed.experiment.algorithm import (
 from normfed.experiment.data import RunData, divide, given, source
 from normfed.experiment.model import Module
 from normfed.federated.algorithm import Tunable
-from normfed.models.catalogue import overrides_default_norm
+from normfed.models import catalogue
 from normfed.tasks.checks import check_headline_is_defined
 from normfed.workdir.fingerprints import Code, Fingerprints
 from normfed.workdir.record import Traits
@@ -94,6 +96,25 @@ class Materials:
         if self.variables is not None or not settings.initial_variables:
             return None
         return weights.settings_beside(settings.initial_variables)
+
+    def has_statistics(self, settings: Settings) -> bool:
+        """Whether the run starts from weights that come with a trained batch norm's statistics."""
+        path, name = settings.initial_variables, settings.model.name
+        if self.variables is not None:
+            return trained.has_statistics(self.variables)
+        if path:
+            return trained.has_statistics(weights.read_variables(path))
+        if network := self.network(settings):
+            return trained.has_statistics(network.variables)
+        if self.module is not None:
+            return swaps.is_trained(self.module)
+
+        def is_trained() -> bool:
+            classes = len(self.dataset(settings).class_names)
+            return swaps.is_trained(catalogue.make_module(settings, classes))
+
+        is_own = not model_building.is_built_in(settings)
+        return is_own and self.reuse("is trained", {"name": name}, is_trained)
 
     def reuse(self, kind: str, arguments: Mapping[str, object], make: Callable[[], T]) -> T:
         key = _key(arguments)
@@ -191,7 +212,11 @@ def set_up(settings: Settings, materials: Materials) -> Setup:
         "variables",
         compiled,
         lambda: weights.load(
-            settings, materials.variables, materials.network(settings), federation.model
+            settings,
+            materials.variables,
+            materials.network(settings),
+            federation.model,
+            bool(model_building.chosen_norms(settings, materials.module is not None)),
         ),
     )
     programs, fingerprint = (
@@ -205,7 +230,7 @@ def compiled_values(settings: Settings) -> dict[str, object]:
     """All but what the programs take as arguments. Runs that agree in this share them."""
     arguments = dict.fromkeys(["seed", *traced_numbers(settings)], "an argument")
     others = {"planned": settings.planned_rounds, "rules": settings.rules}
-    return {**settings, **arguments, **others, "sets norm": overrides_default_norm(settings)}
+    return {**settings, **arguments, **others, "sets norm": catalogue.overrides_default_norm(settings)}
 
 
 def norm_places(settings: Settings, materials: Materials) -> list[NormPlace]:

@@ -149,6 +149,17 @@ def chosen_norms(settings: Settings, given_model: bool) -> list[models.Norm]:
     return [catalogue.make_norm(settings), *overriding] if is_used else overriding
 
 
+def may_keep_statistics(settings: Settings, given_model: bool) -> bool:
+    """Whether the config puts in a norm that a batch norm's statistics could stay in front of."""
+
+    def may_keep(norm: models.Norm) -> bool:
+        is_known = methods.is_built_in("model.norm", norm.kind)
+        takes_them_over = is_known and "momentum" in norm.method.settings
+        return not takes_them_over and not norm.method.changes_weights
+
+    return any(map(may_keep, chosen_norms(settings, given_model)))
+
+
 def _suspect(settings: Settings) -> str:
     """The norm to blame if a causal model sees the future."""
     chosen = chosen_norms(settings, given_model=False)

@@ -17,6 +17,7 @@ from normfed.errors import InputError
 from normfed.experiment import headline, unused
 from normfed.experiment.build import Materials
 from normfed.experiment.data import divide
+from normfed.experiment.model import may_keep_statistics
 from normfed.federated.parallel.schedule import sample_faulty
 from normfed.models import catalogue
 from normfed.models.parts import model_for
@@ -77,6 +78,8 @@ def resolve(
     draft.derive(from_methods(draft.settings, given_model))
     # The methods that were called for, such as a model's usual norm, have their own defaults.
     draft.derive(from_methods(draft.settings, given_model))
+    if materials and "model.keep_statistics" not in draft.decided:
+        draft.derive(from_trained_weights(draft.settings, materials))
     draft.derive(from_optimizers(draft.settings))
     settings = draft.finished()
     if materials:
@@ -131,8 +134,8 @@ def from_split_file(settings: Settings) -> Derived:
 
 def from_earlier_run(settings: Settings, earlier: Settings, takes_model: bool) -> Derived:
     """Weights fit only the model, the norm and the inputs that they were trained with."""
-    of_training = "model.trainable", "model.private"
-    of_model = [name for name in earlier if name.startswith("model.") and name not in of_training]
+    of_this_run = "model.trainable", "model.private", "model.keep_statistics"
+    of_model = [name for name in earlier if name.startswith("model.") and name not in of_this_run]
     for name in [*(of_model if takes_model else ()), "data.scaling", "data.resize"]:
         if name in settings:
             yield name, earlier[name], EARLIER_RUN
@@ -142,6 +145,17 @@ def from_network(network: models.Pretrained) -> Derived:
     yield "model.name", network.name, "model.pretrained"
     yield "model.norm", network.norm.kind, "model.pretrained"
     yield "data.scaling", "pretrained", "model.pretrained"
+
+
+def from_trained_weights(settings: Settings, materials: Materials) -> Derived:
+    """A swap keeps a trained network's statistics. Without a swap, a run goes on as it was."""
+    earlier = materials.earlier_run(settings)
+    of_norms = "model.norm", "model.norm_overrides", "model.replace_norms"
+    if earlier and all(settings[name] == earlier[name] for name in of_norms):
+        yield "model.keep_statistics", earlier.model.keep_statistics, EARLIER_RUN
+    elif may_keep_statistics(settings, "model" in materials.given):
+        has_them = materials.has_statistics(settings)
+        yield "model.keep_statistics", has_them, "weights that were trained with batch norm"
 
 
 def from_targets(dataset: data.Dataset) -> Derived:

@@ -126,6 +126,11 @@ def unused_fields(settings: Settings, given: Collection[str] = ()) -> dict[str, 
     if "model.norm" in chosen and "momentum" not in taken and are_known:
         of_statistics = "privacy.statistics_clip_norm", "privacy.statistics_share"
         unused |= dict.fromkeys(of_statistics, f"{in_use} has no running statistics")
+    starts_trained = settings.model.pretrained or settings.initial_variables or "variables" in given
+    if not model_building.may_keep_statistics(settings, given_model):
+        unused["model.keep_statistics"] = "no batch norm is swapped for a norm that could keep them"
+    elif not (starts_trained or given_model) and model_building.is_built_in(settings):
+        unused["model.keep_statistics"] = "the model starts from random weights"
     if given_model:
         unused["model.name"] = "the model is passed as model="
     if fits_public_data:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -12,11 +12,13 @@ from absl import logging
 from normfed import data, models
 from normfed.adapters.base import Model
 from normfed.adapters.selection import is_inside
-from normfed.adapters.variables import Nested, Variables, flatten, layer_name
+from normfed.adapters.swaps import trained
+from normfed.adapters.variables import Nested, Path, Variables, flatten, layer_name
 from normfed.config.fields import Value
 from normfed.config.settings import Settings
 from normfed.errors import InputError
 from normfed.models.resnet import STAGES
+from normfed.experiment.model import chosen_norms
 from normfed.workdir import files, record
 from normfed.workdir import models as model_files
 
@@ -28,16 +30,20 @@ def load(
     given: Mapping[str, object] | None,
     network: models.Pretrained | None,
     model: Model,
+    chooses_norms: bool,
 ) -> Nested | None:
     """The variables that were passed as an argument or are named in the config, if any.
 
     They are in the model's own tree and types, and may be only some of its variables. They take the
     place of the weights of `model.pretrained`, which then still gives the sizes and the scaling.
+    With `chooses_norms`, they may have batch norms where the config has put other norms.
     """
     if given is None and settings.initial_variables:
         given = read_variables(settings.initial_variables)
     if given is not None:
-        flat = check_variables(model.flatten(given), model)
+        flat = model.flatten(given)
+        swapped = trained.may_differ(flat, model.shapes) if chooses_norms else set()
+        flat = check_variables(trained.with_kept(flat, model.shapes), model, swapped)
         if network:
             logging.info("The initial variables replace the weights of model.pretrained.")
     elif network:
@@ -73,11 +79,14 @@ def settings_beside(path: str) -> Settings | None:
     return None
 
 
-def check_variables(flat: Variables, model: Model) -> Variables:
+def check_variables(flat: Variables, model: Model, swapped: Collection[Path] = ()) -> Variables:
     """The variables that fit the model, or an error that names one that does not.
 
-    The head is left out if it is missing, or if it has another number of outputs.
+    The head is left out if it is missing, or if it has another number of outputs. The keys in
+    `swapped` may be missing on either side.
     """
+    extra, lacking = flat.keys() - model.shapes.keys(), model.shapes.keys() - flat.keys()
+    dropped, new = extra.intersection(swapped), lacking.intersection(swapped)
     in_head = [key for key in model.shapes if is_inside(key[1:], model.layers.head)]
     lacks_head = not any(key in flat for key in in_head)
     has_other_head = all(
@@ -88,7 +97,7 @@ def check_variables(flat: Variables, model: Model) -> Variables:
     if fresh == model.shapes.keys():  # Nothing at all would be loaded.
         fresh = set()
     # A head that does not fit is mostly the consequence of another layer's size, so it comes last.
-    keys = (flat.keys() | model.shapes.keys()) - fresh
+    keys = (flat.keys() | model.shapes.keys()) - fresh - dropped - new
     for key in sorted(keys, key=lambda key: (key in in_head, key)):
         has, needs = (
             jax.tree.map(np.shape, each[key]) if key in each else "nothing"
@@ -103,7 +112,12 @@ def check_variables(flat: Variables, model: Model) -> Variables:
             layer_name(model.layers.head[0]),
             "none" if lacks_head else "one for another number of outputs",
         )
-    return {key: value for key, value in flat.items() if key not in fresh}
+    if dropped:
+        logging.warning(
+            "The new norms have no place for the initial %s, so the weights have much to relearn.",
+            _described(dropped, ()),
+        )
+    return {key: value for key, value in flat.items() if key not in fresh | dropped}
 
 
 def _differs_in_outputs(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
@@ -132,10 +146,13 @@ def check_network(settings: Settings, found: models.Pretrained | None, given_mod
                 f"model.pretrained={source!r} needs model.{name}={value}, not "
                 f"{settings[f'model.{name}']}."
             )
-    if settings.model.norm != found.norm.kind:
+    for norm in chosen_norms(settings, given_model):
+        is_kept = settings.model.keep_statistics and not norm.method.changes_weights
+        if norm.kind == found.norm.kind or is_kept:
+            continue
         logging.warning(
             "%s was trained with model.norm=%s. Under %s its weights have much to relearn.",
-            *(source, found.norm.kind, settings.model.norm),
+            *(source, found.norm.kind, norm.kind),
         )
 
 
@@ -172,6 +189,7 @@ def _of_network(source: str, found: models.Pretrained, model: Model) -> Variable
     """The pretrained variables that the model has a place for. The head is always left out."""
     head, shapes = model.layers.head, model.shapes
     given = {k: v for k, v in flatten(found.variables).items() if not is_inside(k[1:], head)}
+    given = trained.with_kept(given, shapes)
     if _POSITIONS in given:
         given[_POSITIONS] = _resized_positions(given[_POSITIONS], model, found)
     loaded = {key: value for key, value in given.items() if key in shapes}

@@ -249,7 +249,8 @@ def _policy(run: Run) -> str:
 def _other_differences(run: Run, other: Run) -> list[str]:
     """The fields in which two methods differ, besides their norms and what each was tuned in."""
     ours, theirs = effective_fields(run), effective_fields(other)
-    of_norms = "model.norm", "model.num_groups", "model.replace_norms", "statistics."
+    of_swaps = "model.replace_norms", "model.keep_statistics"
+    of_norms = "model.norm", "model.num_groups", *of_swaps, "statistics."
     return [
         name
         for name in ours

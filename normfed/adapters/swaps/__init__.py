@@ -127,6 +127,9 @@ def swap(
             "own needs the class attribute `is_norm = True`."
         )
     _log(swaps)
+    if plan.layers and is_trained(module):
+        kinds = ", ".join(sorted({norm.kind for norm in plan.layers.values()}))
+        logging.warning("%s changes the trained weight layers, so they have much to relearn.", kinds)
     return replaced
 
 

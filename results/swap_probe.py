@@ -1,0 +1,60 @@
+"""How much of a pretrained ResNet-18's knowledge survives a swap of its norms, before any training.
+
+python results/swap_probe.py cifar.npz
+
+A ridge classifier on the frozen features learns from 1,000 images at 64x64, and 500 others test it.
+The file has `x_train`, `y_train`, `x_test` and `y_test`. It takes about two minutes on a CPU.
+"""
+
+import sys
+
+import jax
+import numpy as np
+
+from normfed import data, models
+from normfed.adapters.swaps import trained
+from normfed.adapters.variables import flatten, unflatten
+
+TRAIN, TEST, SIDE, BATCH, FEATURES = 1000, 500, 64, 100, 512
+RIDGE = 1000.0  # On standardized features.
+
+
+def features(network: models.Pretrained, norm: models.Norm, images: np.ndarray) -> np.ndarray:
+    module = models.create(network.name, FEATURES, norm)
+    shapes = flatten(jax.eval_shape(lambda: module.init(jax.random.key(0), images[:1], False)))
+    given = trained.with_kept(flatten(network.variables), shapes)
+    # A head that is the identity gives the features. Only FedWon's gains are fresh.
+    given["params", "classifier", "kernel"] = np.eye(FEATURES, dtype=np.float32)
+    given["params", "classifier", "bias"] = np.zeros(FEATURES, np.float32)
+    variables = unflatten({k: given.get(k, np.ones(x.shape, x.dtype)) for k, x in shapes.items()})
+    apply = jax.jit(lambda variables, x: module.apply(variables, x, False))
+    return np.concatenate([apply(variables, x) for x in np.split(images, len(images) // BATCH)])
+
+
+def accuracy(x: np.ndarray, y: np.ndarray) -> float:
+    x = (x.astype(float) - x[:TRAIN].mean(0)) / (x[:TRAIN].std(0) + 1e-12)
+    train, targets = x[:TRAIN], np.eye(y.max() + 1)[y[:TRAIN]]
+    weights = np.linalg.solve(train.T @ train + RIDGE * np.eye(FEATURES), train.T @ targets)
+    return 100 * np.mean((x[TRAIN:] @ weights + targets.mean(0)).argmax(1) == y[TRAIN:])
+
+
+def main(path: str) -> None:
+    network, dataset = models.load_pretrained("timm/resnet18.a1_in1k"), data.load(path)
+    x = np.concatenate([dataset.train.x[:TRAIN], dataset.test.x[:TEST]])
+    y = np.concatenate([dataset.train.y[:TRAIN], dataset.test.y[:TEST]])
+    images = jax.image.resize(x.astype(np.float32) / 255, (len(x), SIDE, SIDE, 3), "bilinear")
+    images = (np.asarray(images) - network.mean) / network.std
+
+    def score(kind: str, keeps: bool) -> str:
+        norm = models.Norm(kind, keeps_statistics=keeps)
+        return f"{accuracy(features(network, norm, images), y):.1f}"
+
+    print("| `model.norm` | Statistics dropped | Statistics kept |\n|---|--:|--:|")
+    print(f"| `batch`, as trained | | {score('batch', False)} |", flush=True)
+    for kind in "layer", "group":
+        print(f"| `{kind}` | {score(kind, False)} | {score(kind, True)} |", flush=True)
+    print(f"| `fedwon` | {score('fedwon', False)} | |")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
