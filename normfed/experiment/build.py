@@ -230,7 +230,12 @@ def compiled_values(settings: Settings) -> dict[str, object]:
     """All but what the programs take as arguments. Runs that agree in this share them."""
     arguments = dict.fromkeys(["seed", *traced_numbers(settings)], "an argument")
     others = {"planned": settings.planned_rounds, "rules": settings.rules}
-    return {**settings, **arguments, **others, "sets norm": catalogue.overrides_default_norm(settings)}
+    return {
+        **settings,
+        **arguments,
+        **others,
+        "sets norm": catalogue.overrides_default_norm(settings),
+    }
 
 
 def norm_places(settings: Settings, materials: Materials) -> list[NormPlace]:

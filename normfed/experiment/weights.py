@@ -17,8 +17,8 @@ from normfed.adapters.variables import Nested, Path, Variables, flatten, layer_n
 from normfed.config.fields import Value
 from normfed.config.settings import Settings
 from normfed.errors import InputError
-from normfed.models.resnet import STAGES
 from normfed.experiment.model import chosen_norms
+from normfed.models.resnet import STAGES
 from normfed.workdir import files, record
 from normfed.workdir import models as model_files
 

@@ -196,7 +196,9 @@ def test_a_pretrained_network_keeps_them_unless_its_run_began_without(monkeypatc
         (("batch_stats", "norm8_2", "kept_bias"), ("params", "norm8_2", "bias")),
     ]:
         np.testing.assert_array_equal(loaded[ours], given[theirs])
-    assert {key[1] for key in setup.programs.federation.model.shapes.keys() - loaded} == {"classifier"}
+    assert {key[1] for key in setup.programs.federation.model.shapes.keys() - loaded} == {
+        "classifier"
+    }
 
     stored = json.loads((FORMAT_4 / "config.json").read_text())
     stored["config"]["model"] |= {"name": "resnet18", "pretrained": "made up", "norm": "group"}

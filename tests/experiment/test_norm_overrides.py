@@ -1,5 +1,7 @@
 """Norms by place, and norms that change weight layers, against networks written out by hand."""
 
+import re
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -159,6 +161,20 @@ def test_a_places_name_names_it_alone(name):
     settings = settings_of(name=name, overrides=f"{places[0].name}:none")
     found = model_building.norm_places(settings, None, EXAMPLE, 3)
     assert found == [places[0]._replace(kind="none"), places[1]]
+
+
+def test_a_signals_override_takes_in_time_and_whitens_the_first_layer():
+    x = np.random.default_rng(0).normal(size=(2, 16, 6)).astype("f4")
+    example = jax.ShapeDtypeStruct(x.shape[1:], x.dtype)
+    places = model_building.norm_places(settings_of(name="cnn1d"), None, example, 3)
+    assert [place.shape for place in places] == [(8, 32), (4, 64), (2, 64)]
+    for kind in "group", "whitened":
+        both = settings_of("batch", f"conv:{kind}", "cnn1d"), settings_of(kind, "", "cnn1d")
+        adapted = [model_building.build(each, None, example, 3).model for each in both]
+        ours, expected = (
+            str(jax.make_jaxpr(model.apply)(model.shapes, x, np.ones(2, bool))) for model in adapted
+        )
+        assert re.sub("0x[0-9a-f]+", "", ours) == re.sub("0x[0-9a-f]+", "", expected)
 
 
 class Function(nn.Module):

@@ -129,7 +129,9 @@ def swap(
     _log(swaps)
     if plan.layers and is_trained(module):
         kinds = ", ".join(sorted({norm.kind for norm in plan.layers.values()}))
-        logging.warning("%s changes the trained weight layers, so they have much to relearn.", kinds)
+        logging.warning(
+            "%s changes the trained weight layers, so they have much to relearn.", kinds
+        )
     return replaced
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import glob
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -79,6 +79,11 @@ class Surveyor(models.Norm):
             features=lambda site: None,
             sequences="apart",
         )
+
+    def __call__(self, x: jax.Array, train: bool, **options: Any) -> jax.Array:
+        """A signal shows its own shape, and not that of the image which it would be made."""
+        options["over_time"] = False
+        return super().__call__(x, train, **options)
 
     def at(self, name: object) -> models.Norm:
         if isinstance(name, str):

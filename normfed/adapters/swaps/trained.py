@@ -10,7 +10,9 @@ def has_statistics(tree: object) -> bool:
     """Whether a tree of variables holds a batch norm's statistics, running or kept."""
     if not isinstance(tree, Mapping):
         return False
-    return {"mean", "var"} <= set(tree) or kept.MEAN in tree or any(map(has_statistics, tree.values()))
+    return (
+        {"mean", "var"} <= set(tree) or kept.MEAN in tree or any(map(has_statistics, tree.values()))
+    )
 
 
 def with_kept(given: Variables, shapes: Shapes) -> Variables:
@@ -33,7 +35,9 @@ def may_differ(given: Variables, shapes: Shapes) -> set[Path]:
     swapped = _batch_norms(given) & {key[1:-1] for key in differing}
     weights = {key[1:-1] for key in given.keys() & shapes.keys() if key[-1] == "kernel"}
     layers = swapped | weights if swapped else set()
-    return {key for key in differing if key[1:-1] in layers or (key in shapes and kept.is_kept(key))}
+    return {
+        key for key in differing if key[1:-1] in layers or (key in shapes and kept.is_kept(key))
+    }
 
 
 def _batch_norms(variables: Variables) -> set[Path]:
