@@ -45,6 +45,7 @@ nav:
       - tuning.md
       - scores.md
       - sweeps.md
+      - floor.md
       - diagnostics.md
       - ablation.md
       - tables.md

@@ -19,6 +19,7 @@ from normfed import cli, experiment, federated, models
 from normfed.cli import backend
 from normfed.config.choices import all_fields
 from normfed.report import writer
+from tests.data import test_parquet
 from tests.experiment import tiny
 
 ROOT = Path(__file__).parents[1]
@@ -26,7 +27,7 @@ MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 REFERENCE = sorted(ROOT.glob("docs/reference/*.md"))
 PAGES = sorted({*ROOT.glob("*.md"), *MANUAL, *REFERENCE})
 RECIPES = """tutorial comparing tuning sweeps diagnostics tables data text signals own-model uploads
-after-training methods cluster ops scores""".split()  # noqa: SIM905
+after-training methods cluster ops scores floor partitions""".split()  # noqa: SIM905
 
 
 def anchors(page):
@@ -121,6 +122,7 @@ def write_stand_ins():
     roles.to_csv("shakespeare.tsv.gz", sep="\t", index=False)
     signals = {"x_train": rng.normal(size=(40, 16, 6)), "y_train": np.arange(40) % 2}
     np.savez("har.npz", **signals, client_train=np.arange(40) // 20)
+    test_parquet.write(Path("PACS/data/train.parquet"), range(40), domain=list("aabb") * 10)
     for i in range(60):
         folder = Path("photos", "train" if i < 50 else "test", "mug" if i % 2 else "bike")
         folder.mkdir(parents=True, exist_ok=True)

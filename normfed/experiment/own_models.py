@@ -7,7 +7,7 @@ beyond its own data, and compares with the score of a global model on the same e
 
 import math
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -35,6 +35,15 @@ def mean(rows: Iterable[Scores]) -> dict[str, float]:
     return {name: statistics.fmean(values) for name, values in by_name.items()}
 
 
+def states(
+    federation: federated.Federation, state: federated.State, seed: int
+) -> Iterator[federated.State]:
+    """The state itself, or if clients train alone one for each model that is scored."""
+    if not federation.algorithm.local or not state.clients:
+        return iter([state])
+    return (federation.with_model_of(state, i) for i in sample(sorted(state.clients), seed))
+
+
 def scores(
     score: Callable[[federated.State], Scores],
     federation: federated.Federation,
@@ -42,7 +51,5 @@ def scores(
     seed: int,
 ) -> Scores:
     """What `score` gives for the state's global model, or the mean over the clients' own."""
-    if not federation.algorithm.local or not state.clients:
-        return score(state)
-    own = (federation.with_model_of(state, i) for i in sample(sorted(state.clients), seed))
-    return {n: v if math.isfinite(v) else None for n, v in mean(map(score, own)).items()}
+    found = mean(map(score, states(federation, state, seed)))
+    return {name: value if math.isfinite(value) else None for name, value in found.items()}

@@ -80,13 +80,13 @@ def _paid(runs: pd.DataFrame, row: pd.Series, floor: pd.Series) -> str:
 
 
 def _by_client(runs: pd.DataFrame, label: str, metric: Metric) -> pd.Series | None:
-    """The headline by seed and client, of the finished runs that have it."""
+    """The headline by seed and client, of the finished runs' clients that train."""
     own = runs[(runs.label == label) & (runs.state == "finished")]
-    found = {
-        seed: run.clients.set_index(run.clients.client.map(_name))[metric.name]
-        for seed, run in zip(own.seed, own.run, strict=True)
-        if run.clients is not None and metric.name in run.clients
-    }
+    found = {}
+    for seed, run in zip(own.seed, own.run, strict=True):
+        if run.clients is not None and metric.name in run.clients:
+            trained = run.clients[~run.clients.unseen]
+            found[seed] = trained.set_index(trained.client.map(_name))[metric.name]
     return pd.concat(found, names=["seed", "client"]) if found else None
 
 

@@ -123,3 +123,16 @@ def test_the_bounds_go_without_the_server_of_their_comparison(alone, tmp_path):
     summary = " ".join(report.format_summary(tmp_path).split())
     assert "With federated, federating paid for" in summary and " of 6 clients" in summary
     assert "trails centralized training" in summary
+
+
+@pytest.mark.slow
+def test_an_unseen_client_gets_the_mean_of_the_others_models(tmp_path):
+    changes = VARIANTS["alone"] | {"partition.unseen": "0.2"}
+    result = tiny.run(tmp_path, changes)
+    with tiny.shared_programs():
+        new = tiny.set_up(tiny.config(changes)).data.unseen
+    x, y = (each[new.tested[0]] for each in new.examples[:2])
+    own = [(result.predict(x, client=i).argmax(-1) == y).mean() for i in result.client_variables]
+    assert result.metrics[-1]["unseen/accuracy"] == pytest.approx(np.mean(own))
+    clients = report.load_clients(tmp_path)
+    assert clients.accuracy[clients.unseen].item() == pytest.approx(np.mean(own))

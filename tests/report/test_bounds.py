@@ -21,8 +21,9 @@ def write(root, name, scores, fields, clients=(), kind="natural", shared=True):
             extra={"clients/accuracy_mean": sum(own) / 3},
             record=workdirs.format_2(has_global_model=shared and "partition.local" not in fields),
         )
-        columns = {"client": ["ann", "bo", 7], "examples": [9] * 3, "train_examples": [9] * 3}
-        content = {"round": 1, "columns": columns | {"unseen": [False] * 3, "accuracy": own}}
+        columns = {"client": ["ann", "bo", 7, "new"], "unseen": [False, False, False, True]}
+        columns |= {"examples": [9] * 4, "train_examples": [9] * 4, "accuracy": [*own, score]}
+        content = {"round": 1, "columns": columns}
         (folder / "client_scores.json").write_text(json.dumps(content))
         part = {"variant": name, "position": 0, "fields": list(fields), "baseline": "fed"}
         part |= {"contest": name, "candidates": {}, "values": {}, "tuning_seed": 0, "chosen": True}
