@@ -46,7 +46,8 @@ class Task(NamedTuple):
       score: from the totals of those arrays over that axis, in NumPy, the value of each metric.
       metrics: what `score` gives. The first is the headline, by which runs are compared. With
         `classes` or `flags` as labels, they may also hold `tasks.AUROC`, `tasks.AUPRC` and
-        `tasks.CALIBRATION_ERROR`, which normfed takes from the logits itself.
+        `tasks.CALIBRATION_ERROR`, which normfed takes from the logits itself. With other labels
+        those are NaN.
       valid: for padded sequences, gives from the labels a mask of shape (batch, time) that is true
         for the real positions. The others stay out of the norms' statistics and the diagnostics.
       strata: from the training labels and the class names, the groups that partitions skew.

@@ -161,7 +161,9 @@ def _check_functions(
         )
     with np.errstate(all="ignore"):
         scores = task.score({key: np.ones(each.shape[1:])[()] for key, each in tallies.items()})
-    scores = {metric.name: 0.0 for metric in probabilities.metrics_of(task)} | dict(scores)
+    scores = {
+        metric.name: 0.0 for metric in task.metrics if metric in probabilities.METRICS
+    } | dict(scores)
     for metric in task.metrics:
         found = np.shape(scores[metric.name]) if metric.name in scores else None
         if found is None or len(found) != metric.by_class or (found and found[0] < classes):

@@ -4,6 +4,7 @@ import functools
 import itertools
 import tracemalloc
 
+import jax
 import numpy as np
 import pytest
 from scipy import special
@@ -113,6 +114,21 @@ def test_a_task_made_of_a_built_in_ones_parts_keeps_its_scores_and_may_choose_th
     evaluator, variables, _ = evaluator_of(task, logits)
     found = evaluator.metrics(variables, evaluator.place(logits, y, stream=True))
     np.testing.assert_allclose([found[n] for n in NAMES], expected(-logits, 1 - y), atol=1e-6)
+
+
+def test_a_task_of_other_labels_may_keep_a_built_in_ones_metrics():
+    task, (logits, y) = tasks.classification()._replace(labels="arrays"), examples("", 2)
+    evaluator, variables, _ = evaluator_of(task, logits)
+    found = evaluator.metrics(variables, evaluator.place(logits, y))
+    assert np.isnan(found["auroc"])
+    assert found["accuracy"] == pytest.approx(np.mean(logits.argmax(1) == y))
+
+
+def test_the_loss_of_whole_labels_and_its_gradient_are_optaxs_to_the_bit():
+    logits, y = examples("multilabel", 4)
+    logits[:2] = [[0], [200]]
+    loss = jax.jit(jax.value_and_grad(lambda x, y: tasks.multilabel().loss(x, y).sum()))
+    jax.tree.map(np.testing.assert_array_equal, loss(logits, y), loss(logits, y.astype("f4")))
 
 
 @pytest.mark.parametrize("name", ["auroc", "auprc", "macro_f1"])

@@ -79,9 +79,8 @@ class Evaluator:
         self._even = is_even(last_batch)
         model, algorithm = federation.model, federation.algorithm
         self._flatten, self._output_bytes = model.flatten, 4 * math.prod(model.output_shape)
-        self._untallied = (
-            ["loss", *(m.name for m in probabilities.metrics_of(task))] if task else ["loss"]
-        )
+        listed = [m.name for m in task.metrics if m in probabilities.METRICS] if task else []
+        self._untallied = ["loss", *listed]
         self._score_totals = task.score if task else _accuracy
         self._measure = self._devices.pmap(functools.partial(_measure_rows, model, algorithm, task))
 
