@@ -128,30 +128,49 @@ def _compute(
     if statistics is None:
         shifted, offset, used = center(x, over) if subtract_mean else about_zero(x, over)
         # Where all values are masked, a variance of 1 keeps the factor finite even at epsilon=0.
-        factor = lax.rsqrt(jnp.where(used.count > 0, variance(used, ddof), 1) + epsilon)
-        shift = -offset * factor if subtract_mean else None
+        var = jnp.where(used.count > 0, variance(used, ddof), 1)
     else:
-        # The mean's gradient goes through the small `shift`, which saves a sum over the data.
+        # The mean's gradient goes through the small `offset`, which saves a sum over the data.
         pivot, used = lax.stop_gradient(statistics.mean), statistics
         shifted = over.valid(x - rows.repeat(pivot, x.shape))
-        factor = lax.rsqrt(variance(used, ddof) + epsilon)
-        shift = (pivot - used.mean) * factor
+        offset, var = used.mean - pivot, variance(used, ddof)
 
     if renorm is not None:
         running, r_max, d_max = renorm
         running_factor = lax.rsqrt(variance(running, ddof) + epsilon)
-        r = jnp.clip(running_factor / factor, 1 / r_max, r_max)
+        r = jnp.clip(running_factor / lax.rsqrt(var + epsilon), 1 / r_max, r_max)
         d = jnp.clip((used.mean - running.mean) * running_factor, jnp.negative(d_max), d_max)
         r, d = lax.stop_gradient((r, d))
-        factor, shift = factor * r, _affine(shift, r, d)
+        scale, bias = _affine(r, scale, None), _affine(d, scale, bias)
 
-    if scale is not None and jnp.broadcast_shapes(factor.shape, scale.shape) == x.shape:
-        y = _affine(_affine(shifted, factor, shift), scale, bias)
-    else:
-        # The normalization's and the parameters' affine maps are together smaller than the data.
-        # Composing them first leaves one pass over the data, in the backward pass too.
-        y = _affine(shifted, _affine(factor, scale, None), _affine(shift, scale, bias))
+    y = _rescale(shifted, -offset if subtract_mean else None, var + epsilon, scale, bias)
     return over.valid(y), drop_axes(used, over.axes)
+
+
+def _rescale(
+    x: jax.Array,
+    shift: jax.Array | None,
+    var: jax.Array,
+    scale: jax.Array | None,
+    bias: jax.Array | None,
+) -> jax.Array:
+    """Returns `(x + shift) / sqrt(var) * scale + bias`, in the order that compiles best."""
+    gain_shape = var.shape if scale is None else jnp.broadcast_shapes(var.shape, scale.shape)
+    if not rows.on_cpu():
+        # XLA still takes each root only once. But the backward pass now applies the root's
+        # derivative within a sum, where it would otherwise need a kernel of its own after it.
+        var = jnp.broadcast_to(var, gain_shape)
+        if bias is not None and gain_shape != x.shape:
+            # This changes no result. It keeps XLA from summing the bias's gradient over the data
+            # anew, when the sums for each statistic are at hand.
+            bias = jnp.where(jnp.isnan(var), 0, bias)
+    elif gain_shape == x.shape:
+        # A CPU would write a gain of the data's size to memory, so the scale is applied afterwards.
+        factor = lax.rsqrt(var)
+        return _affine(_affine(x, factor, _affine(shift, factor, None)), scale, bias)
+    # Composing the two affine maps leaves one pass over the data, in the backward pass too.
+    gain = _affine(lax.rsqrt(var), scale, None)
+    return _affine(x, gain, _affine(shift, gain, bias))
 
 
 @overload

@@ -70,6 +70,8 @@ class Reduction:
     def local_mean(self, x: jax.Array) -> jax.Array:
         """Returns the mean of the valid values on this device, or 0 if there are none."""
         count = jnp.maximum(self.local_count(x), 1)
+        if not rows.on_cpu():
+            return self.valid(x).sum(self.axes, keepdims=True) / count
         # XLA's CPU back end is slow when reduced and kept axes alternate, as in group norm, or when
         # few values follow the reduced axes. So whole rows are added up first, and the rest
         # afterwards. The division between the two sums keeps XLA from merging them again.
@@ -138,26 +140,32 @@ def square(x: jax.Array) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=0)  # so that its derivative reuses the trace
 def _spread(axes: Shape, x: jax.Array, mask: jax.Array | None) -> Spread:
     over = Reduction(axes, mask)
-    pivot = as_pivot(over.local_mean(x))
 
-    def two_pass() -> Spread:
+    def two_pass(pivot: jax.Array) -> Spread:
         shifted = x - pivot
         return about_pivot(pivot, over.local_mean(shifted), over.local_mean(square(shifted)))
 
     def one_pass_if_safe() -> Spread:
+        pivot = as_pivot(over.local_mean(x))
         one_pass = Spread(pivot, jnp.zeros_like(pivot), over.local_mean(square(x)) - square(pivot))
         safe = jnp.isfinite(one_pass.var) & (square(pivot) <= _ONE_PASS_LIMIT * one_pass.var)
 
         # Only the unsafe statistics take the result of the second pass. Otherwise one example with
         # a large mean would change the rounding of the others in its batch.
         def redo_unsafe() -> Spread:
-            return jax.tree.map(functools.partial(jnp.where, safe), one_pass, two_pass())
+            return jax.tree.map(functools.partial(jnp.where, safe), one_pass, two_pass(pivot))
 
         return lax.cond(safe.all(), lambda: one_pass, redo_unsafe)
 
+    def always_two_passes() -> Spread:
+        # A GPU would launch one kernel to divide the sum, and `as_pivot` another. So the terms are
+        # divided instead, and it is the barrier that gives the pivot one value in every use.
+        terms = over.valid(x) * (1 / jnp.maximum(over.local_count(x), 1))
+        return two_pass(lax.optimization_barrier(terms.sum(axes, keepdims=True)))
+
     # On a CPU the second pass is costly, because it writes `shifted` to memory, while a branch is
     # nearly free. An accelerator fuses the subtraction into the sums, but stalls at a branch.
-    return lax.platform_dependent(cpu=one_pass_if_safe, default=two_pass)
+    return lax.platform_dependent(cpu=one_pass_if_safe, default=always_two_passes)
 
 
 @_spread.defjvp
@@ -168,7 +176,7 @@ def _spread_jvp(
     (x, mask), (dx, _) = primals, tangents
     over = Reduction(axes, mask)
     spread = local_spread(x, over)
-    shifted = over.valid(x - rows.repeat(spread.pivot, x.shape))
-    d_mean = over.local_mean(dx)
-    d_var = 2 * (over.local_mean((shifted.conj() * dx).real) - (spread.offset.conj() * d_mean).real)
-    return spread, Spread(jnp.zeros_like(spread.pivot), d_mean, d_var)
+    shifted = x - rows.repeat(spread.pivot, x.shape)
+    centered = over.valid(shifted - rows.repeat(spread.offset, x.shape))
+    d_var = 2 * over.local_mean((centered.conj() * dx).real)
+    return spread, Spread(jnp.zeros_like(spread.pivot), over.local_mean(dx), d_var)

@@ -17,6 +17,11 @@ _ROW = 128  # The fewest values in a row.
 _REUSE = 8  # The fewest times that a repeated row must be used to be worth writing to memory.
 
 
+def on_cpu() -> bool:
+    """Returns whether to arrange the work for a CPU. A wrong answer costs only speed."""
+    return jax.default_backend() == "cpu"
+
+
 def first_axis(shape: Shape) -> int:
     """Returns the first of the axes that make up a row; 0 if the whole array is one row."""
     if any(map(jax.export.is_symbolic_dim, shape)):  # An exported function's sizes are unknown.
@@ -30,7 +35,7 @@ def repeat(small: jax.Array, shape: Shape) -> jax.Array:
     The backward pass then first adds up whole rows, and only then the values within a row.
     """
     start = first_axis(shape)
-    if jax.default_backend() != "cpu" or start == 0:
+    if not on_cpu() or start == 0:
         return small
     rows = (*small.shape[:start], *shape[start:])
     already_fast = math.prod(small.shape[start:]) in (1, math.prod(shape[start:]))
