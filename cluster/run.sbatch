@@ -17,6 +17,7 @@ job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
 # SIGTERM, on which normfed saves.
 trap 'scontrol requeue "${job:-$SLURM_JOB_ID}"; wait $!; exit' USR1
 
-# The tasks of a node share its GPUs equally, so any divisor of their number will do.
-srun --kill-on-bad-exit .venv/bin/python launch.py --require_accelerator "$@" &
+# The tasks of a node share its GPUs equally, so any divisor of their number will do. NCCL
+# needs each task to see them all, which --gpus-per-task would prevent without --gpu-bind=none.
+srun --gpu-bind=none --kill-on-bad-exit .venv/bin/python launch.py --require_accelerator "$@" &
 wait $!

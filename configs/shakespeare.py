@@ -6,8 +6,8 @@ That is a table with a row for each speech, in the order of the plays, and the c
 and text. Ours is from the Moby text, which is in the public domain and at shakespeare.mit.edu.
 
 LEAF (Caldas et al. 2018) divides another edition by role for you. In data/shakespeare of
-https://github.com/TalwalkarLab/leaf, run `./preprocess.sh -s niid --sf 1.0 -t sample -tf 0.8`, and
-then, as those files have no columns to name:
+https://github.com/TalwalkarLab/leaf, run `./preprocess.sh -s niid --sf 1.0 -t sample --tf 0.8`,
+and then, as those files have no columns to name:
 
     python launch.py --config=shakespeare --config.data.name=leaf/data/shakespeare \\
         --config.data.target= --config.data.client_feature=

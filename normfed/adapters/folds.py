@@ -15,7 +15,12 @@ from normfed.adapters import kinds
 from normfed.adapters.base import Example, Inputs
 from normfed.adapters.calls import Call, Forward
 from normfed.adapters.masks import Rows
-from normfed.adapters.samples import QUICK_COMPILATION, sample_inputs, sample_variables
+from normfed.adapters.samples import (
+    QUICK_COMPILATION,
+    call_on_host,
+    sample_inputs,
+    sample_variables,
+)
 from normfed.adapters.variables import Path, Variables
 
 _BATCH = 3
@@ -34,7 +39,7 @@ def unfold(
     sums: dict[Path, np.ndarray] = {}
 
     def watch(call: Call) -> PyTree[Array]:
-        def add(by_row: np.ndarray) -> None:
+        def add(by_row: jax.Array) -> None:
             sums[call.path] = sums.get(call.path, 0) + np.asarray(by_row, np.float64)
 
         # The norms over the batch are skipped, since they would pass a change on to every row.
@@ -42,7 +47,7 @@ def unfold(
         y = call.x if mixes else call.unchanged()
         if call.is_main and call.path in folded:
             rows = jnp.moveaxis(y, folded[call.path].axis, 0)
-            jax.debug.callback(add, abs(rows.reshape(len(rows), -1)).sum(1, dtype=jnp.float32))
+            call_on_host(add, abs(rows.reshape(len(rows), -1)).sum(1, dtype=jnp.float32))
         return y
 
     def run(variables: Variables, x: Inputs) -> Array:

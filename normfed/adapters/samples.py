@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jaxtyping import PyTree
 
 from normfed.adapters.base import Example
 from normfed.adapters.variables import Shapes, Variables
+from normfed.errors import InputError
 
 # A check's program runs only a few times, so optimizing it would cost more than it saves.
 QUICK_COMPILATION = {"xla_backend_optimization_level": 0}
@@ -68,3 +70,13 @@ def batch_like(example: Example, count: int) -> PyTree[jax.ShapeDtypeStruct]:
 def _generator(name: str) -> np.random.RandomState:
     """NumPy promises never to change this generator's stream, unlike that of `default_rng`."""
     return np.random.RandomState(zlib.crc32(name.encode()))
+
+
+def call_on_host(function: Callable[[jax.Array], None], x: jax.Array) -> None:
+    """Lets a check see a traced value. JAX puts it on a CPU device, so there has to be one."""
+    platforms = jax.config.values["jax_platforms"]
+    if platforms and "cpu" not in platforms.split(","):
+        raise InputError(
+            f"Checking this model needs the CPU too: set JAX_PLATFORMS={platforms},cpu."
+        )
+    jax.debug.callback(function, x)

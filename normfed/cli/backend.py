@@ -34,15 +34,19 @@ _HEARTBEAT = flags.DEFINE_integer(
 
 
 def start() -> None:
-    if not _REQUIRE_ACCELERATOR.value:
-        timeouts.lift()
+    timeouts.lift(may_use_cpu=not _REQUIRE_ACCELERATOR.value)
+    platforms = jax.config.values["jax_platforms"]
+    rules_out_cpu = bool(platforms) and "cpu" not in platforms.split(",")
+    if rules_out_cpu:  # The checks of a model have callbacks, which JAX runs on a CPU device.
+        jax.config.update("jax_platforms", f"{platforms},cpu")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     jax.config.update("jax_num_cpu_devices", _CPU_DEVICES.value or min(cores or 1, 16))
     several = _join_processes() and jax.process_count() > 1
     compilation_cache.set_up(_COMPILATION_CACHE.value, several and jax.default_backend() == "gpu")
-    if _REQUIRE_ACCELERATOR.value and jax.default_backend() == "cpu":
+    if (_REQUIRE_ACCELERATOR.value or rules_out_cpu) and jax.default_backend() == "cpu":
+        demand = f"JAX_PLATFORMS={platforms}" if rules_out_cpu else "--require_accelerator"
         raise InputError(
-            "--require_accelerator is set, but JAX found only the CPU. In a clone, install "
+            f"{demand} is set, but JAX found only the CPU. In a clone, install "
             'the matching extra: pip install ".[cuda]" or ".[tpu]".'
         )
     if several:

@@ -2,8 +2,10 @@
 
 - One Slurm task on a node gets all its GPUs. Several get equal shares of `--gres=gpu:N`, with a
   warning if they do not divide.
-- Under `--gpus-per-task=N` a task gets the N that Slurm shows it, and under
-  `JAX_LOCAL_DEVICE_IDS=0,1` those.
+- Under `--gpus-per-task=N` start the tasks with `srun --gpu-bind=none`, as `cluster/run.sbatch`
+  does. Otherwise Slurm hides each task's GPUs from the others on its node, and NCCL fails with
+  "invalid device ordinal". A task that sees only its own GPUs takes them, and warns of this.
+- Under `JAX_LOCAL_DEVICE_IDS=0,1` a task gets those.
 - A TPU host that lists only itself in `TPU_PROCESS_ADDRESSES` or `TPU_WORKER_HOSTNAMES`, as on
   Kaggle, looks for no others.
 """
@@ -34,7 +36,14 @@ def gpus_of_slurm_task() -> list[int] | None:
     # "4(x2),3" stands for three nodes. The fullest sets the share, which must be equal for all.
     tasks = max(int(part.partition("(")[0]) for part in layout.split(","))
     visible = _visible_gpus()
-    if tasks == 1 or 0 < visible <= _gpus_per_task():
+    if tasks == 1:
+        return []
+    if 0 < visible <= _gpus_per_task():
+        # Whether the other GPUs are out of reach too depends on the site, so this is no refusal.
+        logging.warning(
+            "Slurm shows this task only its own GPUs, so NCCL may fail to reach the node's others. "
+            "If it does, start the tasks with srun --gpu-bind=none."
+        )
         return []
     if not visible:
         return None

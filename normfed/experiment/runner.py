@@ -106,7 +106,7 @@ class Recorder:
 
     def close(self) -> None:
         with self.lock:
-            self._events.close()
+            self._events.flush()
 
 
 def execute(setup: Setup, folder: epath.Path, callback: Callback | None = None) -> None:

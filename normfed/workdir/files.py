@@ -21,7 +21,7 @@ RELAUNCH = "Launch the run again to rebuild it from the checkpoint."
 def as_path(path: PathLike) -> epath.Path:
     """The one absolute name of a local path, or a remote path as it is."""
     name = os.fspath(path)
-    if _is_remote(name):
+    if is_remote(name):
         return buckets.as_path(name)
     # epath's own `resolve` does not follow links, so one folder could have many names.
     return epath.Path(os.path.realpath(os.path.expanduser(name)))
@@ -78,9 +78,9 @@ def locked(folder: epath.Path) -> Iterator[None]:
     """Creates the folder and holds its lock, which does not outlast the process however it ends."""
     folder.mkdir(parents=True, exist_ok=True)
     # Object stores have no such lock.
-    with contextlib.nullcontext() if _is_remote(folder) else locks.held(Path(folder)):
+    with contextlib.nullcontext() if is_remote(folder) else locks.held(Path(folder)):
         yield
 
 
-def _is_remote(path: PathLike) -> bool:
+def is_remote(path: PathLike) -> bool:
     return "://" in os.fspath(path)

@@ -1,9 +1,11 @@
 """Slurm, GPUs and TPU hosts, as environment variables and stand-ins. No process is joined."""
 
+import importlib.util
 import math
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -91,6 +93,13 @@ def test_idle_gpus_get_a_warning(start, caplog):
     assert "4 GPUs do not divide among a node's 3 tasks" in caplog.text
 
 
+@pytest.mark.parametrize(("visible", "warns"), [("0", True), ("0,1", False)])
+def test_gpus_that_slurm_hides_from_each_other_get_a_warning(start, caplog, visible, warns):
+    step = TWO_NODES | {"SLURM_STEP_TASKS_PER_NODE": "2", "SLURM_GPUS_PER_TASK": "1"}
+    start(**step, CUDA_VISIBLE_DEVICES=visible)
+    assert ("srun --gpu-bind=none" in caplog.text) == warns
+
+
 def test_processes_with_unequal_devices_are_refused(start):
     with pytest.raises(InputError, match="from 1 to 2 devices"):
         start(processes=(0, 0, 1), **TWO_NODES)
@@ -137,6 +146,41 @@ def test_the_cpu_flags_are_for_the_cpu(start, words, platforms, is_set):
     started = start(*words, platform="gpu", config={"jax_platforms": platforms}, XLA_FLAGS="--own")
     assert ("--xla_cpu_" in started.xla_flags) == is_set
     assert started.xla_flags.endswith("--own")
+
+
+@pytest.mark.parametrize(
+    ("platforms", "installed", "is_set"),
+    [
+        (None, ["jax_plugins"], True),
+        ("cuda", [], True),
+        (None, [], False),
+        ("cpu", ["jax_plugins"], False),
+        ("tpu,cpu", ["jax_plugins"], False),
+        (None, ["jax_plugins", "libtpu"], False),
+    ],
+)
+def test_the_gpu_flags_are_for_gpus(start, monkeypatch, platforms, installed, is_set):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: name in installed)
+    started = start("--require_accelerator", platform="gpu", config={"jax_platforms": platforms})
+    assert ("first_collective_call_terminate_timeout_seconds=86400" in started.xla_flags) == is_set
+
+
+@pytest.mark.slow
+def test_xla_knows_the_gpu_flags(start):
+    """It would end the process at an unknown one."""
+    flags = start(platform="gpu", config={"jax_platforms": "cuda"}).xla_flags
+    environment = os.environ | {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu"}
+    code = "import jax; jax.numpy.ones(2) + 1"
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+
+
+def test_the_cpu_is_added_to_the_platforms_for_callbacks_but_never_trains_instead(start):
+    for given, used in [("cuda", "cuda,cpu"), ("tpu,cpu", "tpu,cpu"), (None, None)]:
+        assert (
+            start(platform="gpu", config={"jax_platforms": given}).config["jax_platforms"] == used
+        )
+    with pytest.raises(InputError, match="JAX_PLATFORMS=cuda is set, but JAX found only the CPU"):
+        start(platform="cpu", config={"jax_platforms": "cuda"})
 
 
 def test_only_several_gpu_processes_go_without_the_cache(start, tmp_path, caplog):

@@ -110,16 +110,39 @@ def test_a_bucket_fails_with_an_os_error_of_one_line(mount, use):
         use(mount(Down()))
 
 
-def test_initial_variables_and_events_in_a_bucket_fail_clearly(mount, monkeypatch):
-    from tensorboardX import event_file_writer
-
+def test_initial_variables_and_events_in_a_bucket_fail_clearly(mount):
     folder = mount(mock.Mock(**{"open.side_effect": UnavailableError}))
     with pytest.raises(InputError, match=r"initial_variables.*UnavailableError"):
         read_variables("gs://bucket/model.msgpack")
-    writer = mock.Mock(**{"flush.side_effect": UnavailableError})
-    monkeypatch.setattr(event_file_writer, "EventsWriter", lambda *args: writer)
     with pytest.raises(OSError, match="UnavailableError"):
         events.EventsLog(folder, 0).flush()
+
+
+@pytest.mark.parametrize("in_bucket", [True, False])
+def test_each_flush_leaves_the_events_as_tensorboardx_writes_them(mount, tmp_path, in_bucket):
+    from tensorboardX import record_writer
+    from tensorboardX.proto import event_pb2
+
+    (tmp_path / "run").mkdir()
+    log = events.EventsLog(
+        mount(backend.os_backend) if in_bucket else epath.Path(tmp_path / "run"), 4
+    )
+    for last in 5, 6:
+        log.add(last, {"loss": last / 2, "not finite": None})
+        log.flush()
+        (path,) = (tmp_path / "run/tensorboard").glob("events.out.tfevents.*")
+        rest, found = path.read_bytes(), []
+        theirs = record_writer.RecordWriter(str(tmp_path / "theirs"))
+        while rest:
+            length = int.from_bytes(rest[:8], "little")
+            theirs.write(rest[12 : 12 + length])
+            found.append(event_pb2.Event.FromString(rest[12 : 12 + length]))
+            rest = rest[16 + length :]
+        theirs.close()
+        assert path.read_bytes() == (tmp_path / "theirs").read_bytes()
+        assert found[0].file_version == "brain.Event:2" and found[1].step == 5
+        values = [(e.step, v.tag, v.simple_value) for e in found for v in e.summary.value]
+        assert values == [(step, "loss", step / 2) for step in range(5, last + 1)]
 
 
 @pytest.mark.parametrize("good_reads", [0, 1, 3])

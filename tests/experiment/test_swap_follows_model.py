@@ -180,6 +180,17 @@ def test_group_norm_takes_time_only_if_the_old_layer_did(norm, rules, axes):
     toy.assert_close(y, standardized(x.reshape(4, 9, 2, 4), axes).reshape(x.shape), atol=1e-4)
 
 
+def test_a_check_that_reads_values_is_refused_without_the_cpu_platform():
+    jax.devices()  # They are chosen by now, so the setting below only shows in the config.
+    before = jax.config.values["jax_platforms"]
+    jax.config.update("jax_platforms", "cuda")
+    try:
+        with pytest.raises(InputError, match="JAX_PLATFORMS=cuda,cpu"):
+            normalized(lambda x: padded(x, "constant"))
+    finally:
+        jax.config.update("jax_platforms", before)
+
+
 def test_an_nnx_net_with_its_channels_first_takes_time_too():
     rngs = nnx.Rngs(0)
     front = nnx.Sequential(nnx.Conv(8, 4, 3, rngs=rngs), lambda x: x.swapaxes(1, 2))

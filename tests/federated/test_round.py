@@ -1,4 +1,5 @@
 import functools
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -135,6 +136,15 @@ def test_an_accelerator_takes_as_many_clients_as_fit_beside_the_data(monkeypatch
     monkeypatch.setattr(jax, "local_devices", lambda: [Accelerator()])
     assert memory.clients_that_fit(model, 800) == 7
     assert memory.clients_that_fit(model, 800, data_bytes=5 * large.client) == 4
+
+
+@pytest.mark.parametrize("stats", [None, {"bytes_in_use": 0}])
+def test_an_accelerator_that_reports_no_memory_gets_one_warning(monkeypatch, caplog, stats):
+    model = toy.federation().model
+    device = SimpleNamespace(platform="gpu", device_kind=f"GPU {stats}", memory_stats=lambda: stats)
+    monkeypatch.setattr(jax, "local_devices", lambda: [device])
+    assert [memory.clients_that_fit(model, 8) for _ in range(2)] == [1, 1]
+    assert caplog.text.count("compute.clients_in_flight") == 1
 
 
 def test_streamed_examples_give_the_same_round_and_the_same_scores(monkeypatch):

@@ -18,7 +18,12 @@ from jaxtyping import Array, PyTree
 from normfed.adapters import kinds
 from normfed.adapters.adapted import AdaptedModel
 from normfed.adapters.calls import Around, Call, Forward
-from normfed.adapters.samples import QUICK_COMPILATION, sample_inputs, sample_variables
+from normfed.adapters.samples import (
+    QUICK_COMPILATION,
+    call_on_host,
+    sample_inputs,
+    sample_variables,
+)
 from normfed.adapters.variables import Path, Variables
 from normfed.errors import InputError
 
@@ -56,6 +61,8 @@ def find_flow(forward: Forward, variables: Variables, example: jax.ShapeDtypeStr
     run = _compile(lambda x: forward(values, x, False, key, watcher)[0])
     try:
         run(x)
+    except InputError:
+        raise
     except ValueError:  # Linen's `scan` takes no callback in its body in newer Flax.
         watcher = _Watcher(reads_values=False)
         run = _compile(lambda x: forward(values, x, False, key, watcher)[0])
@@ -136,7 +143,7 @@ class _Watcher:
             is_constant = np.array_equal(front[0, :-1], front[-1, :-1])
             self.is_causal.append(is_constant or bool(np.all(front == front[:, :1])))
 
-        jax.debug.callback(note, x)
+        call_on_host(note, x)
 
 
 def _first(sizes: object) -> int:

@@ -1,7 +1,9 @@
 """Reads an `.npz` archive without unpickling anything.
 
 - The arrays are `x_train` and `y_train`, and optionally `x_test`, `y_test`, `client_train` and
-  `client_test`. Token ids are named `tokens_train`. `val` stands in for a missing `test`.
+  `client_test`. `val` stands in for a missing `test`.
+- Rows of token ids are named `tokens_train`, `token_ids_train` or `input_ids_train` in place of
+  `x_train`. Without `y_train`, the target is the next token.
 - Spellings such as `X_train`, `trainX`, `train_images`, `train_labels`, `train/x` and plain `x` and
   `y` work. Two spellings of one array are refused.
 - Other arrays, such as `x_train_extra`, are named in a warning and never read.

@@ -1,10 +1,12 @@
 """How much fits on a device."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 import numpy as np
 import psutil
+from absl import logging
 from jax.experimental import multihost_utils
 
 from normfed.adapters.base import Model
@@ -32,12 +34,27 @@ class Estimate(NamedTuple):
 
 
 def device_memory() -> int | None:
-    """The bytes that JAX may use on an accelerator, or None on a CPU.
+    """The bytes that JAX may use on an accelerator: 0 if it does not say, and None on a CPU.
 
     Free memory varies, so this is the limit: a resumed run must choose the same shapes.
     """
     device = jax.local_devices()[0]
-    return None if device.platform == "cpu" else (device.memory_stats() or {}).get("bytes_limit", 0)
+    if device.platform == "cpu":
+        return None
+    limit = (device.memory_stats() or {}).get("bytes_limit", 0)
+    if limit <= 0:
+        _warn_of_unknown_memory(device.device_kind)
+    return max(limit, 0)
+
+
+@functools.cache  # Once is enough.
+def _warn_of_unknown_memory(kind: str) -> None:
+    logging.warning(
+        "%s does not report its memory, as happens under XLA_PYTHON_CLIENT_ALLOCATOR=platform. So "
+        "it trains one client at a time, and is taken to hold as much data as the host. Set "
+        "compute.clients_in_flight and compute.stream to choose for yourself.",
+        kind,
+    )
 
 
 def clients_that_fit(model: Model, batch_size: int, data_bytes: int = 0) -> int:

@@ -1,5 +1,6 @@
-"""XLA aborts the process when one CPU device waits 40 s for another, as it may for a large client.
+"""XLA aborts the process when one device waits 40 s for another, as it may for a large client.
 
+A CPU has that limit at every collective operation, and a GPU the first time that it runs each one.
 Only `XLA_FLAGS` lifts that limit, and XLA reads them once, when JAX starts its devices. So the
 import of this module adds the flags. It starts no device, and the user's own flags still win.
 """
@@ -17,20 +18,34 @@ from normfed.errors import InputError
 from normfed.federated.parallel.devices import Devices
 
 _LIMIT = "--xla_cpu_collective_call_terminate_timeout_seconds"
-_FLAGS = " ".join(
+_CPU_FLAGS = " ".join(
     f"--xla_cpu_collective_{name}_seconds=86400"
     for name in ("call_warn_stuck_timeout", "call_terminate_timeout", "timeout")
+)
+# GPUs also wait for each other before a program starts, for 30 s.
+_GPU_FLAGS = " ".join(
+    f"--xla_gpu_{name}=86400"
+    for name in ("first_collective_call_terminate_timeout_seconds", "executable_terminate_timeout")
 )
 # The operations of forward passes that a slow core can train on within the limit.
 _MOST_OPERATIONS = 5e10
 
 
-def lift() -> None:
-    """Adds the flags, unless another platform is asked for."""
-    first_choice = (jax.config.values["jax_platforms"] or "cpu").split(",")[0]
-    flags = os.environ.get("XLA_FLAGS", "")
-    if first_choice == "cpu" and _FLAGS not in flags:
-        os.environ["XLA_FLAGS"] = f"{_FLAGS} {flags}"
+def lift(may_use_cpu: bool = True) -> None:
+    """Adds the flags of each platform that JAX may choose."""
+    asked_for = (jax.config.values["jax_platforms"] or "").split(",")[0]
+    # JAX finds its GPU back ends in this package.
+    has_plugin = importlib.util.find_spec("jax_plugins") and not importlib.util.find_spec("libtpu")
+    if may_use_cpu and asked_for in ("", "cpu"):
+        _prepend(_CPU_FLAGS)
+    if asked_for in ("gpu", "cuda", "rocm") or (has_plugin and not asked_for):
+        _prepend(_GPU_FLAGS)
+
+
+def _prepend(flags: str) -> None:
+    earlier = os.environ.get("XLA_FLAGS", "")
+    if flags not in earlier:
+        os.environ["XLA_FLAGS"] = f"{flags} {earlier}"
 
 
 def check(model: Model, devices: Devices, examples: int) -> None:
