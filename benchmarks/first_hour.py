@@ -1,15 +1,18 @@
-"""The first command to run on a new accelerator: are the results right, and which form is fastest?
+"""The first command to run on a new accelerator: does a job run, how fast, and is it right?
 
-    python benchmarks/first_hour.py              # on the accelerator
-    python benchmarks/first_hour.py --rehearse   # the same steps on a CPU, with very little work
+    python benchmarks/first_hour.py --minutes=10             # on the accelerator
+    python benchmarks/first_hour.py --rehearse --models=cnn  # on a CPU, with very little work
 
-It checks every statistics policy against the CPU's result. Then it times a round of the CNN, VGG-11
-and ResNet-18 in each form and type, beside a PyTorch loop, and prints tables in Markdown. PyTorch
-is taken from this environment if it is there, and otherwise installed as `rounds.py` does.
+The most telling parts come first: `launch.py` with the paper's CNN, the same rounds in PyTorch, and
+every statistics policy against the CPU's result. The deep models, the other forms of convolution
+and bfloat16 follow while there is time. Both libraries compute in their default precision.
+
+Each part is a process with a time limit, and has the accelerator to itself. Its row is added to
+`results.md` at once, beside its log. If it fails, the next one starts.
 """
 
 import concurrent.futures
-import contextlib
+import functools
 import importlib.util
 import json
 import os
@@ -17,7 +20,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -25,18 +30,52 @@ import rounds
 from absl import app, flags
 from jax.flatten_util import ravel_pytree
 
-from normfed import data, federated, models
+from normfed import data, experiment, federated, models
 from normfed.config import methods
 from normfed.federated import policies
 
-MODELS = flags.DEFINE_list("models", ["cnn", "vgg11", "resnet18"], "The models to time.")
-REHEARSE = flags.DEFINE_bool("rehearse", False, "Two clients, each with one batch of eight.")
+PRESETS = {"cnn": "paper_cnn", "resnet18": "paper_resnet18", "vgg11": "paper_vgg11"}
+MODELS = flags.DEFINE_list("models", list(PRESETS), "The models to time, in this order.")
+MINUTES = flags.DEFINE_float("minutes", 60, "The time limit of all parts together.", 0)
+PART_MINUTES = flags.DEFINE_float("part_minutes", 5, "The time limit of one part.", 0)
+OUT = flags.DEFINE_string("out", "runs/first_hour", "The folder for the results and logs.")
+TORCH = flags.DEFINE_string("torch_python", None, "A Python that has PyTorch, if this one has not.")
+REHEARSE = flags.DEFINE_bool("rehearse", False, "Two policies, and two clients with one batch.")
 SAVE = flags.DEFINE_string("save_policies", None, "Only write each policy's result to this .npz.")
+flags.register_validator(MODELS, lambda names: names and {*names} <= {*PRESETS}, f"{[*PRESETS]}")
 flags.FLAGS.set_default("repeats", 3)
 
-FORMS = ("grouped convolutions", "batched products", "clients in turn")
-DTYPES = ("float32", "bfloat16")
+FORMS = ("batched products", "clients in turn", "grouped convolutions")
 TOLERANCE = 1e-3  # Of the distance that training moves the model.
+TINY_JOB = {
+    "partition.num_clients": 10,
+    "partition.examples_per_class": 4,
+    "server.clients_per_round": 2,
+    "client.epochs": 1,
+    "diagnostics.every": 0,
+}
+DESCRIBE = (
+    "import jax; print(jax.default_backend(), jax.device_count(), jax.devices()[0].device_kind)"
+)
+HERE = Path(__file__).parent
+ON_CPU = {"JAX_PLATFORMS": "cpu"}
+
+
+class Result(NamedTuple):
+    """The seconds of the first round and of the later ones, if the part has timed any."""
+
+    seconds: list[float]
+    note: str = ""
+    is_right: bool = True
+
+
+Run = Callable[..., str]  # Runs a command, with variables added to the environment, for its output.
+
+
+class Part(NamedTuple):
+    model: str
+    name: str
+    measure: Callable[[Run], Result]
 
 
 def train_each_policy() -> dict[str, np.ndarray]:
@@ -44,10 +83,12 @@ def train_each_policy() -> dict[str, np.ndarray]:
     train = data.load("digits").train
     x, module = train.x / np.float32(train.x.max()), models.SmallCNN(10, models.Norm("batch"))
     start = jax.jit(module.init, static_argnums=2)(jax.random.key(0), x[:2], True)
+    # Nothing is timed here, and in TF32 a fault could hide in the rounding.
     model = federated.adapt(module, start, x.shape[1:], check_padding=False, precision="highest")
     clients = np.argsort(train.y, kind="stable")[:1400].reshape(10, -1)[:, :32]
     runs, moved = {}, {}
-    for name, make in methods.REGISTRY["statistics.policy"].items():
+    chosen = list(methods.REGISTRY["statistics.policy"].items())[: 2 if REHEARSE.value else None]
+    for name, make in chosen:
         policy = policies.freeze(2) if name == "freeze" else make()
         federation = federated.Federation(model, federated.Algorithm(0.02, policy=policy))
         population = federation.populate(
@@ -66,85 +107,179 @@ def train_each_policy() -> dict[str, np.ndarray]:
     return moved
 
 
-def check_policies(folder: Path) -> bool:
-    command = [sys.executable, __file__, f"--save_policies={folder / 'cpu.npz'}"]
-    with subprocess.Popen(command, env=os.environ | {"JAX_PLATFORMS": "cpu"}) as on_cpu:
-        here = train_each_policy()
-    if on_cpu.returncode:
-        sys.exit("The run on the CPU failed.")
-    with np.load(folder / "cpu.npz") as cpu:
-        errors = {k: np.linalg.norm(v - cpu[k]) / np.linalg.norm(cpu[k]) for k, v in here.items()}
-    print("| Policy | Distance from the CPU's result, over the update's length |\n|---|--:|")
-    for name, error in errors.items():
-        print(f"| `{name}` | {error:.1e}{'' if error < TOLERANCE else ', too far'} |", flush=True)
-    return all(error < TOLERANCE for error in errors.values())
+def check_policies(folder: Path, run: Run) -> Result:
+    def trained(name: str, environment: dict[str, str]) -> dict[str, np.ndarray]:
+        path = folder / f"{name}.npz"
+        options = f"--save_policies={path}", f"--rehearse={REHEARSE.value}"
+        run([sys.executable, __file__, *options], environment)
+        return dict(np.load(path))
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        here, cpu = pool.map(trained, ["here", "cpu"], [{}, ON_CPU | {"JAX_NUM_CPU_DEVICES": "1"}])
+    errors = {k: np.linalg.norm(v - cpu[k]) / np.linalg.norm(cpu[k]) for k, v in here.items()}
+    listed = ", ".join(f"`{name}` {error:.0e}" for name, error in errors.items())
+    note = f"distance from the CPU's result, over the update's length: {listed}"
+    return Result([], note, all(error < TOLERANCE for error in errors.values()))
 
 
-def time_model(model: str, folder: Path) -> bool:
-    """Prints a row for each type, and returns whether every form did PyTorch's work."""
-    changes = {"examples": 8, "batch_size": 8, "epochs": 1} if REHEARSE.value else {}
-    rounds.write_work(folder, model, "layer", changes)
-    torch = sys.executable if importlib.util.find_spec("torch") else rounds.interpreter("torch")
-    serve = Path(__file__).parent / "contenders/serve.py"
-    with contextlib.ExitStack() as stack:
-        processes = {}
-        for dtype in DTYPES:
-            for form in ("PyTorch", *FORMS):
-                is_torch = form == "PyTorch"
-                target = ("with_torch", "Threads") if is_torch else ("with_normfed", "Normfed")
-                options = json.dumps({"dtype": dtype, "form": form})
-                command = [torch if is_torch else sys.executable, serve, *target, folder, options]
-                pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-                processes[dtype, form] = stack.enter_context(subprocess.Popen(command, **pipes))
-        # All compile at once, in their first round. They are then timed one after the other.
-        for (dtype, form), process in processes.items():
-            print(folder / f"{dtype} {form}.npz", file=process.stdin, flush=True)
-        alive = {key: process for key, process in processes.items() if process.stdout.readline()}
-        seconds = {key: [] for key in alive}
-        for _ in range(rounds.REPEATS.value):
-            for key, process in alive.items():
-                seconds[key].append(rounds.one_round(process)[0])
+def time_job(folder: Path, model: str, dtype: str, environment: dict[str, str], run: Run) -> Result:
+    """Launches the preset as a user would, on made-up images and with an empty cache."""
+    images, workdir = folder / "images.npz", Path(tempfile.mkdtemp(dir=folder))
+    if not images.exists():
+        x, y, _ = rounds.examples(model, 300 if REHEARSE.value else 30_000)
+        test = len(y) // 10
+        np.savez(images, x_train=x[test:], y_train=y[test:], x_test=x[:test], y_test=y[:test])
+    changes = {"data.name": images, "compute.dtype": dtype, "rounds": rounds.REPEATS.value + 2}
+    changes |= TINY_JOB if REHEARSE.value else {}
+    command = [sys.executable, HERE.parent / "launch.py", f"--config={PRESETS[model]}"]
+    command += [f"--workdir={workdir}", "--num_processes=1", "--nocompilation_cache"]
+    run([*command, *(f"--config.{name}={value}" for name, value in changes.items())], environment)
+    *ordinary, _ = experiment.load(workdir).metrics  # The last round has the periodic diagnostics.
+    losses = f"{ordinary[0]['train/loss']:.3g} to {ordinary[-1]['train/loss']:.3g}"
+    return Result([row["seconds"] for row in ordinary], f"the loss goes from {losses}")
 
-    same_work = len(alive) == len(processes)
-    for dtype in DTYPES:
-        theirs = seconds.get((dtype, "PyTorch"))
-        cells = [f"{np.median(theirs):.3g} s" if theirs else "failed"]
-        for form in FORMS:
-            ours = seconds.get((dtype, form))
-            cells.append(f"{np.median(ours):.3g} s" if ours else "failed")
-            if ours and theirs:
-                a, b = (rounds.update(folder, f"{dtype} {name}") for name in (form, "PyTorch"))
-                cosine = a @ b / np.linalg.norm(a) / np.linalg.norm(b)
-                cells[-1] += f" ({np.median(np.divide(theirs, ours)):.2f}x; {cosine:.3f})"
-                # VGG's dropout masks differ between the libraries.
-                same_work &= cosine > (0.3 if model == "vgg11" else 0.9)
-        print(f"| `{model}` | {dtype} | {' | '.join(cells)} |", flush=True)
-    return same_work
+
+def time_contender(
+    folder: Path, model: str, dtype: str, form: str, python: str, run: Run
+) -> Result:
+    """Times PyTorch or a form of normfed on one device, and compares its update with the first."""
+    folder = folder / model
+    if not (folder / "params.npz").exists():
+        folder.mkdir(exist_ok=True)
+        changes = {"examples": 8, "batch_size": 8, "epochs": 1} if REHEARSE.value else {}
+        rounds.write_work(folder, model, "layer", changes)
+    target = ("with_torch", "Threads") if form == "PyTorch" else ("with_normfed", "Normfed")
+    options = {"dtype": dtype, "form": form, "precision": "default"}
+    options["device"] = "cpu" if REHEARSE.value else "cuda"  # Only PyTorch reads this.
+    name = f"{form} in {dtype}"
+    earlier = sorted(folder.glob("* in *.npz"), key=os.path.getmtime)
+    answers = run(
+        [python, HERE / "contenders/serve.py", *target, folder, json.dumps(options)],
+        stdin=f"{folder / name}.npz\n" + "\n" * rounds.REPEATS.value,
+    )
+    seconds = [json.loads(line)[0] for line in answers.splitlines()]
+    if not earlier:
+        return Result(seconds)
+    a, b = rounds.update(folder, name), rounds.update(folder, earlier[0].stem)
+    cosine = a @ b / np.linalg.norm(a) / np.linalg.norm(b)
+    least = 0.3 if model == "vgg11" else 0.9  # VGG's dropout masks differ between the libraries.
+    note = f"its update has a cosine of {cosine:.3f} with that of {earlier[0].stem}"
+    return Result(seconds, note, cosine > least)
+
+
+def plan(folder: Path, platform: str, devices: int, torch: str | None) -> Iterator[Part]:
+    """Yields the parts, the most telling first."""
+    # PyTorch's loop uses one GPU, and so does the job that it is compared with.
+    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    one_gpu = {"CUDA_VISIBLE_DEVICES": first_gpu} if platform == "gpu" else {}
+
+    def contender(model: str, dtype: str, form: str, python: str = sys.executable) -> Part:
+        measure = functools.partial(time_contender, folder, model, dtype, form, python)
+        return Part(model, f"{form}, {dtype}", measure)
+
+    def job_and_peer(model: str, dtype: str) -> Iterator[Part]:
+        measure = functools.partial(time_job, folder, model, dtype, one_gpu)
+        yield Part(model, f"job, {dtype}", measure)
+        yield from [contender(model, dtype, "PyTorch", torch)] if torch else []
+
+    first, *others = MODELS.value
+    yield from job_and_peer(first, "float32")
+    yield Part("small_cnn", "policies", functools.partial(check_policies, folder))
+    for model in others:
+        yield from job_and_peer(model, "float32")
+    if one_gpu and devices > 1:
+        measure = functools.partial(time_job, folder, first, "float32", {})
+        yield Part(first, f"job on {devices} GPUs, float32", measure)
+    yield from (contender(model, "float32", form) for model in MODELS.value for form in FORMS)
+    for model in MODELS.value:
+        yield from job_and_peer(model, "bfloat16")
+    yield from (contender(model, "bfloat16", form) for model in MODELS.value for form in FORMS)
+
+
+def runner(log: Path, deadline: float) -> Run:
+    """Returns a `Run` that kills its commands at the deadline, or when a part's time is over."""
+    deadline = min(deadline, time.monotonic() + 60 * PART_MINUTES.value)
+    log.write_text("")
+
+    def run(command: list, environment: dict[str, str] | None = None, stdin: str = "") -> str:
+        with log.open("a") as errors:
+            return subprocess.run(
+                command,
+                input=stdin,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                env=os.environ | (environment or {}),
+                timeout=deadline - time.monotonic(),
+                check=True,
+                text=True,
+            ).stdout
+
+    return run
+
+
+def write(out: Path, line: str) -> None:
+    print(line, flush=True)
+    with (out / "results.md").open("a") as file:
+        print(line, file=file)
+
+
+def measure_all(parts: Iterable[Part], out: Path, deadline: float) -> bool:
+    """Writes a row for each part that there is time for, and returns whether none went wrong."""
+    write(out, "| Model | Part | Round, s | Over the job's | First round, s | Note |")
+    write(out, "|---|---|--:|--:|--:|---|")
+    all_right, jobs = True, {}
+    for number, (model, name, measure) in enumerate(parts, 1):
+        log = out / f"{number}.log"
+        try:
+            if time.monotonic() < deadline:
+                result = measure(runner(log, deadline))
+            else:
+                result = Result([], "no time was left")
+        except subprocess.TimeoutExpired:
+            result = Result(
+                [], f"stopped at its time limit; see {log}", time.monotonic() > deadline
+            )
+        except subprocess.CalledProcessError as error:
+            result = Result([], f"exit status {error.returncode}; see {log}", False)
+        except Exception as error:  # Nothing may cost the visit to the accelerator its other parts.
+            result = Result([], " ".join(repr(error).split()), False)
+        cells = ["", "", ""]
+        if result.seconds:
+            first, median = result.seconds[0], np.median(result.seconds[1:])
+            job = jobs.setdefault(model, median) if name == "job, float32" else jobs.get(model)
+            cells = [f"{median:.3g}", f"{median / job:.2f}" if job else "", f"{first:.1f}"]
+        note = result.note if result.is_right else f"**Failed:** {result.note}"
+        write(out, f"| `{model}` | {name} | {' | '.join(cells)} | {note} |")
+        all_right &= result.is_right
+    return all_right
 
 
 def main(_: list[str]) -> None:
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The processes share the accelerator.
     if SAVE.value:
         return np.savez(SAVE.value, **train_each_policy())
+    # A TPU serves one process at a time, so this one must leave the accelerator alone.
+    jax.config.update("jax_platforms", "cpu")
     if REHEARSE.value:
         flags.FLAGS.cohort = 2
-    elif jax.default_backend() == "cpu":
-        sys.exit("JAX found no accelerator. Pass --rehearse to try the steps on the CPU.")
-    start = time.monotonic()
-    print(f"{jax.device_count()} x {jax.devices()[0].device_kind}, JAX {jax.__version__}\n")
+        os.environ.update(ON_CPU)
+    deadline, out = time.monotonic() + 60 * MINUTES.value, Path(OUT.value)
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        found = runner(out / "0.log", deadline)([sys.executable, "-c", DESCRIBE])
+    except subprocess.SubprocessError:
+        sys.exit(f"JAX did not start, or not in time. See {out / '0.log'}.")
+    platform, devices, kind = found.splitlines()[-1].split(maxsplit=2)
+    if platform == "cpu" and not REHEARSE.value:
+        sys.exit("JAX found no accelerator. Pass --rehearse to try the parts on the CPU.")
+    write(out, f"\n## {devices} x {kind}, JAX {jax.__version__}, {time.strftime('%F %R')}\n")
+    torch = TORCH.value or (sys.executable if importlib.util.find_spec("torch") else None)
+    if platform == "tpu":
+        torch = None
+    elif not torch:
+        write(out, "PyTorch is left out. Install it, or pass --torch_python.\n")
     with tempfile.TemporaryDirectory() as folder:
-        right = check_policies(Path(folder))
-        print(
-            "\nA round with layer norm. In brackets are PyTorch's time over normfed's, and the "
-            "cosine between their first updates.\n\n"
-            f"| Model | Type | PyTorch | {' | '.join(map(str.capitalize, FORMS))} |\n"
-            "|---|---|--:|--:|--:|--:|"
-        )
-        for model in MODELS.value:
-            right &= time_model(model, Path(folder))
-    print(f"\nThis took {time.monotonic() - start:.0f} s.")
-    if not right:
-        sys.exit("A result differs from its reference, or a contender failed. See the tables.")
+        if not measure_all(plan(Path(folder), platform, int(devices), torch), out, deadline):
+            sys.exit(f"A part failed, or differs from its reference. See {out / 'results.md'}.")
 
 
 if __name__ == "__main__":

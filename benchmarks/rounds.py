@@ -105,7 +105,7 @@ def write_work(folder: Path, model: str, norm: str, changes: dict | None = None)
     np.savez(folder / "data.npz", x=x, y=y, clients=clients, batches=batches)
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"
     settings = {"model": model, "norm": norm, "classes": classes, "device": device}
-    settings |= {"dtype": "float32", "form": None}
+    settings |= {"dtype": "float32", "form": None, "precision": "highest"}
     (folder / "work.json").write_text(json.dumps(work | settings))
 
     products = []

@@ -99,7 +99,8 @@ class Net(nn.Module):
 
 def tensors(work: SimpleNamespace) -> tuple[torch.Tensor, torch.Tensor, list[list[torch.Tensor]]]:
     """Tokens or scaled images, labels and batches, all made ready before the clock starts."""
-    torch.backends.cudnn.allow_tf32 = False
+    # Outside the comparison in full float32, cuDNN tunes itself and takes TF32, as XLA does.
+    torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.benchmark = work.precision == "default"
     if work.model == "transformer":
         x = torch.tensor(work.x, device=work.device).long()
     else:

@@ -29,9 +29,8 @@ def as_one_product(x, kernel, strides, padding, **_):
 
 class Normfed:
     def __init__(self, work: SimpleNamespace) -> None:
-        # A rehearsal of an accelerator's forms needs several clients on one device.
-        jax.config.update("jax_num_cpu_devices", 1 if work.form else len(os.sched_getaffinity(0)))
-        jax.config.update("jax_default_matmul_precision", "highest")  # as the peers compute
+        jax.config.update("jax_num_cpu_devices", len(os.sched_getaffinity(0)))
+        jax.config.update("jax_default_matmul_precision", work.precision)  # as the peers compute
         text = work.model == "transformer"
         example = work.x[:2] if text else work.x[:2] / np.float32(1)
         module = models.create(work.model, work.classes, models.Norm(work.norm))
@@ -48,15 +47,18 @@ class Normfed:
             functools.partial(federated.client_optimizer, momentum=work.momentum),
             **choices,
         )
-        options, in_flight = {"input_dtype": example.dtype}, None
+        options, in_flight, devices = {"input_dtype": example.dtype}, None, None
         if work.form is not None:  # One of the forms of `first_hour.py`, and not the default.
             convolution.conv_general_dilated = as_one_product
             options["fast_convolutions"] = work.form == "batched products"
             in_flight = 1 if work.form == "clients in turn" else len(work.clients)
+            devices = jax.devices()[:1]
         if work.dtype != "float32":
             options["dtype"] = jnp.dtype(work.dtype)
         model = federated.adapt(module, variables, work.x.shape[1:], check_padding=False, **options)
-        self.federation = federated.Federation(model, algorithm, clients_in_flight=in_flight)
+        self.federation = federated.Federation(
+            model, algorithm, devices=devices, clients_in_flight=in_flight
+        )
         self.state = self.federation.init(variables)
         self.population = self.federation.populate(
             work.x,
