@@ -276,6 +276,9 @@ class Evaluation:
     examples_per_client: int = _field(
         100, "The test examples drawn for each such client; at most 100,000.", least=1,
         below=100_001)
+    tuning_steps: int = _field(
+        10, "The local steps that an unseen client takes before its tuned scores; 0 for none.",
+        below=100_001)
     headline: str = _field(
         "", "The metric that tuning chooses by and the report ranks by, such as auroc. Unset, it "
         "is the task's first; if a class is rare, auroc for two classes and macro_f1 for more.",

@@ -21,7 +21,8 @@ def divided(arrays: _Arrays, value: str) -> tuple[_Arrays, _Arrays, np.ndarray]:
         return arrays, {}, np.arange(len(arrays["x_train"]))
     check_size(arrays["x_train"].nbytes, f"{unseen.FIELD} copies the data, which")
     is_unseen = np.array([name in chosen for name in names])
-    ours, theirs = {}, {}
+    ours: _Arrays = {}
+    theirs: _Arrays = {}
     for key, array in arrays.items():
         if (owners := codes.get(f"client_{key.partition('_')[2]}")) is None:
             ours[key] = array

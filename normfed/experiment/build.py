@@ -30,6 +30,7 @@ from normfed.experiment.algorithm import (
 )
 from normfed.experiment.data import RunData, divide, given, source
 from normfed.experiment.model import Module
+from normfed.federated.adaptation import Adapter
 from normfed.federated.algorithm import Tunable
 from normfed.models import catalogue
 from normfed.tasks.checks import check_headline_is_defined
@@ -134,6 +135,7 @@ class Programs(NamedTuple):
       initialize: gives the model's initial variables for a seed.
       federation: trains.
       evaluator: scores.
+      adapter: adapts the model to a client that never trained.
       traits: what a reader of the workdir must know about the methods.
       own_model: the class and fields of a model that does not take `model.norm`, or else None.
       code: gives the fingerprint of the user's code. Only the process that writes needs it.
@@ -143,6 +145,7 @@ class Programs(NamedTuple):
     initialize: Callable[[int], object]
     federation: federated.Federation
     evaluator: federated.Evaluator
+    adapter: Adapter
     traits: Traits
     own_model: str | None
     code: Callable[[], Code | None]
@@ -312,6 +315,7 @@ def build_programs(settings: Settings, run_data: RunData, materials: Materials) 
         evaluator=federated.Evaluator(
             federation, settings.evaluation.batch_size, run_data.task, settings.client.last_batch
         ),
+        adapter=Adapter(federation, run_data.task),
         traits=traits,
         own_model=built.description,
         code=functools.cache(code),

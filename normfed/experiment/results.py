@@ -21,6 +21,7 @@ from normfed.adapters.linen import Wrapper
 from normfed.adapters.nnx import with_index_keys
 from normfed.adapters.variables import Nested, Variables
 from normfed.config.choices import complete, config_of
+from normfed.config.fields import Evaluation
 from normfed.config.settings import Settings
 from normfed.data import new_examples
 from normfed.data.labels import abridge
@@ -29,6 +30,9 @@ from normfed.experiment import export, own_models, preprocessing, weights
 from normfed.experiment import model as model_building
 from normfed.experiment.data import divide, given, source
 from normfed.experiment.model import Module
+from normfed.experiment.new_clients import NO_STATISTICS, ends_frozen, tuning_of
+from normfed.federated.adaptation import Adapter, NewClient
+from normfed.federated.population import as_examples, check_whole_number
 from normfed.tasks.base import named_scores
 from normfed.tasks.checks import as_scored, make_task
 from normfed.workdir import files, metrics, models, partition, record
@@ -82,13 +86,46 @@ class Predictor:
         self.trained = built.trained
         self.model = built.model
         self._forward = jax.jit(functools.partial(self._outputs, self.model))
-        algorithm = federated.Algorithm(
+        self._algorithm = algorithm = federated.Algorithm(
             0.0, loss=task.loss, transform=self._transform, valid=task.valid
         )
         federation = federated.Federation(self.model, algorithm, devices=jax.local_devices())
         self._evaluator = federated.Evaluator(
             federation, settings.evaluation.batch_size, task, settings.client.last_batch
         )
+
+    def adapt(
+        self, variables: Variables, x: Examples, y: Examples | None, steps: int | None, always: bool
+    ) -> Variables:
+        """`Result.adapt` describes the arguments."""
+        if y is None and steps is not None:
+            raise InputError("Local steps need labels. Give them as y, or leave out steps.")
+        if (y is None or always) and not self._adapter.layers:
+            raise InputError(f"{NO_STATISTICS} Call adapt(x, y).")
+        tuning = tuning_of(self.settings)
+        if steps is not None:
+            check_whole_number("steps", steps, 1)
+        if y is None:
+            client = NewClient(self._inputs(x))
+        else:
+            split = self.labelled(x, None if y is True else y)
+            client = NewClient(split.x, split.y)
+            as_examples(split.x, split.y)  # It raises unless each example has one label.
+        frozen = ends_frozen(self.settings, self.model.layers, len(self.form.class_names))
+        adapted = self._adapter.with_statistics(variables, client, frozen=frozen, always=always)
+        if adapted is variables and self._adapter.layers:
+            logging.info("These examples show no sure shift of features, so the statistics stay.")
+        if y is None:
+            return adapted
+        steps = steps or tuning.steps or Evaluation.tuning_steps
+        return self._adapter.tuned(adapted, client, tuning._replace(steps=steps))
+
+    @functools.cached_property
+    def _adapter(self) -> Adapter:
+        trainable = self.settings.model.trainable
+        algorithm = dataclasses.replace(self._algorithm, trainable=trainable)
+        federation = federated.Federation(self.model, algorithm, devices=jax.local_devices())
+        return Adapter(federation, self.task)
 
     def variables(self, *trees: Nested) -> Variables:
         """The model's flat variables, of which those in a later tree replace the earlier ones."""
@@ -241,6 +278,46 @@ class Result:
         `averaged` and `client` are those of `predict`.
         """
         self._predictor.export(self._variables(averaged, client), path)
+
+    def adapt(
+        self,
+        x: Examples,
+        y: Examples | None = None,
+        *,
+        steps: int | None = None,
+        always: bool = False,
+        averaged: bool = False,
+    ) -> "Result":
+        """Returns the result for one new client, whose examples these are. This one is unchanged.
+
+            scores = result.adapt(some_images).evaluate(other_images, their_labels)
+
+        Batch norm takes the statistics of up to 512 of the examples, if they show a shift of
+        features and not only of labels. With `y`, the trainable parameters then take some steps
+        with the clients' optimizer. Only `variables` are the client's: no file is written, and
+        `metrics` are still the run's.
+
+        Args:
+          x: as in `predict`.
+          y: as in `evaluate`, or `True` for the labels in `x`: a table's target column, or a text.
+          steps: by default `evaluation.tuning_steps`.
+          always: whether every batch norm takes the new statistics, whatever they show. That is
+            plain AdaBN, which is ruinous if the examples are of few classes.
+          averaged: whether to start from the moving average of `server.average_decay`.
+
+        Raises:
+          InputError: without `y`, for a model that has no running statistics.
+        """
+        if self.config.partition.local:
+            raise InputError("Under partition.local there is no global model to adapt.")
+        predictor = self._predictor
+        adapted = predictor.adapt(self._variables(averaged, None), x, y, steps, always)
+        variables = predictor.model.unflatten(jax.tree.map(np.array, adapted))
+        result = dataclasses.replace(
+            self, variables=variables, client_variables={}, averaged_variables=None
+        )
+        vars(result)["_predictor"] = predictor  # The two share their compiled programs.
+        return result
 
     def _variables(self, averaged: bool, client: ClientId | None) -> Variables:
         shared = self.averaged_variables if averaged else self.variables

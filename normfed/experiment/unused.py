@@ -94,6 +94,8 @@ def unused_fields(settings: Settings, given: Collection[str] = ()) -> dict[str, 
         unused["attack.target"] = f"attack.kind={settings['attack.kind']} does not use it"
     if not settings.evaluation.clients:
         unused["evaluation.examples_per_client"] = "evaluation.clients is 0"
+    if not settings.partition.unseen or settings.partition.local:
+        unused["evaluation.tuning_steps"] = "no client of partition.unseen tunes a global model"
     if not settings.client.weight_decay:
         unused["client.decay_norms"] = "client.weight_decay is 0"
     if make_task(settings).labels != "tokens":

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from normfed.report import ablation, bounds, calibration, clients, commands, scores
+from normfed.report import ablation, bounds, calibration, clients, commands, scores, unseen
 from normfed.report.grouping import OWN_MODEL, Fields, effective_fields
 from normfed.report.scores import Lead
-from normfed.report.words import amount, field_text, listed, printable, score_text
+from normfed.report.words import amount, capitalized, field_text, listed, printable, score_text
 from normfed.workdir import partition
 from normfed.workdir.runs import Run
 
@@ -45,8 +45,11 @@ def headlines(runs: pd.DataFrame) -> list[str]:
     """Who wins in each setting, who has not learned, and how methods without a global model do."""
     table, metric = scores.summarize(runs), scores.headline(runs)
     verdicts, winners = scores.judge(runs), scores.winners(runs)
+    of_unseen = unseen.headlines(runs)
+    whose = ["among the clients that trained"] * bool(of_unseen)
     lines = [
-        f"With {setting}: " * bool(setting) + _verdict(table, front, margins, front in winners)
+        _prefix([f"with {setting}"] * bool(setting) + whose)
+        + _verdict(table, front, margins, front in winners)
         for setting, (front, margins) in verdicts.items()
     ]
     if lines and all(lead.seeds < 2 for _, own in verdicts.values() for lead in own.values()):
@@ -65,12 +68,12 @@ def headlines(runs: pd.DataFrame) -> list[str]:
             f"{score_text(metric, value)} for {label}" for label, value in personal.items()
         )
         lines.append(f"Without a global model, the clients' mean {metric.label} is {each}.")
-    return lines + bounds.sentences(runs)
+    return of_unseen + lines + bounds.sentences(runs)
 
 
 def find(runs: pd.DataFrame) -> list[Finding]:
     """The runs need the column `means`, which `loading.with_diagnostics` adds."""
-    kinds = _faults, _ablation, _batch_norm, _averaging, _other_scores, _drift, _growth
+    kinds = _faults, _unseen, _ablation, _batch_norm, _averaging, _other_scores, _drift, _growth
     return [finding for kind in kinds for finding in kind(runs)]
 
 
@@ -110,6 +113,14 @@ def _verdict(table: pd.DataFrame, front: str, margins: dict[str, Lead], wins: bo
     if len(unranked := name[is_rival & ~table.ranked]):
         text += f" Not ranked: {listed(unranked)}."
     return text
+
+
+def _prefix(parts: list[str]) -> str:
+    return f"{capitalized(', '.join(parts))}: " if parts else ""
+
+
+def _unseen(runs: pd.DataFrame) -> Iterator[Finding]:
+    return map(Finding, unseen.findings(runs))
 
 
 def _ablation(runs: pd.DataFrame) -> Iterator[Finding]:

@@ -33,7 +33,8 @@ from normfed.report import grouping
 from normfed.report.words import amount, printable
 from normfed.workdir.runs import Run
 
-GLOBAL, PER_CLIENT = "Global model", "Per client"
+GLOBAL, PER_CLIENT, UNSEEN = "Global model", "Per client", "Unseen clients"
+UNSEEN_FORMS = "", "_adapted", "_tuned"
 FLOOR, CEILING = "floor", "ceiling"
 STATES = ["finished", "unfinished", "diverged"]
 
@@ -105,6 +106,7 @@ def columns(metrics: Sequence[Metric]) -> pd.DataFrame:
         "client_spread": (f"clients/{name}_std", PER_CLIENT, "spread", first),
     }
     rows |= {m.name: (f"test/{m.name}", GLOBAL, m.label, m) for m in others if not m.by_class}
+    rows |= {f"unseen_{name}{e}": (f"unseen/{name}{e}", UNSEEN, label, first) for e in UNSEEN_FORMS}
     return pd.DataFrame(rows.values(), list(rows), ["source", "whose", "heading", "metric"])
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 from tabulate import tabulate
 
 from normfed.metric import Metric, scored_rounds
-from normfed.report import grouping, scores
+from normfed.report import grouping, scores, unseen
 from normfed.report.scores import GLOBAL, PER_CLIENT, STATES
 from normfed.report.words import capitalized, field_text, listed, printable, score_text, value_text
 
@@ -51,10 +51,12 @@ class Bold(str):
 def comparisons(runs: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """By their titles, tables of text with a row for each method and columns for each setting.
 
-    The first ranks the global models. Methods without one are in the second, where all methods are
-    scored on the clients' own test data.
+    One ranks the global models. Methods without one are in the next, where all methods are scored
+    on the clients' own test data. Before both comes that of any clients that never trained.
     """
     table, metric, tables = scores.summarize(runs), scores.headline(runs), {}
+    if len(of_unseen := unseen.table(runs)):
+        tables[f"{capitalized(metric.label)} on the clients that never trained"] = of_unseen
     if len(shared := table[scores.has_test_score(table)]):
         best = scores.winners(runs)
         cells = [_global_cells(row, table, row.label in best) for _, row in shared.iterrows()]
@@ -124,6 +126,7 @@ def notes(runs: pd.DataFrame) -> list[str]:
             "its preprocessing. These scores, the diagnostics and tuning are the simulator's view, "
             "which it does not cover. The noise comes from a known seed: this is a simulation."
         )
+    lines += unseen.notes(runs)
     if any(table.trials):
         lines.append(
             "Tuned values were chosen for each method by their validation score on the first seed."
@@ -186,11 +189,10 @@ def as_text(runs: pd.DataFrame) -> str:
     section, parts = runs.section.iloc[0], []
     if section:
         parts.append(f"{section}\n{'=' * len(section)}")
-    has_personal = not runs.has_global_model.all()
-    for title, table in (
-        comparisons(runs).items() if has_personal or runs.label.nunique() > 1 else ()
-    ):
-        parts += [f"{title}:"] * has_personal
+    tables = comparisons(runs)
+    is_titled = len(tables) > 1 or not runs.has_global_model.all()
+    for title, table in tables.items() if is_titled or runs.label.nunique() > 1 else ():
+        parts += [f"{title}:"] * is_titled
         # A terminal is too narrow for several settings side by side, so each gets a table.
         for setting, _ in spans(table):
             own = table[setting]
@@ -211,7 +213,12 @@ def as_csv(runs: pd.DataFrame) -> str:
     subjects = pd.DataFrame(map(grouping.effective_fields, runs.run), runs.run)
     differing = [name for name in ("data.name", "model.name") if subjects[name].nunique() > 1]
     fields = sorted({*differing, *(name for own in runs.fields for name in own)})
-    names = [name for table in tables for name in scores.columns(table.metrics.iloc[0]).index]
+    names = [
+        name
+        for table in tables
+        for name, whose in scores.columns(table.metrics.iloc[0]).whose.items()
+        if whose != scores.UNSEEN or table[name].notna().any()
+    ]
     numbers = [
         *(name + ending for name in dict.fromkeys(names) for ending in ("", "_std")),
         *("seeds", "evaluations", *STATES, "target", _ROUNDS, f"{_ROUNDS}_std", "seeds_at_target"),

@@ -62,7 +62,8 @@ _DEFAULTS: dict[str, Value] = by_dotted_name({
     },
     "attack": {"kind": "none", "fraction": 0.1, "target": "both"},
     "evaluation": {
-        "batch_size": 128, "clients": 100, "examples_per_client": 100, "headline": "",
+        "batch_size": 128, "clients": 100, "examples_per_client": 100,
+        "tuning_steps": 10, "headline": "",
         "positive_class": "",
     },
     "diagnostics": {"every": 20, "probe_size": 128},

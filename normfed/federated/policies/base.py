@@ -123,6 +123,8 @@ class Policy(NamedTuple):
       init: gives the policy's state on the server, from the initial statistics.
       private: `(variables, layers) -> variables`. Picks the variables that stay with each client.
         It may add learned ones, at their initial values, under the key `(LEARNED, *path, name)`.
+        A client without state is scored with their mean over the clients that have trained, by
+        size, and under privacy with their initial values. It gets all else from the server.
       joint_first_step: whether the first local step normalizes over the whole cohort's batches.
       needs_statistics: whether to refuse a model without running statistics.
       inference: `(step, state) -> moments`. Gives the moments that a client's trained model

@@ -6,7 +6,10 @@ from normfed.federated.policies.base import Policy
 
 
 def fedbn() -> Policy:
-    """FedBN (Li et al. 2021): each client keeps its norm layers whole, whatever their kind."""
+    """FedBN (Li et al. 2021): each client keeps its norm layers whole, whatever their kind.
+
+    A client that never trained gets the weighted mean of the others' norm layers.
+    """
 
     def private(variables: Variables, layers: Layers) -> Variables:
         kept = {
