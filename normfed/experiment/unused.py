@@ -77,7 +77,7 @@ def unused_fields(settings: Settings, given: Collection[str] = ()) -> dict[str, 
     `given` is that of `Materials`.
     """
     idle, given_model = bounds.idle_fields(settings), "model" in given
-    fits_public_data, settings = settings.privacy.clip_norm, bounds.in_effect(settings)
+    settings = bounds.in_effect(settings)
     unused = {
         name: f"{_described(settings, other)} does not use it"
         for name, (other, needed) in _NEEDS.items()
@@ -135,7 +135,7 @@ def unused_fields(settings: Settings, given: Collection[str] = ()) -> dict[str, 
         unused["model.keep_statistics"] = "the model starts from random weights"
     if given_model:
         unused["model.name"] = "the model is passed as model="
-    if fits_public_data:
+    if idle:  # A floor or a ceiling reads its data as the private runs beside it do.
         unused.pop("privacy.public_data", None)
     return unused | idle
 

@@ -11,7 +11,7 @@ from normfed import data, experiment, federated, report
 from normfed.config import bounds
 from normfed.config.choices import choices_of
 from normfed.errors import InputError
-from normfed.experiment import plan, preprocessing
+from normfed.experiment import plan, preprocessing, unused
 from normfed.experiment.build import Materials
 from normfed.workdir import files, migrations, record
 from tests.experiment import tiny
@@ -51,6 +51,12 @@ def test_a_bound_is_not_tuned_over_what_only_a_server_has(tmp_path):
 def test_a_lone_bound_refuses_a_setting_of_the_server(bound, field, tmp_path):
     with pytest.raises(InputError, match=f"{field} is set.* under {bound}, nothing is sent"):
         tiny.run(tmp_path, {bound: True, field: OF_A_SERVER[field]})
+
+
+def test_a_bound_keeps_the_public_examples_of_a_private_comparison():
+    settings = tiny.settings(tiny.config(VARIANTS["alone"])) | {"privacy.public_data": "a.npz"}
+    assert bounds.in_effect(settings).privacy.public_data == "a.npz"
+    assert "privacy.public_data" not in unused.unused_fields(settings)
 
 
 def test_a_stored_centralized_run_keeps_its_server(tmp_path):
