@@ -22,6 +22,7 @@ from normfed.federated.parallel.schedule import sample_faulty
 from normfed.models import catalogue
 from normfed.models.parts import model_for
 from normfed.tasks.checks import make_task
+from normfed.workdir.models import MODEL
 
 _TASKS = {"numbers": "regression", "flags": "multilabel", "tokens": "next_token"}
 _BY_AXES = {3: "signals", 5: "volumes"}
@@ -134,6 +135,11 @@ def from_split_file(settings: Settings) -> Derived:
 
 def from_earlier_run(settings: Settings, earlier: Settings, takes_model: bool) -> Derived:
     """Weights fit only the model, the norm and the inputs that they were trained with."""
+    if earlier.partition.local and settings.initial_variables.endswith(MODEL):
+        raise InputError(
+            "initial_variables is of a run under partition.local, whose global model never "
+            "trained. Pass one of its result.client_variables as variables= instead."
+        )
     of_this_run = "model.trainable", "model.private", "model.keep_statistics"
     of_model = [name for name in earlier if name.startswith("model.") and name not in of_this_run]
     for name in [*(of_model if takes_model else ()), "data.scaling", "data.resize"]:

@@ -102,6 +102,8 @@ def test_the_test_score_is_the_mean_of_the_clients_models(alone):
     assert {row["upload/bytes"] for row in alone.metrics} == {0}
     with pytest.raises(InputError, match=r"predict\(x, client="):
         alone.predict(x)
+    with pytest.raises(InputError, match="global model never trained"):
+        tiny.settings(tiny.config({"initial_variables": str(alone.workdir / "model.msgpack")}))
 
 
 @pytest.mark.slow
