@@ -83,7 +83,7 @@ def from_arrays(
         _check_complete({*xs, *owners, *(ys or (key.replace("x", "y") for key in xs))})
         _check_lengths(xs, ys | owners)
         ours, theirs, rows = unseen_arrays.divided(xs | ys | owners, unseen)
-        dataset = functools.partial(from_arrays, **remake.keywords, **ours)(encoding=encoding)
+        dataset = remake.func(**ours, **remake.keywords, encoding=encoding)
         dataset = renumbered(dataset, rows, len(xs["x_train"]))
         apart = unseen_arrays.read(theirs, dataset, channel_axis) if theirs else None
         return dataclasses.replace(dataset, unseen=apart).made_by(remake)

@@ -154,6 +154,7 @@ def test_a_method_without_a_global_model_is_explained_without_naming_others(tmp_
     page = re.sub(r'"data:[^"]*"', "", (tmp_path / "report.html").read_text())
     assert "50.00†" in page and "have no global model" in page
     assert page.index("80.00") < page.index("50.00†") and "of the global model" not in page
+    page = page.replace("<li>partition.local=False</li>", "")  # That is a field, and no policy.
     assert not re.search(r"\b(local(?! epoch)|fedbn)\b", page)
 
 
