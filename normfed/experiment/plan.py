@@ -31,10 +31,10 @@ _LONGEST_NAME = 200  # File systems allow 255 bytes.
 # These change the problem or how it is scored, so the best value would only be the easiest.
 _NOT_TUNABLE = {
     *("seed", "task.kind", "data.validation_fraction", "eval_every", *SOURCE_FIELDS),
-    *("partition.unseen", "partition.local", "partition.file"),
+    *("partition.unseen", "partition.local", "partition.centralized", "partition.file"),
     *("privacy.epsilon", "privacy.noise_multiplier", "privacy.delta"),
     *("attack.kind", "attack.fraction", "attack.target"),
-    *("evaluation.headline", "evaluation.positive_class"),
+    *("evaluation.headline", "evaluation.positive_class", "evaluation.tuning_steps"),
 }
 
 

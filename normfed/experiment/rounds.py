@@ -67,6 +67,8 @@ def train(
     _warn_if_schedule_does_not_fit(setup)
     _warn_if_never_frozen(setup)
     algorithm.warn_of_no_noise(settings)
+    if algorithm.is_private(setup.recorded) and not is_private:
+        logging.warning("This floor or ceiling trains without privacy. Release none of its files.")
     if settings.evaluation.clients and not setup.data.test_sets:
         logging.info("No client has test examples of its own, so there are no scores by client.")
     held_out = {

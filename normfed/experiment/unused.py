@@ -47,7 +47,7 @@ def check_settings(runs: Sequence[tuple[Choices, Settings]], given: Collection[s
 
     These pass: a value that a stored run has already; the general default, unless a flag or a sweep
     names it; a name that `model=` or `dataset=` takes the place of; and a value of the launcher's
-    config file, if flags may have left it idle.
+    config file, if flags may have left it idle and it does not ask for privacy.
     """
     fields, reasons = all_fields(), [unused_fields(settings, given) for _, settings in runs]
     for name, reason in reasons[0].items():
@@ -61,6 +61,13 @@ def check_settings(runs: Sequence[tuple[Choices, Settings]], given: Collection[s
                 continue
             if source is not Source.VARIED and name in (_REPLACED.get(each) for each in given):
                 continue
+            if name == "privacy.clip_norm":  # Only a floor or a ceiling leaves it idle.
+                if not value:
+                    continue
+                raise InputError(
+                    f"{name} is set, but no run would be private: {reason}. Add a federated "
+                    f"variant, or set {name}=0 to train without privacy."
+                )
             if source is Source.FILE and any(c.source is not source for c in chosen.values()):
                 continue
             cure = _CURES.get(reason, "Leave it out.")

@@ -126,6 +126,12 @@ def notes(runs: pd.DataFrame) -> list[str]:
             "its preprocessing. These scores, the diagnostics and tuning are the simulator's view, "
             "which it does not cover. The noise comes from a known seed: this is a simulation."
         )
+    bounds = table.run[table.bound != ""]
+    if any(
+        run.config["privacy.clip_norm"] and "plain_centralized" not in run.record["rules_off"]
+        for run in bounds
+    ):
+        lines.append("Training alone and centralized training go without the others' privacy.")
     lines += unseen.notes(runs)
     if any(table.trials):
         lines.append(

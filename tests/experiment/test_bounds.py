@@ -9,7 +9,7 @@ import pytest
 
 from normfed import data, experiment, federated, report
 from normfed.config import bounds
-from normfed.config.choices import choices_of
+from normfed.config.choices import Source, as_choices, choices_of
 from normfed.errors import InputError
 from normfed.experiment import plan, preprocessing, unused
 from normfed.experiment.build import Materials
@@ -51,6 +51,18 @@ def test_a_bound_is_not_tuned_over_what_only_a_server_has(tmp_path):
 def test_a_lone_bound_refuses_a_setting_of_the_server(bound, field, tmp_path):
     with pytest.raises(InputError, match=f"{field} is set.* under {bound}, nothing is sent"):
         tiny.run(tmp_path, {bound: True, field: OF_A_SERVER[field]})
+
+
+@pytest.mark.parametrize("bound", ["partition.local", "partition.centralized"])
+def test_a_flag_cannot_drop_the_privacy_of_a_preset_unasked(bound, tmp_path):
+    def launch(flags):
+        preset = as_choices({"privacy.clip_norm": 1.0, "privacy.epsilon": 8.0}, Source.FILE)
+        chosen = preset | as_choices(flags, Source.FLAG)
+        return plan.plan(chosen, plan.Design(), Materials(), files.as_path(tmp_path))
+
+    with pytest.raises(InputError, match="no run would be private"):
+        launch({bound: True})
+    assert launch({bound: True, "privacy.clip_norm": 0.0})[0].settings[bound]
 
 
 def test_a_bound_keeps_the_public_examples_of_a_private_comparison():
@@ -131,6 +143,7 @@ def test_the_bounds_go_without_the_server_of_their_comparison(alone, tmp_path):
     summary = " ".join(report.format_summary(tmp_path).split())
     assert "With federated, federating paid for" in summary and " of 6 clients" in summary
     assert "trails centralized training" in summary
+    assert "go without the others' privacy" in summary
 
 
 @pytest.mark.slow
