@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
@@ -11,6 +12,7 @@ from normfed import data, tasks
 from normfed.config.settings import Settings
 from normfed.data import remaking, split_files, unseen
 from normfed.data.dataset import Encoding, Unseen, held_rows, select, with_rows
+from normfed.data.labels import abridge
 from normfed.errors import InputError
 from normfed.experiment import listed_clients
 from normfed.tasks.checks import as_scored, fit_task, make_task
@@ -85,7 +87,7 @@ class RunData(NamedTuple):
         """The clients that train, then any that do not, each with the split to score them on."""
         yield self.roster, self.held_out["test"]
         if apart := self.unseen:
-            ids = list(map(_as_id, apart.names))
+            ids = list(map(as_id, apart.names))
             yield Roster(ids, [0] * len(ids), list(apart.tested)), apart.examples
 
     def client_id(self, position: int) -> int | str:
@@ -113,6 +115,11 @@ def source(settings: Settings) -> dict[str, Any]:
 
 def given(settings: Settings, dataset: data.Dataset, judge_labels: bool = False) -> data.Dataset:
     """The user's own data set, with the run's rules and public examples, and its task's labels."""
+    if dataset.unseen and not (settings.partition.unseen and dataset.remake):
+        raise InputError(
+            "The data set has set clients apart, but the config decides who trains. Pass it with "
+            f"all its clients, and name these in partition.unseen: {abridge(dataset.unseen.names)}."
+        )
     wanted = source(settings)
     labels = None if judge_labels else wanted["labels"]
     names = "rules", "encoding", "public", "unseen"
@@ -141,7 +148,8 @@ def divide(settings: Settings, dataset: data.Dataset) -> RunData:
     names, clients = list(by_name), list(by_name.values())
     listing = listed.listing if listed else {n: _rows(train)[own] for n, own in by_name.items()}
     size = settings.evaluation.examples_per_client
-    own = (listed and listed_clients.test_sets(listed, names, test)) or data.client_test_sets(
+    as_listed = listed and listed_clients.test_sets(listed, names, test)
+    own = as_listed or data.client_test_sets(
         grouped_train, clients, grouped_test, size=size, seed=settings.seed
     )
 
@@ -164,6 +172,13 @@ def divide(settings: Settings, dataset: data.Dataset) -> RunData:
         if validation := held_out.get("validation"):  # A file may give them some of it.
             of_theirs = np.concatenate([listing[name] for name in theirs])
             held_out["validation"] = select(validation, ~np.isin(_rows(validation), of_theirs))
+        if as_listed or test.client is not None:
+            gone = np.concatenate([tested for _, tested in theirs.values()])
+            stays = ~np.isin(np.arange(len(test.y)), gone)
+            held_out["test"], places = select(dataset.test, stays), np.cumsum(stays) - 1
+            own = [places[tested] for tested in own]
+        for name in (name for name, split in held_out.items() if not len(split.y)):
+            raise InputError(f"partition.unseen leaves no {name} example. Hold out other clients.")
     if settings.server.clients_per_round > len(clients):
         raise InputError(
             f"server.clients_per_round={settings.server.clients_per_round} is more than the "
@@ -178,7 +193,7 @@ def divide(settings: Settings, dataset: data.Dataset) -> RunData:
     test_sets = {int(i): own[i] for i in sorted(scored)}
 
     client_names = tuple(names) if listed or train.client is not None else ()
-    roster = Roster(list(map(_as_id, names)), list(map(len, clients)), own)
+    roster = Roster(list(map(as_id, names)), list(map(len, clients)), own)
     if part.centralized:
         if part.local:
             raise InputError(
@@ -255,7 +270,10 @@ def _made_unseen(value: str, count: int) -> dict[int, str]:
     return {int(name): name for name in reversed(unseen.choose(value, (), last_first))}
 
 
-def _as_id(name: str) -> int | str:
+def as_id(client: object) -> int | str:
+    """The id 7 may come as 7, 7.0 or "7", but 007 is another."""
+    is_whole = isinstance(client, float | np.floating) and client.is_integer()
+    name = f"{client:.0f}" if is_whole else unicodedata.normalize("NFC", str(client).strip())
     return int(name) if re.fullmatch("0|-?[1-9][0-9]*", name) else name
 
 

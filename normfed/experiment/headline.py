@@ -24,7 +24,13 @@ def from_stored_sweep(settings: Settings, earlier: Stored) -> Derived:
 
 
 def from_classes(settings: Settings, dataset: data.Dataset) -> Derived:
-    if settings.task.kind != "classification" or (rare := _rare_class(dataset.train.y)) is None:
+    if settings.task.kind != "classification":
+        return
+    y = dataset.train.y
+    if settings.partition.kind == "file" and settings.partition.unseen and not dataset.unseen:
+        run_data = divide(settings, dataset)  # The file's unseen clients are still in the data set.
+        y = run_data.train.y[run_data.seen]
+    if (rare := _rare_class(y)) is None:
         return
     names, splits = dataset.class_names, divide(settings, dataset).held_out.values()
     is_binary, reason = len(names) == 2, f"the rare class {names[rare]}"

@@ -3,8 +3,6 @@
 import dataclasses
 import functools
 import os
-import re
-import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -28,7 +26,7 @@ from normfed.data.labels import abridge
 from normfed.errors import InputError
 from normfed.experiment import export, own_models, preprocessing, weights
 from normfed.experiment import model as model_building
-from normfed.experiment.data import divide, given, source
+from normfed.experiment.data import as_id, divide, given, source
 from normfed.experiment.model import Module
 from normfed.experiment.new_clients import NO_STATISTICS, ends_frozen, tuning_of
 from normfed.federated.adaptation import Adapter, NewClient
@@ -331,7 +329,7 @@ class Result:
             )
         if client is None:
             return self._predictor.variables(shared)
-        if (own := self.client_variables.get(_as_id(client))) is None:
+        if (own := self.client_variables.get(as_id(client))) is None:
             others = f" These did: {abridge(self.client_variables)}." * bool(self.client_variables)
             raise InputError(f"Client {client!r} kept nothing to itself.{others}")
         return self._predictor.variables(shared, own)
@@ -424,17 +422,10 @@ def as_result(
         metrics=content["metrics"],
         config=config_of(settings),
         client_variables={
-            _as_id(names[int(place)] if names else place): from_file(own)
+            as_id(names[int(place)] if names else place): from_file(own)
             for place, own in sorted(clients.items(), key=lambda item: int(item[0]))
         },
         workdir=folder,
         averaged_variables=averaged and from_file(models.from_bytes(averaged)),
         _parts=(settings, found["fingerprints"], content["preprocessing"], model, dataset),
     )
-
-
-def _as_id(client: object) -> ClientId:
-    """The id 7 may come as 7, 7.0 or "7", but 007 is another."""
-    is_whole = isinstance(client, float | np.floating) and client.is_integer()
-    name = f"{client:.0f}" if is_whole else unicodedata.normalize("NFC", str(client).strip())
-    return int(name) if re.fullmatch("0|-?[1-9][0-9]*", name) else name

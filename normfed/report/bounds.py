@@ -4,6 +4,7 @@ import pandas as pd
 
 from normfed.metric import Metric
 from normfed.report import scores
+from normfed.report.clients import KEEP_THEIR_IDS
 from normfed.report.grouping import effective_fields
 from normfed.report.scores import CEILING, FLOOR
 from normfed.report.words import listed, printable, score_text
@@ -59,7 +60,7 @@ def _paid(runs: pd.DataFrame, row: pd.Series, floor: pd.Series) -> str:
         return ""
     seeds = gains.index.get_level_values("seed").nunique()
     # Any other partition gives each seed other clients under the same numbers.
-    are_same = seeds == 1 or row.run.config["partition.kind"] in ("natural", "file")
+    are_same = seeds == 1 or row.run.config["partition.kind"] in KEEP_THEIR_IDS
     counted = gains.groupby("client", sort=False).mean() if are_same else gains
     # The same score, summed in another order, may differ by its rounding.
     counted = counted.mask(counted.abs() <= 1e-6 * theirs.abs().mean(), 0)

@@ -13,7 +13,7 @@ from normfed.report.words import listed, printable, score_text
 
 MOST_NAMED = 12  # More clients than these are shown by their spread alone.
 _MOST_METHODS, _MOST_LISTED = 2, 6
-_KEEP_THEIR_IDS = "natural", "file"  # Any other partition makes new clients for each seed.
+KEEP_THEIR_IDS = "natural", "file"  # Any other partition makes new clients for each seed.
 _SUMMARIES = {"mean": "mean", "std": "spread", "worst_tenth": "worst tenth"}
 
 
@@ -66,7 +66,7 @@ def by_client(runs: pd.DataFrame) -> ByClient | None:
     if not (metrics := [metric for metric in runs.metrics.iloc[0] if metric.name in known]):
         return None
     named, note = runs, ""
-    if any(run.config["partition.kind"] not in _KEEP_THEIR_IDS for run in runs.run):
+    if any(run.config["partition.kind"] not in KEEP_THEIR_IDS for run in runs.run):
         first = runs.seed.min()
         named = runs[runs.seed == first]
         if len(named) < len(runs):
@@ -99,7 +99,7 @@ def table(runs: pd.DataFrame) -> tuple[str, pd.DataFrame] | None:
 
 def as_text(runs: pd.DataFrame) -> list[str]:
     """The paragraphs for a terminal, which has room for the table only if the data names a few."""
-    is_named = all(run.config["partition.kind"] in _KEEP_THEIR_IDS for run in runs.run)
+    is_named = all(run.config["partition.kind"] in KEEP_THEIR_IDS for run in runs.run)
     if not is_named or not (found := table(runs)) or len(found[1].columns) == len(_SUMMARIES):
         return []
     return [textwrap.fill(found[0], 100), tables.with_two_headings(found[1])]
@@ -146,7 +146,7 @@ def _without_score(found: ByClient) -> str:
     if len(lacking) <= _MOST_LISTED:
         who = f"client{'s' * (len(lacking) > 1)} {listed(lacking)}"
     why = ", whose test examples are of one class" * (headline.name in ("auroc", "auprc"))
-    seed = "" if row.run.config["partition.kind"] in _KEEP_THEIR_IDS else f" of seed {row.seed}"
+    seed = "" if row.run.config["partition.kind"] in KEEP_THEIR_IDS else f" of seed {row.seed}"
     return f" There is no {headline.label} for {who}{seed}{why}."
 
 

@@ -185,6 +185,14 @@ def test_a_data_set_that_was_built_by_hand_loses_them_too():
     assert sorted(found.unseen.examples.x[:, 0]) == list(range(90, 120))
 
 
+def test_clients_that_a_data_set_has_set_apart_do_not_come_back_to_train():
+    x, owners = np.random.default_rng(0).normal(size=(60, 3)), list("abc") * 20
+    dataset = data.from_arrays(x, np.arange(60) % 2, client_train=owners, unseen="c")
+    with pytest.raises(InputError, match=r"name these in partition\.unseen: c"):
+        run_data({}, dataset)
+    assert run_data({"partition.unseen": "c"}, dataset).client_names == ("a", "b")
+
+
 def test_numbered_clients_have_no_ids():
     with pytest.raises(InputError, match="have no ids"):
         run_data({"partition.unseen": "3"})

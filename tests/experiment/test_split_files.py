@@ -118,6 +118,24 @@ def test_a_files_client_can_be_unseen_and_is_then_not_tuned_on(tmp_path):
     assert used and not {*used} & {*PAPER["site 10"]}
 
 
+@pytest.mark.parametrize("dataset", [NATURAL, data.from_arrays(X, Y)])
+def test_a_files_unseen_client_leaves_the_test_split(dataset, tmp_path):
+    listing = {name: np.flatnonzero(name == OWNERS).tolist() for name in ("ann", "bo", "cy")}
+    found = divided({"partition.file": save(tmp_path, listing), "partition.unseen": "bo"}, dataset)
+    test, held = found.held_out["test"], {*places(dataset.test)}
+    assert places(test) == sorted(held - {*listing["bo"]}) != sorted(held)
+    for name, tested in zip(found.client_names, found.roster.test_sets, strict=True):
+        assert places(test, tested) == sorted(held & {*listing[name]})
+
+
+def test_the_labels_of_a_files_unseen_client_do_not_choose_the_headline(tmp_path):
+    path = save(tmp_path, {"a": list(range(20)), "b": list(range(20, 60))})
+    config = with_changes({}, {"partition.file": path, "partition.unseen": "b"})
+    for theirs in Y[20:], np.zeros(40, int):
+        dataset = data.from_arrays(X, np.r_[0, 0, [1] * 18, theirs], X[:10] + 100, Y[:10])
+        assert tiny.settings(config, dataset=dataset).evaluation.headline == "auroc"
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
