@@ -47,6 +47,7 @@ class RunData(NamedTuple):
       held_out: the split `test`, and `validation` if there is one.
       clients: the indices of each client's training examples.
       test_sets: for the clients that are scored, the indices of their examples in the test split.
+      validation_sets: likewise in any validation split, for those of them that have some.
       unseen: the clients that never train. No other attribute counts them among the clients.
       seen: the examples of `train` that anything may be fitted to.
       roster: all the clients, which are scored after the last round.
@@ -65,6 +66,7 @@ class RunData(NamedTuple):
     held_out: dict[str, data.Split]
     clients: list[np.ndarray]
     test_sets: dict[int, np.ndarray]
+    validation_sets: dict[int, np.ndarray]
     unseen: Unseen | None
     seen: np.ndarray | slice
     roster: Roster
@@ -190,7 +192,14 @@ def divide(settings: Settings, dataset: data.Dataset) -> RunData:
     scored = np.random.default_rng(settings.seed).permutation(candidates)[
         : settings.evaluation.clients
     ]
-    test_sets = {int(i): own[i] for i in sorted(scored)}
+    test_sets, validation_sets = {int(i): own[i] for i in sorted(scored)}, {}
+    if test_sets and (validation := held_out.get("validation")):
+        grouped = validation._replace(y=strata.assign(validation.y))
+        found = listed and listed_clients.test_sets(listed, [names[i] for i in test_sets], grouped)
+        found = found or data.client_test_sets(
+            grouped_train, [clients[i] for i in test_sets], grouped, size=size, seed=settings.seed
+        )
+        validation_sets = {i: each for i, each in zip(test_sets, found, strict=True) if len(each)}
 
     client_names = tuple(names) if listed or train.client is not None else ()
     roster = Roster(list(map(as_id, names)), list(map(len, clients)), own)
@@ -207,6 +216,7 @@ def divide(settings: Settings, dataset: data.Dataset) -> RunData:
         held_out=held_out,
         clients=clients,
         test_sets=test_sets,
+        validation_sets=validation_sets,
         unseen=apart,
         seen=seen,
         roster=roster,

@@ -323,8 +323,8 @@ def _choose(root: epath.Path, names: Sequence[str], part: comparison.Part) -> in
     from normfed.workdir.runs import find_runs
 
     trials = [find_runs(root / name)[0] for name in names]
-    merits = {i: run.headline.sign * scores.validation_score(run) for i, run in enumerate(trials)}
-    finite = {i: merit for i, merit in merits.items() if not math.isnan(merit)}
+    merits = [trials[0].headline.sign * score for score in scores.validation_scores(trials)]
+    finite = {i: merit for i, merit in enumerate(merits) if not math.isnan(merit)}
     prefix = f"{part.contest}: " if part.contest else ""
     if not finite:
         logging.warning("%sEvery value has diverged. Try others, such as lower rates.", prefix)

@@ -205,9 +205,14 @@ def evaluate(
     row = dict(own_models.scores(on_splits, federation, state, seed))
     exact = not setup.settings.rules.score_released_model
     variables = federation.variables(state, population, exact=exact)
-    clients = evaluator.client_metrics(
-        variables, state, held_out["test"], setup.data.test_sets, seed, ranks=headline in RANKED
+    score = functools.partial(
+        evaluator.client_metrics, variables, state, seed=seed, ranks=headline in RANKED
     )
+    if setup.data.validation_sets and not setup.programs.traits.has_global_model:
+        clients = score(held_out["validation"], setup.data.validation_sets)
+        if summary := over_clients(headline, [client[headline.name] for client in clients]):
+            row[f"validation/{headline.name}_clients"] = summary["mean"]
+    clients = score(held_out["test"], setup.data.test_sets)
     for metric in _watched(setup.data.task):
         summary = over_clients(metric, [client[metric.name] for client in clients])
         row |= {f"clients/{metric.name}_{name}": value for name, value in summary.items()}

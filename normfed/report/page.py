@@ -102,14 +102,13 @@ def _section(runs: pd.DataFrame) -> dict[str, object]:
 def _trials(row: pd.Series) -> list[str]:
     """Every value that was tried for a method, with its validation score."""
 
-    def entry(run: Run) -> str:
-        score = scores.validation_score(run)
+    def entry(run: Run, score: float) -> str:
         text = (
             f"{describe(run.tuned)}: {run.state if pd.isna(score) else run.headline.format(score)}"
         )
         return tables.Bold(text) if run.chosen and run.state == "finished" else text
 
-    return list(map(entry, row.trials))
+    return list(map(entry, row.trials, scores.validation_scores(row.trials)))
 
 
 def _progress(run: Run) -> str:

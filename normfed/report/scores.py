@@ -252,13 +252,21 @@ def winners(runs: pd.DataFrame) -> set[str]:
     }
 
 
-def validation_score(run: Run) -> float:
+def validation_scores(trials: Sequence[Run]) -> list[float]:
     """What tuning chooses by. It is NaN for a run that has not finished, which therefore loses."""
-    source = f"validation/{run.headline.name}"
-    # The decay of the server's average shows in no other score.
-    if "server.average_decay" in run.tuned and f"{source}_averaged" in run.metrics:
-        source += "_averaged"
-    return float(scored(run.metric(source)).mean()) if run.state == "finished" else math.nan
+    source = f"validation/{trials[0].headline.name}"
+    finished = [run for run in trials if run.state == "finished"]
+    # The decay of the server's average shows in no other score. Clients that keep layers use models
+    # of their own, by which all trials are judged if all have logged them.
+    tunes_decay = "server.average_decay" in trials[0].tuned
+    if not tunes_decay and all(f"{source}_clients" in run.metrics for run in finished):
+        source += "_clients"
+
+    def score(run: Run) -> float:
+        is_averaged = tunes_decay and f"{source}_averaged" in run.metrics
+        return float(scored(run.metric(source + "_averaged" * is_averaged)).mean())
+
+    return [score(run) if run.state == "finished" else math.nan for run in trials]
 
 
 def edge_warnings(winner: Run, rivals: Sequence[Run] = ()) -> list[str]:

@@ -190,7 +190,7 @@ def test_clients_that_a_data_set_has_set_apart_do_not_come_back_to_train():
     dataset = data.from_arrays(x, np.arange(60) % 2, client_train=owners, unseen="c")
     with pytest.raises(InputError, match=r"name these in partition\.unseen: c"):
         run_data({}, dataset)
-    assert run_data({"partition.unseen": "c"}, dataset).client_names == ("a", "b")
+    assert run_data({"partition.unseen": "c"}, dataset)[1].client_names == ("a", "b")
 
 
 def test_numbered_clients_have_no_ids():

@@ -119,6 +119,19 @@ def test_the_test_score_is_the_mean_of_the_clients_models(alone):
 
 
 @pytest.mark.slow
+def test_each_clients_model_is_validated_on_its_own_examples(alone):
+    changes = VARIANTS["alone"] | {"data.validation_fraction": 0.1}
+    found = experiment.data.divide(tiny.settings(tiny.config(changes)), data.load("digits"))
+    x, y = found.held_out["validation"][:2]
+    own = [
+        (alone.predict(x[rows], client=i).argmax(-1) == y[rows]).mean()
+        for i, rows in found.validation_sets.items()
+    ]
+    assert len(own) == 6
+    assert alone.metrics[-1]["validation/accuracy_clients"] == pytest.approx(np.mean(own))
+
+
+@pytest.mark.slow
 def test_clients_that_train_alone_resume(alone, tmp_path):
     changes = VARIANTS["alone"] | {"data.validation_fraction": 0.1}
     tiny.run(tmp_path, changes | {"rounds": 2})

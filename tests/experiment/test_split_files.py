@@ -60,6 +60,11 @@ def test_examples_that_are_held_out_leave_their_clients_and_move_no_other(tmp_pa
     for name, tested in zip(found.client_names, found.roster.test_sets, strict=True):
         assert by_name(found)[name] == sorted({*PAPER[name]} - {*places(test), *places(validation)})
         assert places(test, tested) == sorted({*PAPER[name]} & {*places(test)})
+    for i, own in found.validation_sets.items():
+        assert places(validation, own) == sorted(
+            {*PAPER[found.client_names[i]]} & {*places(validation)}
+        )
+    assert len(found.validation_sets) == 2
 
 
 def test_a_tables_rows_count_whether_or_not_they_have_a_target(tmp_path):

@@ -5,6 +5,8 @@ import json
 import pytest
 
 from normfed.report import bounds, findings, tables
+from normfed.report.scores import validation_scores
+from normfed.workdir.runs import find_runs
 from tests.report import workdirs
 
 ALONE, POOLED = {"partition.local": True}, {"partition.centralized": True}
@@ -76,3 +78,13 @@ def test_a_floor_of_other_clients_is_not_compared(other, tmp_path):
     write(tmp_path, "fed", [0.7], {})
     write(tmp_path, "alone", [0.5], ALONE | other)
     assert bounds.sentences(workdirs.tidy(tmp_path)) == []
+
+
+def test_tuning_goes_by_the_clients_own_models_if_every_trial_has_logged_them(tmp_path):
+    def trial(name, of_mean, **more):
+        extra = {f"validation/{k}": v for k, v in ({"accuracy": of_mean} | more).items()}
+        return find_runs(workdirs.write_run(tmp_path / name, extra=extra))[0]
+
+    trials = [trial("a", 0.6, accuracy_clients=0.7), trial("b", 0.5, accuracy_clients=0.9)]
+    assert validation_scores(trials) == [0.7, 0.9]
+    assert validation_scores([*trials, trial("earlier", 0.4)]) == [0.6, 0.5, 0.4]
