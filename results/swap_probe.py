@@ -10,32 +10,33 @@ import sys
 
 import jax
 import numpy as np
+from sklearn.linear_model import RidgeClassifierCV
 
-from normfed import data, models
+from normfed import data, federated, models
 from normfed.adapters.swaps import trained
-from normfed.adapters.variables import flatten, unflatten
+from normfed.adapters.variables import flatten
 
 TRAIN, TEST, SIDE, BATCH, FEATURES = 1000, 500, 64, 100, 512
-RIDGE = 1000.0  # On standardized features.
+PENALTIES = np.logspace(-3, 5, 17)  # The training images choose one, by leaving one out.
 
 
 def features(network: models.Pretrained, norm: models.Norm, images: np.ndarray) -> np.ndarray:
     module = models.create(network.name, FEATURES, norm)
-    shapes = flatten(jax.eval_shape(lambda: module.init(jax.random.key(0), images[:1], False)))
+    tree = jax.eval_shape(lambda: module.init(jax.random.key(0), images[:1], False))
+    model = federated.adapt(module, tree, images.shape[1:], check_padding=False)
+    shapes = model.shapes
     given = trained.with_kept(flatten(network.variables), shapes)
     # A head that is the identity gives the features. Only FedWon's gains are fresh.
     given["params", "classifier", "kernel"] = np.eye(FEATURES, dtype=np.float32)
     given["params", "classifier", "bias"] = np.zeros(FEATURES, np.float32)
-    variables = unflatten({k: given.get(k, np.ones(x.shape, x.dtype)) for k, x in shapes.items()})
-    apply = jax.jit(lambda variables, x: module.apply(variables, x, False))
+    variables = jax.device_put({k: given.get(k, np.ones(x.shape, "f4")) for k, x in shapes.items()})
+    apply = jax.jit(lambda variables, x: model.apply(variables, x, np.ones(BATCH, bool)).logits)
     return np.concatenate([apply(variables, x) for x in np.split(images, len(images) // BATCH)])
 
 
 def accuracy(x: np.ndarray, y: np.ndarray) -> float:
-    x = (x.astype(float) - x[:TRAIN].mean(0)) / (x[:TRAIN].std(0) + 1e-12)
-    train, targets = x[:TRAIN], np.eye(y.max() + 1)[y[:TRAIN]]
-    weights = np.linalg.solve(train.T @ train + RIDGE * np.eye(FEATURES), train.T @ targets)
-    return 100 * np.mean((x[TRAIN:] @ weights + targets.mean(0)).argmax(1) == y[TRAIN:])
+    ridge = RidgeClassifierCV(PENALTIES).fit(x[:TRAIN].astype(float), y[:TRAIN])
+    return 100 * ridge.score(x[TRAIN:], y[TRAIN:])
 
 
 def main(path: str) -> None:

@@ -18,6 +18,7 @@ from normfed.config import methods
 from normfed.config.settings import Settings
 from normfed.errors import InputError
 from normfed.experiment import model as model_building
+from normfed.experiment import unused
 from tests.experiment import tiny
 from tests.federated import toy
 
@@ -324,3 +325,61 @@ def test_a_sweep_of_overrides_is_labelled_resumed_and_loaded(tmp_path):
     toy.assert_close(result.module.apply(result.variables, x), result.predict(digits.test.x[:9]))
     start = tiny.set_up(tiny.config({"initial_variables": str(folder / "model.msgpack")}))
     toy.assert_close(start.first_variables(), result.variables, atol=0)
+
+
+class Stacked(nnx.Module):
+    def __init__(self, dense, norm):
+        def block(key):
+            rngs = nnx.Rngs(key)
+            return nnx.Sequential(dense(3, 3, rngs=rngs), *[nnx.BatchNorm(3, rngs=rngs)] * norm)
+
+        self.stack = nnx.vmap(block)(jax.random.split(jax.random.key(0), 2))
+
+    def __call__(self, x):
+        axes = {"in_axes": (nnx.Carry, 0), "out_axes": nnx.Carry}
+        return nnx.scan(lambda x, block: jnp.tanh(block(x)), **axes)(x, self.stack)
+
+
+@pytest.mark.slow
+def test_a_stack_of_nnx_layers_keeps_its_kernels_under_fedwon():
+    new = experiment.replace_norms(Stacked(nnx.Linear, True), models.Norm("fedwon"), EXAMPLE.shape)
+    run = nnx.jit(Stacked.__call__)
+    toy.assert_close(run(new, IMAGES), run(Stacked(our_nnx.StandardizedLinear, False), IMAGES))
+
+
+class Gain(nn.Module):
+    is_norm = True
+
+    def setup(self):
+        self.gain = self.param("gain", nn.initializers.ones, ())
+
+    def __call__(self, x):
+        return x * self.gain
+
+
+class WithSetup(nn.Module):
+    def setup(self):
+        self.dense, self.conv = nn.remat(nn.Dense)(4), nn.jit(nn.Conv)(4, (1, 1))
+        self.norms = [Gain(), Gain(), Gain()]
+
+    def __call__(self, x):
+        return self.norms[2](self.norms[1](self.dense(self.norms[0](self.conv(x)))))
+
+
+def test_the_norms_that_no_override_names_stay_as_they_are():
+    new = experiment.replace_norms(WithSetup(), None, EXAMPLE.shape, overrides="*_[01]:fedwon")
+    shapes = jax.eval_shape(new.init, jax.random.key(0), IMAGES)["params"]
+    standardized = {"kernel", "bias", "gain"}
+    expected = {"conv": standardized, "dense": standardized, "norms_2": {"gain"}}
+    assert {name: set(own) for name, own in shapes.items()} == expected
+
+
+def test_an_overrides_own_fields_have_an_effect_and_no_others(tmp_path, unchecked):
+    changes = {"model.name": "mlp", "model.norm_overrides": "norm2:dynamic_tanh"}
+    config = tiny.config(changes | {"model.dynamic_tanh_alpha": 0.25})
+    assert "model.dynamic_tanh_alpha" not in unused.unused_fields(tiny.settings(config))
+    assert tiny.set_up(config).first_variables()["params"]["norm2"]["alpha"] == 0.25
+    with pytest.raises(InputError, match="norm=batch or dynamic_tanh does not use it"):
+        tiny.run(tmp_path, changes | {"model.num_groups": 2})
+    with pytest.raises(InputError, match="your own model brings its own layers"):
+        tiny.run(tmp_path, {"model.norm": "rms", "model.norm_overrides": "dense:layer"})

@@ -61,8 +61,8 @@ class Replaced(linen.Wrapper):
         def swap(call: Call) -> PyTree[Array]:
             change = self._change(call)
             if isinstance(change, Remade):
-                made = functools.partial(self._note, call, change.norm)
-                stand_in = WeightStandIn(change, made, parent=call.layer.scope.rewound())
+                self._note(call, change.norm, change.name)
+                stand_in = WeightStandIn(change, parent=call.layer.scope.rewound())
                 return stand_in(jax.tree.leaves((call.args, call.kwargs))[0], train)
             return self._stand_in(call, change, train) if change else call.unchanged()
 

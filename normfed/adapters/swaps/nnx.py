@@ -75,7 +75,8 @@ def replace(
         new: nnx.Module
         fresh: Mapping[str, PyTree[Array]]
         if remade and isinstance(old, nnx.Conv | nnx.Linear):
-            fresh = _without_old(WeightStandIn(remade, made), key, like, old)
+            made(remade.name)
+            fresh = _without_old(WeightStandIn(remade), key, like, old)
             new = ReplacedWeights(remade, old, _starting_values(fresh, old, rank))
         else:
             _check_only_normalizes(old, path)

@@ -29,18 +29,21 @@ class Remade:
     norm: models.Norm
     features: models.Norm | None
 
+    @property
+    def name(self) -> str:
+        """The new layer, in the log."""
+        return "the same on normalized features" if self.features else "its own form"
+
 
 class WeightStandIn(nn.Module):
     """Applies the new layer. Its variables are this module's own, and so keep their path."""
 
     remade: Remade
-    made: Callable[[str], None] = lambda name: None  # Is told the new layer's class.
     is_transparent = True
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         features, layer = self.remade.features, self.remade.make(**self.remade.arguments)
-        self.made(type(layer).__name__.lstrip("_") + " on normalized features" * bool(features))
         x = features.features(x, train) if features else x
         nn.share_scope(self, layer)
         return layer(x)
