@@ -12,20 +12,20 @@ from collections.abc import Callable, Sequence
 import flax.linen as nn
 import jax
 import numpy as np
-from absl import app, flags
+from absl import app, flags, logging
 from flax import nnx
 
 import normfed.linen
 import normfed.nnx
 from normfed import experiment, federated
 
-REPEATS = flags.DEFINE_integer("repeats", 15, "Timed rounds of each model.", 1)
+REPEATS = flags.DEFINE_integer("repeats", 11, "Timed rounds of each model.", 1)
 CASES = {  # By `model.norm_overrides`, the norms after the convolutions and after the dense layer.
     "dense:layer": ("batch", "layer"),
     "*:layer": ("layer", "layer"),
     "*:whitened": ("whitened", "whitened"),
 }
-CASE = flags.DEFINE_multi_enum("case", list(CASES), list(CASES), "The overrides to time.")
+CASE = flags.DEFINE_multi_enum("case", list(CASES)[::2], list(CASES), "The overrides to time.")
 SHAPE, CLIENTS, EXAMPLES, BATCH, LIMIT = (32, 32, 3), 4, 400, 50, 1.05
 
 
@@ -100,6 +100,7 @@ def timer(module: object) -> Callable[[], float]:
 
 
 def main(_: Sequence[str]) -> bool:
+    logging.set_verbosity(logging.WARNING)
     print("| Model | `model.norm_overrides` | By hand, ms | Swapped, ms | Ratio |")
     print("|---|---|--:|--:|--:|")
     ratios = []

@@ -200,9 +200,10 @@ def _norm(run: Run) -> str:
 
 
 def _stem(run: Run) -> str:
-    """The variant's name, or one such as `batch + freeze`."""
+    """The variant's name, or one such as `batch + freeze` or `batch with dense:layer`."""
     chosen = [run.config[name] for name in _CHOICES if run.config[name] != run.defaults[name]]
-    return printable(run.variant or " + ".join([_norm(run), *chosen]))
+    norms = " with ".join(filter(None, [_norm(run), run.config.get("model.norm_overrides")]))
+    return printable(run.variant or " + ".join([norms, *chosen]))
 
 
 def _setting_text(run: Run, values: Fields) -> str:
@@ -232,7 +233,7 @@ def _details(run: Run, own: Mapping[Run, Fields], of_setting: Sequence[str]) -> 
         if run.variant:
             return name in varying
         differs = name in varying or value != run.defaults.get(name, value)
-        return differs and name not in ("model.norm", *_CHOICES)
+        return differs and name not in ("model.norm", "model.norm_overrides", *_CHOICES)
 
     return {name: value for name, value in alike[run].items() if is_needed(name, value)}
 

@@ -312,7 +312,8 @@ def test_a_sweep_of_overrides_is_labelled_resumed_and_loaded(tmp_path):
     values = {"model.norm_overrides": ["", "dense:group"]}
     config = tiny.config({"rounds": 0, "model.num_groups": 2})
     plain, folder = experiment.sweep(config, tmp_path / "sweep", values, report=False)
-    assert "dense:group" in report.format_table(tmp_path / "sweep")
+    for alone_or_not in folder, tmp_path / "sweep":
+        assert "\nown model with dense:group  " in report.format_table(alone_or_not)
     before, first = (experiment.load(each).variables["params"] for each in (plain, folder))
     toy.assert_close(first, before, atol=0)
     with pytest.raises(InputError, match=r"model\.norm_overrides='dense:group', not ''"):
