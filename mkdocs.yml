@@ -46,6 +46,7 @@ nav:
       - scores.md
       - sweeps.md
       - floor.md
+      - new-clients.md
       - diagnostics.md
       - ablation.md
       - tables.md

@@ -1,10 +1,11 @@
 """What `Result.adapt` gains under a shift of features, and loses under label skew.
 
-    python results/adaptation.py pacs-32.npz cifar10.npz runs/adaptation
+    python results/adaptation.py pacs-32.npz har.npz cifar10.npz runs/adaptation
 
-It trains the preset `pacs` without each domain, and a CNN on 12,000 images of CIFAR-10. New clients
-then adapt on some examples, and are scored on 256 others. Each cell is the mean gain in points by
-the default rule, and in brackets by plain re-estimation. docs/new-clients.md has the results.
+It trains the preset `pacs` without each domain, a CNN on the activity data's training people, and
+one on 12,000 images of CIFAR-10. New clients then adapt on some examples, and are scored on up to
+256 others. Each cell is the mean gain in points by the default rule, and in brackets by plain
+re-estimation. docs/new-clients.md has the results.
 """
 
 import sys
@@ -22,7 +23,8 @@ SIZES, TESTED, DRAWS = (4, 16, 128), 256, 3
 
 def gains(result: experiment.Result, x: np.ndarray, y: np.ndarray, seed: int) -> Iterator[dict]:
     """Those of a client that is drawn from these examples."""
-    tested, others = np.split(np.random.default_rng(seed).permutation(len(y)), [TESTED])
+    order = np.random.default_rng(seed).permutation(len(y))
+    tested, others = np.split(order, [min(TESTED, len(y) - max(SIZES))])
 
     def accuracy(model: experiment.Result) -> float:
         return 100 * np.mean(model.class_names[model.predict(x[tested]).argmax(-1)] == y[tested])
@@ -45,6 +47,18 @@ def shifted(path: str, workdir: Path) -> Iterator[dict]:
                 yield row | {"client": f"PACS, {domain}"}
 
 
+def of_people(path: str, workdir: Path) -> Iterator[dict]:
+    arrays, config = np.load(path), experiment.default_config()
+    x, y, owners = arrays["x_test"], arrays["y_test"].astype(str), arrays["client_test"]
+    config.data.name, config.data.channel_axis, config.model.name = path, -1, "cnn1d"
+    config.rounds, config.eval_every, config.diagnostics.every = 5, 0, 0
+    result = experiment.run(config, workdir, report=False)
+    for name, kinds in ("a new person", owners), ("one activity", y):
+        for kind in np.unique(kinds):
+            for row in gains(result, x[kinds == kind], y[kinds == kind], 0):
+                yield row | {"client": f"Activities, {name}"}
+
+
 def skewed(path: str, workdir: Path) -> Iterator[dict]:
     arrays, config = np.load(path), experiment.default_config()
     x, y = arrays["x_test"], arrays["y_test"].ravel()
@@ -63,8 +77,12 @@ def skewed(path: str, workdir: Path) -> Iterator[dict]:
                 yield row | {"client": f"CIFAR-10, {name}"}
 
 
-def main(pacs: str, cifar: str, workdir: str) -> None:
-    rows = [*shifted(pacs, Path(workdir, "pacs")), *skewed(cifar, Path(workdir, "cifar"))]
+def main(pacs: str, activities: str, cifar: str, workdir: str) -> None:
+    rows = [
+        *shifted(pacs, Path(workdir, "pacs")),
+        *of_people(activities, Path(workdir, "activities")),
+        *skewed(cifar, Path(workdir, "cifar")),
+    ]
     groups = pd.DataFrame(rows).groupby(["client", "size"], sort=False)
     means = groups.mean().map("{:+.1f}".format)
     print((means.rule + " (" + means.plain + ")").unstack().to_string())

@@ -27,7 +27,7 @@ MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 REFERENCE = sorted(ROOT.glob("docs/reference/*.md"))
 PAGES = sorted({*ROOT.glob("*.md"), *MANUAL, *REFERENCE})
 RECIPES = """tutorial comparing tuning sweeps diagnostics tables data text signals own-model uploads
-after-training methods cluster ops scores floor partitions""".split()  # noqa: SIM905
+after-training methods cluster ops scores floor new-clients partitions""".split()  # noqa: SIM905
 
 
 def anchors(page):
@@ -123,6 +123,8 @@ def write_stand_ins():
     signals = {"x_train": rng.normal(size=(40, 16, 6)), "y_train": np.arange(40) % 2}
     np.savez("har.npz", **signals, client_train=np.arange(40) // 20)
     test_parquet.write(Path("PACS/data/train.parquet"), range(40), domain=list("aabb") * 10)
+    images = {"x_train": rng.integers(0, 256, (80, 4, 4, 3)), "y_train": np.arange(80) % 2}
+    np.savez("pacs-32.npz", **images, client_train=np.repeat(["photo", "cartoon"], 40))
     for i in range(60):
         folder = Path("photos", "train" if i < 50 else "test", "mug" if i % 2 else "bike")
         folder.mkdir(parents=True, exist_ok=True)

@@ -7,6 +7,13 @@ class that no other client has are left out with a warning.
 Each unseen client's examples are in two parts: those that a model may adapt to, and those that it
 is scored on. These are its training and its test examples if the data has both. Otherwise they are
 two halves, the same in every run, between which no group or copy is divided.
+
+- The test split loses their examples too. One that names no clients stays whole.
+- A whole number is an id, and so is a fraction that a client is called by. Put an id with a comma
+  in double quotes. A share takes at least one client.
+- Where a partition such as `dirichlet` makes the clients, a share takes the last of them. Their
+  labels have a part in that partition and in the list of classes, but nothing is fitted to their
+  examples. They are scored on test examples in their own class proportions.
 """
 
 import contextlib

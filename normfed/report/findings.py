@@ -120,7 +120,11 @@ def _prefix(parts: list[str]) -> str:
 
 
 def _unseen(runs: pd.DataFrame) -> Iterator[Finding]:
-    return map(Finding, unseen.findings(runs))
+    texts = list(unseen.findings(runs))
+    texts[-1:] = [
+        f"{text} All that follows is about the clients that trained." for text in texts[-1:]
+    ]
+    return map(Finding, texts)
 
 
 def _ablation(runs: pd.DataFrame) -> Iterator[Finding]:

@@ -206,12 +206,19 @@ def _verdict(rivals: list[_Entry], metric: Metric) -> str:
     score = score_text(metric, front.mean.mean())
     if not others:
         return f"the {metric.label} of {_title(front)} is {score}."
-    text = f"{_title(front)} has the best {metric.label} without labels, {score}."
     leads = {_title(other): lead for other in others if (lead := _lead(front, other)).seeds}
     parts = [f"{name} by {lead.in_sentence(metric)}" for name, lead in leads.items()]
+    level = [name for name, lead in leads.items() if lead.low <= 0]
+    text = f"{_title(front)} has the best {metric.label} without labels, {score}."
+    if level and len(level) == len(others):
+        names = _some([_title(front), *level], _MOST_NAMED + 2)
+        return (
+            f"{names} are level without labels, as far as these seeds can tell. The best "
+            f"{metric.label} is {score}, for {_title(front)}, which leads {parts[0]}."
+        )
     if parts:
         text += f" It leads {_some(parts)}."
-    if level := [name for name, lead in leads.items() if lead.low <= 0]:
+    if level:
         text += f" Its lead over {_some(level)} may be chance."
     if any(lead.seeds < 2 for lead in leads.values()):
         text += " One seed cannot tell a lead from chance: add --sweep=seed=0,1,2."
@@ -236,6 +243,6 @@ def _title(entry: _Entry) -> str:
     return f"adapted {entry.method}" if entry.form else entry.method
 
 
-def _some(parts: list[str]) -> str:
-    rest = len(parts[_MOST_NAMED:])
-    return listed(parts[:_MOST_NAMED] + [f"{rest} more in the table"] * bool(rest))
+def _some(parts: list[str], most: int = _MOST_NAMED) -> str:
+    rest = len(parts[most:])
+    return listed(parts[:most] + [f"{rest} more in the table"] * bool(rest))
