@@ -42,10 +42,10 @@ class Deeper(nnx.Module):
     def __init__(self, num_classes: int, *, rngs: nnx.Rngs) -> None:
         self.blocks = nnx.List([Block(1, 16, rngs), Block(16, 32, rngs)])
         self.hidden = nnx.Linear(2 * 2 * 32, 64, rngs=rngs)
-        self.norm = nnx.BatchNorm(64, momentum=0.9, rngs=rngs)
+        self.hidden_norm = nnx.BatchNorm(64, momentum=0.9, rngs=rngs)
         self.head = nnx.Linear(64, num_classes, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         for block in self.blocks:
             x = block(x)
-        return self.head(nnx.relu(self.norm(self.hidden(x.reshape(len(x), -1)))))
+        return self.head(nnx.relu(self.hidden_norm(self.hidden(x.reshape(len(x), -1)))))

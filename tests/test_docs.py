@@ -26,8 +26,9 @@ ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 REFERENCE = sorted(ROOT.glob("docs/reference/*.md"))
 PAGES = sorted({*ROOT.glob("*.md"), *MANUAL, *REFERENCE})
-RECIPES = """tutorial comparing tuning sweeps diagnostics tables data text signals own-model uploads
-after-training methods cluster ops scores floor new-clients partitions""".split()  # noqa: SIM905
+RECIPES = """tutorial comparing tuning sweeps diagnostics ablation tables data text signals
+own-model uploads after-training methods cluster ops scores floor new-clients
+partitions""".split()  # noqa: SIM905
 
 
 def anchors(page):
@@ -143,6 +144,8 @@ def shortened(words):
     ]
     if "--config=one_class" in words:
         kept += ["--variant=layer:model.norm=layer", "--config.seed=0"]
+    if any(word.startswith("--ablate=") for word in words):
+        kept += ["--ablate_layers=dense", "--config.seed=0"]
     rounds = 3 if "--config.rounds=40" in words else 2  # That launch extends an earlier one.
     return [*kept, f"--config.rounds={rounds}", "--config.diagnostics.every=0"]
 

@@ -12,6 +12,7 @@ from normfed.workdir.comparison import ORIGINAL
 from normfed.workdir.runs import Workdirs, find_runs
 
 COLUMNS = ["layers", "lead", "lead_low", "lead_high", "seeds", "overrides", "setting", "variant"]
+_MOST_TIMES_SMALLER = 4
 
 
 def leads(runs: pd.DataFrame) -> pd.DataFrame:
@@ -76,7 +77,10 @@ def _verdict(runs: pd.DataFrame, table: pd.DataFrame) -> tuple[str, str]:
     def counts(gain: Lead) -> bool:
         return gain.mean > least if gain.seeds < 2 else gain.low > 0 and gain.mean > least / 2
 
-    helps = _finest(table[table.gain.map(counts)]).sort_values("lead", ascending=False)
+    # Beside a layer that explains nearly everything, a small gain is most likely part of the same.
+    matters = table.gain.map(counts)
+    matters &= table.lead >= table.lead[matters].max() / _MOST_TIMES_SMALLER
+    helps = _finest(table[matters]).sort_values("lead", ascending=False)
     hurts = table[[counts(-gain) for gain in table.gain]].sort_values("lead")
     kept = "".join(
         f" Keep {printable(row.replaced.label)}: as {norm} it {row.gain.as_change(metric)}."
@@ -95,7 +99,7 @@ def _verdict(runs: pd.DataFrame, table: pd.DataFrame) -> tuple[str, str]:
         text += " To see whether these norms matter together, replace them all:"
         return text, commands.compare(runs, [original], {"all": everywhere})
 
-    best, others = helps.iloc[0], table[~table.gain.map(counts)]
+    best, others = helps.iloc[0], table[~matters]
     gains = [
         f"{printable(row.replaced.label)} {row.gain.as_change(metric)}"
         for row in helps.itertuples()

@@ -65,6 +65,13 @@ def test_the_layer_at_fault_is_named_and_mended(tmp_path):
     assert 'id="ablation"' in (tmp_path / "report.html").read_text()
 
 
+def test_a_sure_but_far_smaller_gain_is_named_and_not_blamed(tmp_path):
+    write(tmp_path, {"n1": [0.04, 0.05, 0.06], "n2": [0.29, 0.30, 0.31]})
+    text, command = said(tmp_path)
+    assert text.startswith("The norm n2 is at fault") and "n1, which gains 5.00" in text
+    assert "--config.model.norm_overrides=n2:layer" in command
+
+
 def test_several_layers_are_mended_together(tmp_path):
     write(tmp_path, {"n1": [0.04, 0.05, 0.06], "n2": [0.09, 0.10, 0.11]})
     text, command = said(tmp_path)
