@@ -18,6 +18,7 @@ NO_GLOBAL_MODEL, INCOMPLETE, TEST_BATCH = "†", "*", "‡"
 ALONE = "§"
 
 _ROUNDS = "rounds_to_target"
+_WIDEST = 140  # characters
 # pandas and tabulate escape too few characters: under LaTeX's default font encoding, < > and | come
 # out as other signs. The braces keep a row's closing \\ from taking [ or * as its argument, and
 # keep -- from becoming a dash.
@@ -208,9 +209,14 @@ def as_text(runs: pd.DataFrame) -> str:
 
 
 def with_two_headings(table: pd.DataFrame) -> str:
+    """A table that is too wide for a terminal is cut into two, and those again if need be."""
     upper = [text for whose, count in spans(table) for text in [whose] + [""] * (count - 1)]
     lower = [name for _, name in table.columns]
-    return _text_table(table, ["\nmethod", *map("{}\n{}".format, upper, lower)])
+    text = _text_table(table, ["\nmethod", *map("{}\n{}".format, upper, lower)])
+    if max(map(len, text.splitlines())) <= _WIDEST or len(lower) < 4:
+        return text
+    half = (len(lower) + 1) // 2
+    return "\n\n".join(map(with_two_headings, [table.iloc[:, :half], table.iloc[:, half:]]))
 
 
 def as_csv(runs: pd.DataFrame) -> str:
