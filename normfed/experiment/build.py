@@ -37,7 +37,7 @@ from normfed.tasks.checks import check_headline_is_defined
 from normfed.workdir.fingerprints import Code, Fingerprints
 from normfed.workdir.record import Traits
 
-MOST_PROGRAMS = 12  # About those of two runs.
+MOST_PROGRAMS = 30  # About those of five runs.
 T = TypeVar("T")
 
 
@@ -63,7 +63,7 @@ class Materials:
         self.module, self._dataset, self.variables = module, dataset, variables
         passed = {"model": module, "dataset": dataset, "variables": variables}
         self.given = tuple(name for name, value in passed.items() if value is not None)
-        self._latest: dict[str, tuple[str, Any]] = {}
+        self._latest: dict[str, dict[str, Any]] = {}
         self._judged: dict[str, str] = {}
 
     def dataset(self, settings: Settings, judge_labels: bool = False) -> data.Dataset:
@@ -77,7 +77,7 @@ class Materials:
             arguments["labels"] = None
             found = data.load(**arguments)
             self._judged[key] = found.labels
-            self._latest["data"] = _key(arguments | {"labels": found.labels}), found
+            self._latest["data"] = {_key(arguments | {"labels": found.labels}): found}
         if judge_labels:
             arguments["labels"] = self._judged[key]
         return self.reuse("data", arguments, lambda: data.load(**arguments))
@@ -117,11 +117,15 @@ class Materials:
         is_own = not model_building.is_built_in(settings)
         return is_own and self.reuse("is trained", {"name": name}, is_trained)
 
-    def reuse(self, kind: str, arguments: Mapping[str, object], make: Callable[[], T]) -> T:
-        key = _key(arguments)
-        if kind not in self._latest or self._latest[kind][0] != key:
-            self._latest[kind] = key, make()
-        return self._latest[kind][1]
+    def reuse(
+        self, kind: str, arguments: Mapping[str, object], make: Callable[[], T], kept: int = 1
+    ) -> T:
+        key, latest = _key(arguments), self._latest.setdefault(kind, {})
+        if key not in latest:
+            latest[key] = make()
+            for older in list(latest)[:-kept]:
+                del latest[older]
+        return latest[key]
 
 
 def _key(arguments: Mapping[str, object]) -> str:
@@ -206,9 +210,8 @@ def set_up(settings: Settings, materials: Materials) -> Setup:
         fitted = preprocessing.fit(settings, run_data, materials.network(settings))
         compiled |= {"fitted": preprocessing.to_json(fitted)}
         compiled |= {"seed": settings.seed} if run_data.task.fit else {}
-    programs = materials.reuse(
-        "programs", compiled, lambda: build_programs(settings, run_data, materials)
-    )
+    make = functools.partial(build_programs, settings, run_data, materials)
+    programs = materials.reuse("programs", compiled, make, kept=2)  # The next run's may be begun.
     federation = programs.federation.with_numbers(round_numbers(settings, clients))
     check_clients(settings, federation, run_data.clients)
     variables = materials.reuse(
@@ -241,6 +244,10 @@ def compiled_values(settings: Settings) -> dict[str, object]:
     }
 
 
+def program_key(settings: Settings) -> str:
+    return repr(compiled_values(settings))
+
+
 def norm_places(settings: Settings, materials: Materials) -> list[NormPlace]:
     """The norms of the model that these settings train, in the order of computation."""
     run_data = divide(settings, materials.dataset(settings))
@@ -253,7 +260,9 @@ def norm_places(settings: Settings, materials: Materials) -> list[NormPlace]:
 
 
 def build_programs(settings: Settings, run_data: RunData, materials: Materials) -> Programs:
-    _release_earlier_programs()
+    if has_too_many_programs():
+        jax.clear_caches()
+        gc.collect()
     train, classes, module = run_data.train, len(run_data.class_names), materials.module
     if run_data.inputs == "tokens":
         model_building.check_token_ids(settings, run_data.task, given_model=module is not None)
@@ -323,11 +332,9 @@ def build_programs(settings: Settings, run_data: RunData, materials: Materials) 
     )
 
 
-def _release_earlier_programs() -> None:
+def has_too_many_programs() -> bool:
     """JAX keeps whatever pmap has compiled, with hundreds of memory mappings for each program.
 
     Linux allows a process 65,530 of them, so a long sweep would abort.
     """
-    if len(jax.local_devices()[0].client.live_executables()) > MOST_PROGRAMS:
-        jax.clear_caches()
-        gc.collect()
+    return len(jax.local_devices()[0].client.live_executables()) > MOST_PROGRAMS

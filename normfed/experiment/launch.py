@@ -18,12 +18,13 @@ from normfed.adapters.variables import Nested
 from normfed.config.choices import choices_of
 from normfed.errors import DivergedError, InputError
 from normfed.experiment import ablation, plan, results, resume, runner
-from normfed.experiment.build import Materials, compiled_values, set_up
+from normfed.experiment.ahead import CompilingAhead
+from normfed.experiment.build import Materials, program_key, set_up
 from normfed.experiment.plan import Changes, Design, Grid, Run
 from normfed.experiment.results import Result
 from normfed.experiment.runner import Callback
 from normfed.federated.parallel import processes
-from normfed.workdir import comparison, files
+from normfed.workdir import comparison, files, record
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -215,6 +216,7 @@ class _Launch:
     materials: Materials
     callback: Callback | None
     replaced: Mapping[str, comparison.Replaced] = dataclasses.field(default_factory=dict)
+    ahead: CompilingAhead = dataclasses.field(init=False)
     started: int = 0
     total: int = 0
 
@@ -230,10 +232,15 @@ class _Launch:
                     f"The sweep has {what}s 0 to {len(tasks) - 1}, and no {what} {index}."
                 )
             runs = tasks[index]
-        if runs[0].name:  # A single run is checked as it starts.
-            for each in _grouped_by_program(runs):
-                self._check(each)
         groups = plan.tasks(runs, is_tuned=True)
+        # A single run is checked as it starts.
+        unfinished = {r.name for r in _grouped_by_program(runs) if r.name and self._check(r)}
+        ordered = [
+            each for group in groups for each in _grouped_by_program(_trials(group) or group)
+        ]
+        self.ahead = CompilingAhead(
+            [each.settings for each in ordered if each.name in unfinished], self.materials
+        )
         self.total = sum(len(_trials(group)) + len(_of_values(group, group[0])) for group in groups)
         self.total -= sum(bool(_trials(group)) for group in groups)
         try:
@@ -244,8 +251,8 @@ class _Launch:
         self._update_report(report and index is None)
         return [self.root / each.name for each in chosen]
 
-    def _check(self, run: Run) -> None:
-        """Raises if a run is not valid, or may not continue what is in its folder."""
+    def _check(self, run: Run) -> bool:
+        """Whether a run has any round left. Raises if it may not continue what is in its folder."""
         folder = self.root / run.name
         try:
             setup = set_up(run.settings, self.materials)
@@ -253,6 +260,9 @@ class _Launch:
                 processes.from_leader(lambda: resume.next_record(folder, setup))
         except InputError as error:
             raise InputError(f"In the run {run.name}: {error}") from error
+        status = processes.from_leader(lambda: record.read_status(folder))
+        is_short = status.get("round", 0) < run.settings.rounds
+        return is_short and status["state"] != "diverged"
 
     def _train_best(self, group: list[Run]) -> list[Run]:
         """Tries any tuned values on one seed, and trains the best of them on the others."""
@@ -282,6 +292,7 @@ class _Launch:
             if processes.is_leader():
                 replaced = part and self.replaced.get(part.variant)
                 comparison.write(folder, part and part._replace(replaced=replaced))
+            self.ahead.before(setup)
             try:
                 runner.execute(setup, folder, self._callback_of(name))
             except DivergedError as error:
@@ -313,7 +324,7 @@ def _grouped_by_program(runs: Sequence[Run]) -> list[Run]:
     """Only the latest programs are kept, so the runs that share them must follow each other."""
     groups = collections.defaultdict(list)
     for each in runs:
-        groups[repr(compiled_values(each.settings))].append(each)
+        groups[program_key(each.settings)].append(each)
     return [each for group in groups.values() for each in group]
 
 
