@@ -26,8 +26,8 @@ from normfed.federated.monitoring.report import Report, make_report
 from normfed.federated.parallel import timeouts
 from normfed.federated.parallel.devices import Devices, on_accelerator, one_copy
 from normfed.federated.parallel.feed import Examples
-from normfed.federated.parallel.memory import check_stack
-from normfed.federated.parallel.plan import Assignment, Plan
+from normfed.federated.parallel.memory import check_stack, fits_in_one_pass
+from normfed.federated.parallel.plan import Assignment, Layout, Plan
 from normfed.federated.parallel.schedule import Batching
 from normfed.federated.population import (
     Placement,
@@ -49,6 +49,7 @@ from normfed.federated.uploads import faults
 from normfed.federated.uploads.sizes import UploadSize, stacked_bytes, upload_size
 
 _Planned = tuple[Plan[Array], Examples, Assignment]
+_COST_OF_ONE_PASS = 4  # In passes that take one batch after the other.
 
 
 class Federation:
@@ -90,8 +91,9 @@ class Federation:
             functools.partial(run_round, model, tunable.make, self.roles), static=(0,)
         )
         self._measure_statistics = self.devices.pmap(
-            functools.partial(measure_statistics, model, algorithm, self.roles), static=(0,)
+            functools.partial(measure_statistics, model, algorithm, self.roles), static=(0, 1)
         )
+        self._fits_in_one_pass = functools.cache(functools.partial(fits_in_one_pass, model))
 
     def with_numbers(self, numbers: Mapping[str, float]) -> "Federation":
         """A federation with other values for a `Tunable`'s numbers, and the same compiled round."""
@@ -289,13 +291,25 @@ class Federation:
             if assignment.sizes.any():
                 server = state.server._replace(variables=self.devices.replicate(flat))
                 layout = population.layout_in(state.round)
-                measured = self._measure_statistics(layout, server, examples, plan)
+                rows = self._rows_at_once(layout, population.sizes)
+                measured = self._measure_statistics(layout, rows, server, examples, plan)
                 flat = write_statistics(flat, one_copy(measured))
         return self.model.unflatten(flat)
 
     @functools.cached_property
     def _upload_size(self) -> UploadSize:
         return upload_size(self.model, self.algorithm, self.roles)
+
+    def _rows_at_once(self, layout: Layout, sizes: np.ndarray) -> int:
+        """A client's most batches, if one pass over all of them is the faster way; and else 0."""
+        layers, width = self.model.layers, layout.widths[0]
+        batches = (-(-sizes // width)).clip(max=layout.max_steps)
+        rows = int(batches.max())
+        # The one pass pads every client to the largest, and does not stay in the CPU's cache.
+        is_faster = _COST_OF_ONE_PASS * rows < len(layers.momentum) * batches.mean()
+        is_exact = not layers.reused and not layers.stacked
+        fits = is_faster and is_exact and self._fits_in_one_pass(layout.slots * rows * width)
+        return rows if fits else 0
 
     def _make_initial_states(self, variables: Variables) -> tuple[ServerState, ClientState]:
         given = self.model, self.algorithm, self.roles, variables

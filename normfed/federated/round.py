@@ -17,7 +17,7 @@ from normfed.federated.parallel.feed import Examples
 from normfed.federated.parallel.plan import Layout, Plan
 from normfed.federated.roles import Roles
 from normfed.federated.state import ClientState, ServerState
-from normfed.federated.statistics import true_statistics
+from normfed.federated.statistics import true_statistics, true_statistics_at_once
 from normfed.federated.uploads import faults
 
 
@@ -58,13 +58,19 @@ def measure_statistics(
     algorithm: Algorithm,
     roles: Roles,
     layout: Layout,
+    rows_at_once: int,
     server: ServerState,
     examples: Examples,
     plan: Plan[jax.Array],
 ) -> Statistics:
-    """The true statistics of the server's model on a round's cohort, as a program of its own."""
+    """The true statistics of the server's model on a round's cohort, as a program of its own.
+
+    With `rows_at_once`, the most batches of a client, it makes one pass and not one for each layer.
+    """
     batches = Batches(examples, plan, algorithm.transform)
     inputs = RoundInputs(model, algorithm, roles, layout, plan, batches, server, jnp.zeros(()))
+    if rows_at_once:
+        return true_statistics_at_once(inputs, server.variables, rows_at_once)
     return true_statistics(inputs, server.variables)
 
 

@@ -46,6 +46,7 @@ from normfed.adapters.variables import (
 from normfed.federated import contracts
 from normfed.federated.inputs import Client, RoundInputs, received_variables
 from normfed.federated.parallel.cohort import gather_slots
+from normfed.federated.parallel.devices import DEVICE_AXIS
 from normfed.federated.parallel.plan import Slot
 from normfed.federated.policies import Cohort, Policy, Step, weighted_means
 from normfed.ops import Moments
@@ -174,6 +175,27 @@ def true_statistics(
     calls = sum(layers.stacked.get(path, 1) * layers.reused.get(path, 1) for path in paths)
     passes = calls if wanted is True else jnp.where(wanted, calls, 0)
     return read_statistics(lax.fori_loop(0, passes, one_pass, variables), paths)
+
+
+def true_statistics_at_once(inputs: RoundInputs, variables: Variables, rows: int) -> Statistics:
+    """`true_statistics` in one pass, for which each device holds all its clients' batches.
+
+    `rows` is the most batches that a client has in an epoch. Each batch norm must be called once.
+    """
+    slots, axes = inputs.plan.slots, (DEVICE_AXIS, "batches")
+
+    def of_batch(number: Array) -> Statistics:
+        slot = jax.tree.map(lambda x: x[number // rows], slots)
+        row = slot.start + number % rows
+        batch, _ = inputs.batches.read(slot.client, slot.start, row, None, train=False)
+        mask = inputs.algorithm.real_positions(batch.mask & (row < slot.epoch_stop), batch.y)
+        output = inputs.model.apply(
+            variables, batch.x, mask, choose=lambda path, joint, _: (joint, joint), axis_name=axes
+        )
+        return read_statistics(output.batch_stats, inputs.model.layers.momentum)
+
+    alike = jax.vmap(of_batch, axis_name=axes[1])(jnp.arange(inputs.layout.slots * rows))
+    return jax.tree.map(lambda x: x[0], alike)
 
 
 def over_rows(

@@ -1,3 +1,5 @@
+import flax.linen as nn
+import jax
 import numpy as np
 import pytest
 
@@ -38,3 +40,24 @@ def test_weights_that_train_with_frozen_statistics_keep_them():
 def test_a_decay_of_one_is_refused():
     with pytest.raises(InputError, match="average_decay=1"):
         toy.federation(average_decay=1)
+
+
+class Deep(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        for _ in range(10):
+            x = x + nn.tanh(nn.BatchNorm(not train, momentum=0)(nn.Dense(5)(x)))
+        return nn.Dense(3)(x)
+
+
+def test_a_deep_models_true_statistics_take_one_pass_and_are_flaxs(monkeypatch):
+    monkeypatch.setattr("normfed.federated.round.true_statistics", None)
+    variables = jax.jit(Deep().init, static_argnums=2)(jax.random.key(0), toy.X, True)
+    model = federated.adapt(Deep(), variables, (5,), check_padding=False)
+    federation = federated.Federation(model, federated.Algorithm(0.1), devices=jax.devices()[:2])
+    # Seven clients of one to four batches leave a slot empty, and most batches padded.
+    population = federation.populate(toy.X, toy.Y, toy.CLIENTS, batch_size=4, epochs=2)
+    state = federation.init(variables)._replace(round=1)
+    measured = federation.with_true_statistics(variables, state, population)
+    _, expected = Deep().apply(variables, toy.X, True, mutable="batch_stats")
+    toy.assert_close(measured["batch_stats"], expected["batch_stats"])

@@ -21,6 +21,8 @@ _SHARE_OF_ACTIVATIONS = 0.85  # By fusing, XLA keeps fewer than JAX saves for th
 _COPIES_IN_A_STACK = 3  # The uploads as they arrive, as one matrix, and sorted.
 # The rest is left for the evaluation, the diagnostics and any error of the estimate.
 _SHARE_OF_MEMORY = 0.6
+# A forward pass holds a few layers at a time, and the first are several times the mean size.
+_LAYERS_AT_ONCE, _MOST_IN_A_PASS = 6, 2**30
 
 
 class Estimate(NamedTuple):
@@ -85,22 +87,34 @@ def check_stack(upload_bytes: int, slots: int, local_devices: int) -> None:
 
 def estimate(model: Model, batch_size: int) -> Estimate:
     """An estimate from the model's size and the activations that its gradient needs."""
+    weights = _size(model.shapes)
+    activations = int(_SHARE_OF_ACTIVATIONS * _activations(model, batch_size))
+    return Estimate(_COPIES_ON_THE_SERVER * weights, _COPIES_ON_A_CLIENT * weights + activations)
 
+
+def fits_in_one_pass(model: Model, examples: int) -> bool:
+    """Whether a device can take so many examples through the model's batch norms at once.
+
+    The limit is the same everywhere, so that every machine rounds alike.
+    """
+    of_layer = _activations(model, 2) / 2 / len(model.layers.momentum)
+    return _LAYERS_AT_ONCE * of_layer * examples <= _MOST_IN_A_PASS
+
+
+def _size(tree: object) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def _activations(model: Model, batch_size: int) -> int:
     def residuals(variables: Variables, x: object, mask: jax.Array) -> object:
         def forward(params: Variables) -> jax.Array:
             return model.apply(variables | params, x, mask, train=True).logits
 
         return jax.vjp(forward, select(variables, "params"))[1]
 
-    def size(tree: object) -> int:
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
     def saved(examples: int) -> int:
         x, mask = batch_like(model.example, examples), jax.ShapeDtypeStruct((examples,), bool)
-        return size(jax.eval_shape(residuals, model.shapes, x, mask))
+        return _size(jax.eval_shape(residuals, model.shapes, x, mask))
 
     # The weights are among the residuals too, but only the activations grow with the batch.
-    activations = saved(2 * batch_size) - saved(batch_size)
-    weights = size(model.shapes)
-    client = _COPIES_ON_A_CLIENT * weights + int(_SHARE_OF_ACTIVATIONS * activations)
-    return Estimate(_COPIES_ON_THE_SERVER * weights, client)
+    return saved(2 * batch_size) - saved(batch_size)
