@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 import jax
 import numpy as np
+from absl import logging
 
 from normfed.config.settings import Settings
 from normfed.experiment import build, rounds
@@ -40,6 +41,7 @@ class CompilingAhead:
             # Other data would push this run's out of the memory.
             and source(self._waiting[following]) == source(setup.settings)
         ):
+            logging.info("Meanwhile, the next method compiles.")
             next_setup = build.set_up(self._waiting.pop(following), self._materials)
             if is_new:
                 self._begin(key, setup)
