@@ -215,6 +215,22 @@ def scanned(module, x):
     return nn.scan(Step, {"params": 0}, split_rngs={"params": True}, length=2)()(x, None)[0]
 
 
+class Residual(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        return x + conv(nn.LayerNorm()(x)), None
+
+
+def scanned_sum(module, x):
+    stack = nn.scan(Residual, {"params": 0}, split_rngs={"params": True}, length=2)
+    return stack()(conv(x), None)[0]
+
+
+def patches_as_tokens(module, x):
+    x = conv(x).reshape(len(x), -1, 3)
+    return nn.LayerNorm()(x + nn.Dense(3)(x))
+
+
 def pre_activation(module, x):
     x = conv(x)
     return nn.LayerNorm()(x + conv(nn.LayerNorm()(x)))
@@ -226,6 +242,8 @@ def pre_activation(module, x):
         (interleaved, ["conv", "dense"], ["Conv_0", "Dense_0"]),
         (squeezed, ["conv"], ["Conv_0"]),
         (scanned, ["conv"], ["ScanStep_0/Conv_0"]),
+        (scanned_sum, ["conv"], ["Conv_0", "ScanResidual_0/Conv_0"]),
+        (patches_as_tokens, ["dense"], "residual sum"),
         (pre_activation, ["conv", "conv"], ["Conv_0", "Conv_1"]),
         (lambda _, x: nn.LayerNorm()(jax.image.resize(conv(x), (len(x), 8, 8, 3), "linear")),
          ["conv"], ["Conv_0"]),
@@ -250,6 +268,24 @@ def test_a_place_follows_from_what_the_model_computes(function, after, standardi
     keys = federated.adapt(new, shapes, EXAMPLE.shape, check_padding=False).shapes
     assert ["/".join(key[1:-1]) for key in keys if key[-1] == "gain"] == standardized
     assert not [key for key in keys if key[-1] == "scale"]
+
+
+def test_whitened_only_standardizes_a_shortcut_that_has_nothing_to_whiten():
+    def block(wide, narrow, norm):
+        return Function(
+            lambda _, x: norm(wide(4, (3,), name="a")(x)) + norm(narrow(4, (1,), name="b")(x))
+        )
+
+    x = np.random.default_rng(0).normal(size=(2, 5, 6)).astype("f4")
+    old = block(nn.Conv, nn.Conv, lambda x: nn.LayerNorm()(x))
+    new = experiment.replace_norms(old, models.Norm("whitened"), x.shape[1:])
+    by_hand = block(linen.WhitenedConv, linen.StandardizedConv, lambda x: x)
+    variables = jax.tree.map(
+        lambda like: np.random.default_rng(1).normal(size=like.shape).astype("f4"),
+        jax.eval_shape(by_hand.init, jax.random.key(0), x),
+    )
+    both = jax.jit(lambda v: (new.apply(v, x), by_hand.apply(v, x)))(variables)
+    toy.assert_close(*both)
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ class Source(NamedTuple):
       kind: "conv", "dense", or "" for an embedding.
       path: the layer's, or None for a product that the model writes out itself.
       is_first: whether it reads the model's input, through no other weight layer.
-      rank: the number of its output's axes.
+      rank: the fewest axes that its output has had on the way, as patches become tokens.
       number: its place in the order of computation.
     """
 
@@ -83,6 +83,8 @@ class Lineage:
         bodies = [part for part in parts if isinstance(part, Jaxpr) and len(part.outvars) == count]
         if bodies and not primitive.startswith(("scatter", "reduce")):  # Theirs combine scalars.
             results = [self._evaluate(body, operands) for body in bodies]
+            if primitive == "scan":
+                results = [self._evaluate(bodies[0], _next_step(equation, operands, results[0]))]
             return [_union(each) for each in zip(*results, strict=True)]
 
         origins, mark = _union(operands), equation.params["name"] if primitive == "name" else ""
@@ -95,11 +97,26 @@ class Lineage:
             origins = self._source(equation, *self._layers[mark], is_first)
         elif primitive in _PRODUCTS and _VARIABLES in operands and origins >= _INPUT:
             origins = self._source(equation, _PRODUCTS[primitive], None, not sources)
-        return [origins] * count
+        return [_reduced(origins, getattr(each.aval, "ndim", 0)) for each in equation.outvars]
 
     def _source(self, equation: JaxprEqn, kind: str, path: Path | None, is_first: bool) -> _Origins:
         rank = getattr(equation.outvars[0].aval, "ndim", 0)
         return _INPUT | {Source(kind, path, is_first, rank, next(self._numbers))}
+
+
+def _next_step(
+    scan: JaxprEqn, operands: Sequence[_Origins], results: Sequence[_Origins]
+) -> list[_Origins]:
+    """A later step of a loop also gets what the one before it has added to the carry."""
+    later = list(operands)
+    for i in range(scan.params["num_carry"]):
+        later[scan.params["num_consts"] + i] |= results[i]
+    return later
+
+
+def _reduced(origins: _Origins, rank: int) -> _Origins:
+    higher = {each for each in origins if isinstance(each, Source) and each.rank > rank}
+    return origins - higher | {each._replace(rank=rank) for each in higher}
 
 
 def _union(origins: Iterable[_Origins]) -> _Origins:

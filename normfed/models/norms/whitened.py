@@ -19,16 +19,26 @@ class _WhitenedConv(linen.WhitenedConv):
 
     @nn.nowrap
     def param(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        if name == "kernel":
-            _, shape, _ = args
-            if shape[-2] * self.feature_group_count > MOST_COLOURS:
-                return linen.StandardizedConv.param(self, name, *args, **kwargs)
+        if name == "kernel" and not self._whitens(args[1]):
+            return linen.StandardizedConv.param(self, name, *args, **kwargs)
         return super().param(name, *args, **kwargs)
+
+    @nn.nowrap
+    def _whitens(self, kernel_shape: tuple[int, ...]) -> bool:
+        return kernel_shape[-2] * self.feature_group_count <= MOST_COLOURS
+
+
+class _FirstConv(_WhitenedConv):
+    """It reads the input. A shortcut of one step on many channels has nothing to whiten."""
+
+    @nn.nowrap
+    def _whitens(self, kernel_shape: tuple[int, ...]) -> bool:
+        return max(kernel_shape[:-2]) > 1 or super()._whitens(kernel_shape)
 
 
 def whitened() -> NormMethod:
     """FedWon, with a fixed whitening of the patches that the first convolution sees."""
-    return fedwon()._replace(conv=_WhitenedConv, first_conv=linen.WhitenedConv)
+    return fedwon()._replace(conv=_WhitenedConv, first_conv=_FirstConv)
 
 
 methods.register("model.norm", "whitened", whitened)
