@@ -4,7 +4,8 @@
   more and the values look like pixels; `from_arrays(inputs=...)` overrules that.
 - (N, T, C) is signals if T is at least 2 C, and either C is below 16 or the values leave 0..255.
   Such a narrow array the other way round is refused, and any other of three axes is grey images.
-  With `data.channel_axis` it is always signals: (N, T, C) under -1, and (N, C, T) under 1.
+  So is one of uint8 or booleans with both sides at least 8. With `data.channel_axis` it is always
+  signals: (N, T, C) under -1, and (N, C, T) under 1. A last axis of size 1 makes it images.
 - Four axes are images, and five are volumes. The channels are last, unless only axis 1 has size 1,
   3 or 4, or in a volume 1 to 4. Cubes (N, S, S, S) of side 8 or more are volumes of one channel.
   `data.channel_axis` overrules both.
@@ -34,7 +35,7 @@ FIRST_AXIS = (1, -2, -3, -4)  # The values of `channel_axis` that put the channe
 _USUAL_CHANNELS = (1, 3, 4)
 _SMALLEST_FLAT_IMAGE = 16 * 16
 _NARROWEST_IMAGE = 16  # Of those that are at least twice as long as they are wide.
-_SMALLEST_CUBE = 8
+_SMALLEST_SIDE = 8  # Of a cube, and of an image that only its type shows to be one.
 
 _Arrays = dict[str, np.ndarray]
 
@@ -67,7 +68,7 @@ def stored_axes(x: np.ndarray, channel_axis: int | None, inputs: str | None, rul
         return 4
     if x.ndim == 3:
         return 3 if _are_signals(x) else 4
-    if len(set(x.shape[1:])) == 1 and x.shape[1] >= _SMALLEST_CUBE:
+    if len(set(x.shape[1:])) == 1 and x.shape[1] >= _SMALLEST_SIDE:
         logging.info("Reading cubes as volumes. If they are images, set data.channel_axis.")
         return 5
     return 4
@@ -76,6 +77,8 @@ def stored_axes(x: np.ndarray, channel_axis: int | None, inputs: str | None, rul
 def _are_signals(x: np.ndarray) -> bool:
     """Tells (examples, time, channels) from grey images, which are about as wide as high."""
     _, rows, columns = x.shape
+    if x.dtype in (np.uint8, bool) and min(rows, columns) >= _SMALLEST_SIDE:
+        return False
     if 2 * rows <= columns and rows < _NARROWEST_IMAGE:
         raise InputError(
             f"x_train has shape {x.shape}, which does not show where its channels are. Set "
@@ -87,9 +90,14 @@ def _are_signals(x: np.ndarray) -> bool:
     some = x[:: 1 + len(x) // 1000]
     may_be_pixels = some.min() >= 0 and some.max() <= 255
     if rows >= 2 * columns and (columns < _NARROWEST_IMAGE or not may_be_pixels):
-        logging.info("Reading signals of %d steps and %d channels.", rows, columns)
+        logging.log(
+            logging.INFO if columns < _NARROWEST_IMAGE else logging.WARNING,
+            "Reading signals of %d steps and %d channels. If they are grey images, give them a "
+            "last axis of size 1.",
+            *(rows, columns),
+        )
         return True
-    if not may_be_pixels:
+    if not may_be_pixels or max(rows, columns) >= 2 * min(rows, columns):
         logging.warning(
             "Reading grey images of %dx%d. If they are signals, set data.channel_axis.",
             *x.shape[1:],

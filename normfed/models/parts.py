@@ -33,9 +33,10 @@ def model_for(ndim: int) -> str:
 
 def check_images(x: jax.Array, model: str, smallest: int) -> None:
     if x.ndim != 4:
+        grey = " If they are grey images, give them a last axis of size 1." * (x.ndim == 3)
         raise InputError(
             f"model.name={model} needs images (height, width, channels), but the examples have "
-            f"shape {x.shape[1:]}. Use model.name={model_for(x.ndim)}."
+            f"shape {x.shape[1:]}. Use model.name={model_for(x.ndim)}.{grey}"
         )
     if min(x.shape[1:3]) < smallest:
         raise InputError(

@@ -54,6 +54,20 @@ def test_what_an_array_is_taken_for(shape, low, options, stored):
     np.testing.assert_array_equal(dataset(x, unseen="3", **options).unseen[0].x, expected[60:80])
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype", "stored"),
+    [((16, 8), bool, (16, 8, 1)), ((12, 64), "u1", (12, 64, 1)), ((200, 4), "u1", (200, 4))],
+)
+def test_pixels_stay_images_unless_they_are_too_narrow_to_show_anything(shape, dtype, stored):
+    assert dataset(RNG.integers(0, 2, (120, *shape)).astype(dtype)).train.x.shape[1:] == stored
+
+
+@pytest.mark.parametrize(("low", "reading"), [(0, "grey images of 64x16"), (-1, "signals of 64")])
+def test_a_reading_that_only_the_values_decide_is_warned_of(low, reading, caplog):
+    dataset(RNG.uniform(low, 1, (120, 64, 16)))
+    assert any(reading in each.message for each in caplog.records if each.levelname == "WARNING")
+
+
 def test_channels_that_could_be_anywhere_are_refused():
     with pytest.raises(InputError, match=r"does not show where its channels are"):
         dataset(SIGNALS.swapaxes(1, 2))
