@@ -14,8 +14,11 @@ from normfed.workdir import partition
 from normfed.workdir.runs import Run
 
 _LEAST_SEEDS = 3
-# A new variant that sets a field with one of these prefixes inherits no other such field.
-_REPLACED = "statistics.", "model.norm", "model.replace_norms", "privacy.statistics_share"
+# A new variant that sets one of these fields inherits none with the prefixes beside it.
+_REPLACED = {
+    "statistics.policy": ("statistics.",),
+    "model.norm": ("model.norm_overrides", "model.norm_momentum", "model.norm_epsilon"),
+}
 _OF_PARTITION = {
     "classes": "partition.classes_per_client",
     "shards": "partition.classes_per_client",
@@ -132,7 +135,7 @@ def compare(
     tune = _candidates(rows.run.iloc[0])
     variants = {row.method: _changes(row.run, tune) for _, row in rows.iterrows()}
     set_anew = [field for fields in new.values() for field in fields]
-    replaced = tuple(start for start in _REPLACED if any(f.startswith(start) for f in set_anew))
+    replaced = tuple(start for field in set_anew for start in _REPLACED.get(field, ()))
     first = variants[rows.method.iloc[0]]
     kept = {field: value for field, value in first.items() if not field.startswith(replaced)}
     variants |= {f"new {n}" if n in variants else n: kept | fields for n, fields in new.items()}

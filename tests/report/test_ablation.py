@@ -90,6 +90,12 @@ def test_a_lead_that_is_unsure_or_tiny_does_not_stand_out(tmp_path, gains, more_
     assert "--variant=all:model.norm_overrides=n1:layer,n2:layer" in command
 
 
+def test_replacing_them_all_changes_nothing_else_of_the_model(tmp_path):
+    fields = {"model.norm": "group", "model.norm_epsilon": 0.001}
+    write(tmp_path, {"n1": [0.0, 0.001, -0.001]}, fields=fields)
+    assert {f"--config.{name}={value}" for name, value in fields.items()} < set(said(tmp_path)[1])
+
+
 def test_a_stage_can_be_gone_into_and_then_gives_way_to_its_layer(tmp_path):
     stages = {"n1": [0.0, 0.01, -0.01], "n2 n3": [0.10, 0.11, 0.12]}
     write(tmp_path / "a", stages)
