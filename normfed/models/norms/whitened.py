@@ -1,8 +1,10 @@
 """FedWon whose first convolution sees decorrelated patches. `ops.patch_whitening` says how."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
+import numpy as np
 
 from normfed import linen
 from normfed.config import methods
@@ -19,26 +21,24 @@ class _WhitenedConv(linen.WhitenedConv):
 
     @nn.nowrap
     def param(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        if name == "kernel" and not self._whitens(args[1]):
-            return linen.StandardizedConv.param(self, name, *args, **kwargs)
+        if name == "kernel":
+            _, shape, _ = args
+            if shape[-2] * self.feature_group_count > MOST_COLOURS:
+                return linen.StandardizedConv.param(self, name, *args, **kwargs)
         return super().param(name, *args, **kwargs)
 
-    @nn.nowrap
-    def _whitens(self, kernel_shape: tuple[int, ...]) -> bool:
-        return kernel_shape[-2] * self.feature_group_count <= MOST_COLOURS
 
-
-class _FirstConv(_WhitenedConv):
-    """It reads the input. A shortcut of one step on many channels has nothing to whiten."""
-
-    @nn.nowrap
-    def _whitens(self, kernel_shape: tuple[int, ...]) -> bool:
-        return max(kernel_shape[:-2]) > 1 or super()._whitens(kernel_shape)
+def _first_conv(
+    features: int, kernel_size: int | Sequence[int], *args: Any, **kwargs: Any
+) -> nn.Module:
+    """A window of one step, as in a shortcut, has nothing to whiten but any colours."""
+    cls = linen.WhitenedConv if np.prod(kernel_size) > 1 else _WhitenedConv
+    return cls(features, kernel_size, *args, **kwargs)
 
 
 def whitened() -> NormMethod:
     """FedWon, with a fixed whitening of the patches that the first convolution sees."""
-    return fedwon()._replace(conv=_WhitenedConv, first_conv=_FirstConv)
+    return fedwon()._replace(conv=_WhitenedConv, first_conv=_first_conv)
 
 
 methods.register("model.norm", "whitened", whitened)
