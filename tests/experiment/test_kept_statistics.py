@@ -135,6 +135,15 @@ def test_only_a_swap_of_trained_weights_keeps_statistics(name, changes, keeps):
     assert settings.model.keep_statistics is keeps
 
 
+@pytest.mark.parametrize("form", [lambda module: module, nnx.state])
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_given_variables_keep_statistics_only_if_they_have_moved(form, is_trained):
+    """A fresh scale of zero would stay zero for ever, as a constant behind the norm `none`."""
+    norm = trained_norm() if is_trained else nnx.BatchNorm(8, rngs=nnx.Rngs(0))
+    materials = build.Materials(variables=form(norm))
+    assert materials.has_statistics(tiny.settings(tiny.config())) is is_trained
+
+
 def test_keeping_is_refused_where_there_is_nothing_to_keep(tmp_path):
     changes = {"model.name": "mlp", "model.keep_statistics": True}
     with pytest.raises(InputError, match="no effect: no batch norm is swapped"):

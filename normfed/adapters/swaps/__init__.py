@@ -41,7 +41,7 @@ from jax.typing import DTypeLike
 
 from normfed import models
 from normfed.adapters.samples import batch_like
-from normfed.adapters.swaps import causality, linen, nnx
+from normfed.adapters.swaps import causality, linen, nnx, trained
 from normfed.adapters.swaps.places import Chart, make_chart
 from normfed.adapters.swaps.plan import Plan, assign, make_plan
 from normfed.adapters.swaps.stand_in import Swaps
@@ -95,7 +95,7 @@ def replace_norms(
 
 def is_trained(module: nn.Module | NNXModule) -> bool:
     """Whether the module itself holds running statistics that training has moved."""
-    return isinstance(module, NNXModule) and nnx.is_trained(module)
+    return trained.has_statistics(module)
 
 
 def needs_chart(default: models.Norm | None, overrides: Sequence[Override]) -> bool:

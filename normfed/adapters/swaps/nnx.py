@@ -6,7 +6,6 @@ from collections.abc import Mapping
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx, traverse_util
 from jaxtyping import Array, PyTree
 
@@ -89,17 +88,6 @@ def replace(
 
     # The clone keeps the new model from sharing its variables with the user's.
     return nnx.recursive_map(swap, nnx.clone(module, graph=True), graph=True), swaps
-
-
-def is_trained(module: nnx.Module) -> bool:
-    """Whether the running statistics of any of its batch norms have moved."""
-    fresh = {"mean": 0, "var": 1}
-    return any(
-        np.any(np.asarray(value) != fresh[key[-1]])
-        for key, value in adapter.flatten(module, module).items()
-        if key[0] == "batch_stats" and key[-1] in fresh
-        if not isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct)
-    )
 
 
 def _check_only_normalizes(old: nnx.Module, path: Path) -> None:

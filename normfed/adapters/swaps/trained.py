@@ -2,17 +2,30 @@
 
 from collections.abc import Mapping
 
+import jax
+import numpy as np
+from flax import nnx
+
 from normfed import kept
-from normfed.adapters.variables import Path, Shapes, Variables
+from normfed.adapters import nnx as adapter
+from normfed.adapters.variables import Path, Shapes, Variables, unflatten
+
+_FRESH = {"mean": 0, "var": 1}
 
 
 def has_statistics(tree: object) -> bool:
-    """Whether a tree of variables holds a batch norm's statistics, running or kept."""
+    """Whether variables or an NNX module hold statistics that training has moved, or kept ones."""
+    if isinstance(tree, nnx.Module):
+        tree = unflatten(adapter.flatten(tree, tree))
     if not isinstance(tree, Mapping):
         return False
-    return (
-        {"mean", "var"} <= set(tree) or kept.MEAN in tree or any(map(has_statistics, tree.values()))
+    have_moved = set(_FRESH) <= set(tree) and any(
+        np.any(np.asarray(value) != fresh)
+        for name, fresh in _FRESH.items()
+        for value in jax.tree.leaves(tree[name])
+        if not isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct)
     )
+    return have_moved or kept.MEAN in tree or any(map(has_statistics, tree.values()))
 
 
 def with_kept(given: Variables, shapes: Shapes) -> Variables:
