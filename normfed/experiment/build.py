@@ -32,6 +32,7 @@ from normfed.experiment.data import RunData, divide, given, source
 from normfed.experiment.model import Module
 from normfed.federated.adaptation import Adapter
 from normfed.federated.algorithm import Tunable
+from normfed.federated.inputs import InputTransform
 from normfed.models import catalogue
 from normfed.tasks.checks import check_headline_is_defined
 from normfed.workdir.fingerprints import Code, Fingerprints
@@ -121,10 +122,9 @@ class Materials:
         self, kind: str, arguments: Mapping[str, object], make: Callable[[], T], kept: int = 1
     ) -> T:
         key, latest = _key(arguments), self._latest.setdefault(kind, {})
-        if key not in latest:
-            latest[key] = make()
-            for older in list(latest)[:-kept]:
-                del latest[older]
+        latest[key] = latest.pop(key) if key in latest else make()
+        for older in list(latest)[:-kept]:
+            del latest[older]
         return latest[key]
 
 
@@ -253,10 +253,15 @@ def norm_places(settings: Settings, materials: Materials) -> list[NormPlace]:
     run_data = divide(settings, materials.dataset(settings))
     fitted = preprocessing.fit(settings, run_data, materials.network(settings))
     settings |= fitted.settings
-    transform = preprocessing.make_transform(settings, fitted.scaling, fitted.channels)
-    example = preprocessing.model_input(transform, fitted.form.shape, fitted.form.dtype)
-    classes = len(run_data.class_names)
+    example, classes = _model_input(settings, fitted)[1], len(run_data.class_names)
     return model_building.norm_places(settings, materials.module, example, classes)
+
+
+def _model_input(
+    settings: Settings, fitted: preprocessing.Preprocessing
+) -> tuple[InputTransform, jax.ShapeDtypeStruct]:
+    transform = preprocessing.make_transform(settings, fitted.scaling, fitted.channels)
+    return transform, preprocessing.model_input(transform, fitted.form.shape, fitted.form.dtype)
 
 
 def build_programs(settings: Settings, run_data: RunData, materials: Materials) -> Programs:
@@ -270,8 +275,7 @@ def build_programs(settings: Settings, run_data: RunData, materials: Materials) 
     weights.check_network(settings, network, given_model=module is not None)
     fitted = preprocessing.fit(settings, run_data, network)
     settings |= fitted.settings
-    transform = preprocessing.make_transform(settings, fitted.scaling, fitted.channels)
-    example = preprocessing.model_input(transform, fitted.form.shape, fitted.form.dtype)
+    transform, example = _model_input(settings, fitted)
     built = model_building.build(settings, module, example, classes)
     model, initialize = built.model, built.initialize
     model_building.check_model(settings, run_data.task, model, train.y, classes)

@@ -8,11 +8,11 @@ from normfed.report import commands, scores
 from normfed.report.grouping import Fields
 from normfed.report.scores import Lead
 from normfed.report.words import listed, printable
-from normfed.workdir.comparison import ORIGINAL
+from normfed.workdir.comparison import ORIGINAL, Replaced
 from normfed.workdir.runs import Workdirs, find_runs
 
 COLUMNS = ["layers", "lead", "lead_low", "lead_high", "seeds", "overrides", "setting", "variant"]
-_MOST_TIMES_SMALLER = 4
+_MOST = 0.75  # The share of a gain that counts as most of it.
 
 
 def leads(runs: pd.DataFrame) -> pd.DataFrame:
@@ -79,8 +79,8 @@ def _verdict(runs: pd.DataFrame, table: pd.DataFrame) -> tuple[str, str]:
 
     # Beside a layer that explains nearly everything, a small gain is most likely part of the same.
     matters = table.gain.map(counts)
-    matters &= table.lead >= table.lead[matters].max() / _MOST_TIMES_SMALLER
-    helps = _finest(table[matters]).sort_values("lead", ascending=False)
+    matters &= table.lead >= table.lead[matters].max() * (1 - _MOST)
+    helps = _fewest(table[matters]).sort_values("lead", ascending=False)
     hurts = table[[counts(-gain) for gain in table.gain]].sort_values("lead")
     kept = "".join(
         f" Keep {printable(row.replaced.label)}: as {norm} it {row.gain.as_change(metric)}."
@@ -120,7 +120,7 @@ def _verdict(runs: pd.DataFrame, table: pd.DataFrame) -> tuple[str, str]:
     text += kept + missing
     if best.seeds < 2:
         text += " One seed cannot tell that from chance: add --sweep=seed=0,1,2."
-    if len(best.replaced.layers) > 1 and best.name in _finest(table).index:
+    if len(best.replaced.layers) > 1 and not _is_part_of(table, best.replaced).any():
         text += f" To go deeper, add --ablate_layers={printable(best.layers)}."
     overrides = _overrides(runs, helps)
     together = ", which were not yet trained together" * (len(helps) > 1)
@@ -129,10 +129,17 @@ def _verdict(runs: pd.DataFrame, table: pd.DataFrame) -> tuple[str, str]:
     return text, commands.single(run, {"model.norm_overrides": overrides}, "runs/mended")
 
 
-def _finest(table: pd.DataFrame) -> pd.DataFrame:
-    """Leaves out a stage if some of its own layers are there."""
-    sets = [set(replaced.layers) for replaced in table.replaced]
-    return table.loc[[not any(other < own for other in sets) for own in sets]]
+def _fewest(table: pd.DataFrame) -> pd.DataFrame:
+    """A stage gives way to its own layers if they have most of its gain, and else they to it."""
+    dropped = set()
+    for stage in table.itertuples():
+        parts = table[_is_part_of(table, stage.replaced)]
+        dropped |= {stage.Index} if parts.lead.sum() >= _MOST * stage.lead else {*parts.index}
+    return table.drop(list(dropped))
+
+
+def _is_part_of(table: pd.DataFrame, stage: Replaced) -> pd.Series:
+    return table.replaced.map(lambda each: set(each.layers) < set(stage.layers)).astype(bool)
 
 
 def _overrides(runs: pd.DataFrame, table: pd.DataFrame) -> str:

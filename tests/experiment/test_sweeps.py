@@ -1,9 +1,11 @@
 import json
+import threading
 
 import jax
 import numpy as np
 import pandas as pd
 import pytest
+from jax._src import compiler
 
 from normfed import data, experiment
 from normfed.errors import InputError
@@ -109,3 +111,24 @@ def test_compiled_programs_do_not_pile_up_over_a_sweep(tmp_path, monkeypatch):
 
     experiment.sweep(config, tmp_path, values, report=False, callback=count)
     assert max(live[3:]) <= max(live[:3])  # Each run compiles at least a round and an evaluation.
+
+
+@pytest.mark.slow
+def test_each_round_is_compiled_once_and_beside_the_training(tmp_path, monkeypatch):
+    compile, rounds = compiler.compile_or_get_cached, []
+
+    def noting(backend, computation, *args, **options):
+        if "all_gather" in str(computation):  # The evaluation has no collective.
+            rounds.append(threading.current_thread() is threading.main_thread())
+        return compile(backend, computation, *args, **options)
+
+    monkeypatch.setattr(compiler, "compile_or_get_cached", noting)
+    config, values = tiny.config({"rounds": 1}), {"client.batch_size": [27, 28], "seed": [0]}
+    _, second = experiment.sweep(config, tmp_path, values, report=False)
+    assert rounds == [False, False]
+    experiment.sweep(config, tmp_path, values, report=False)
+    assert len(rounds) == 2  # Finished runs compile nothing.
+
+    alone = tiny.config({"rounds": 1, "client.batch_size": 28})
+    experiment.run(alone, tmp_path / "alone", report=False)
+    tiny.assert_same_run(second, tmp_path / "alone")

@@ -105,6 +105,10 @@ def test_a_stage_can_be_gone_into_and_then_gives_way_to_its_layer(tmp_path):
     text, command = said(tmp_path / "b")
     assert text.startswith("The norm n3 is at fault") and "--ablate_layers" not in text
     assert "--config.model.norm_overrides=n3:layer" in command
+    write(tmp_path / "c", stages | {"n2": [0.0, 0.0, 0.01], "n3": [0.039, 0.04, 0.041]})
+    text, command = said(tmp_path / "c")
+    assert text.startswith("The norms n2 to n3 are at fault") and "--ablate_layers" not in text
+    assert "--config.model.norm_overrides=n2:layer,n3:layer" in command
 
 
 def test_one_seed_is_called_uncertain_and_a_diverged_variant_unknown(tmp_path):
