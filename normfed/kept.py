@@ -18,6 +18,7 @@ from flax.core import Scope
 Key = tuple[str, ...]  # A variable's collection, its layer's path, and its name.
 
 _PREFIX = "kept_"
+_DEAD = 1e-3  # The variance of a dead channel is below this share of epsilon.
 _COLLECTIONS = {"mean": "batch_stats", "var": "batch_stats", "scale": "params", "bias": "params"}
 MEAN = f"{_PREFIX}mean"
 
@@ -32,7 +33,10 @@ def around(
         value = scope.variable("batch_stats", _PREFIX + name, initial).value
         return jnp.expand_dims(value, range(x.ndim - 1))
 
-    factor = jax.lax.rsqrt(constant("var", 1 - epsilon) + epsilon)
+    # A dead channel carries nothing. Divided by the root of epsilon, its first change in training
+    # would drown the channels that it now shares its statistics with. So it stays at zero.
+    var = constant("var", max(1 - epsilon, epsilon))
+    factor = jnp.where(var < _DEAD * epsilon, 0, jax.lax.rsqrt(var + epsilon))
     y = normalize(((x - constant("mean", 0)) * factor).astype(x.dtype))
     if not scope.has_variable("params", "scale"):
         y = (y * constant("scale", 1)).astype(y.dtype)

@@ -37,6 +37,11 @@ def select(variables: Mapping[Path, Leaf], *collections: str) -> dict[Path, Leaf
     return {key: value for key, value in variables.items() if key[0] in collections}
 
 
+def has_kept(variables: Variables | Shapes) -> bool:
+    """Whether a swapped batch norm has left its statistics behind."""
+    return any(map(is_kept, variables))
+
+
 def without_kept(variables: Mapping[Path, Leaf]) -> dict[Path, Leaf]:
     """All but the constants that swapped batch norms have left behind."""
     return {key: value for key, value in variables.items() if not is_kept(key)}

@@ -15,6 +15,7 @@ from normfed.adapters.variables import (
     Variables,
     cast_like,
     from_optimizer_tree,
+    has_kept,
     pick,
     read_statistics,
     to_optimizer_tree,
@@ -29,6 +30,7 @@ from normfed.federated.parallel.cohort import gather_slots
 from normfed.federated.parallel.devices import DEVICE_AXIS
 from normfed.federated.parallel.steps import for_each_batch
 from normfed.federated.policies import Descent
+from normfed.federated.policies.freeze import shorten_if_unstable
 from normfed.federated.roles import Roles
 from normfed.federated.state import ClientState
 from normfed.federated.statistics import chooser, with_weight
@@ -218,7 +220,10 @@ def _apply_gradient(
 ) -> Progress:
     params = pick(progress.variables, inputs.roles.trainable)
     descent = Descent(inputs.plan.round, params, batch.loss, inputs.learning_rate)
-    batch = batch._replace(gradient=inputs.algorithm.policy.limit(batch.gradient, descent))
+    limited = inputs.algorithm.policy.limit(batch.gradient, descent)
+    if has_kept(inputs.model.shapes):  # Constant statistics curve the loss, as under `freeze`.
+        limited = shorten_if_unstable(limited, descent)
+    batch = batch._replace(gradient=limited)
 
     def optimizer_step(learning_rate: Array) -> tuple[Variables, optax.OptState]:
         gradient = batch.gradient | _correct(inputs, client, params, batch.gradient)

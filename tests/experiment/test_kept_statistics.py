@@ -46,6 +46,26 @@ def test_a_trained_nnx_model_keeps_its_statistics_scale_and_bias(kind):
     toy.assert_close(new(ROWS), by_hand(kind, ROWS))
 
 
+def test_a_dead_channel_cannot_drown_the_others():
+    old, awake, asleep = trained_norm(), ROWS.copy(), ROWS.copy()
+    nnx.update(old, {"var": np.where(np.arange(8) == 3, 0, VAR)})
+    awake[:, 3], asleep[:, 3] = 1000, MEAN[3]
+    new = experiment.replace_norms(nnx.Sequential(old), models.Norm("layer"), (8,))
+    toy.assert_close(new(awake), by_hand("layer", asleep))
+
+
+@pytest.mark.slow
+def test_an_unstable_step_is_shortened_as_under_freeze():
+    new = experiment.replace_norms(nnx.Sequential(trained_norm()), models.Norm("layer"), (8,))
+    model = federated.adapt(new, new, (8,), check_padding=False)
+    federation = federated.Federation(model, federated.Algorithm(1000.0))
+    population = federation.populate(ROWS, np.arange(6), [np.arange(6)], batch_size=6)
+    state, _ = federation.round(federation.init(nnx.state(new)), population)
+    own = federation.variables(state, population)["layers"][0]
+    step = np.linalg.norm([own["scale"] - SCALE, own["bias"] - BIAS])
+    toy.assert_close(step, 0.04 * np.linalg.norm([SCALE, BIAS]))
+
+
 def test_they_can_be_dropped_but_not_unnoticed():
     old, norm = nnx.Sequential(trained_norm()), models.Norm("layer")
     dropped = experiment.replace_norms(old, norm, (8,), keep_statistics=False)

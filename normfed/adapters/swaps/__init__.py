@@ -21,7 +21,8 @@
 - `model.norm_overrides` refuses `feature`, and a norm that fits none of an entry's places.
 - A trained batch norm leaves its statistics as the constants `kept_mean` and `kept_var` in
   `batch_stats`. If the new norm has no scale or bias, those stay too, as `kept_scale` and
-  `kept_bias`. A norm that changes the weight layers keeps none of these.
+  `kept_bias`. A norm that changes the weight layers keeps none of these. A channel without
+  variance stays at zero, and an unstable local step is shortened as under the policy `freeze`.
 - A class or function with an argument `norm` gets a `models.Norm` there, and nothing is swapped. It
   gets the norm's name if the argument is annotated `str` or has a string as its default. A default
   stays unless `model.norm` or `model.replace_norms` is set.
