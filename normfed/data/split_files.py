@@ -14,7 +14,8 @@ An index counts from 0 through the training data as its source has it:
 out for validation, or left out for want of a label, leaves its client. Where the source has no test
 split, each client is scored on those of its examples that were held out as one.
 
-Clients that are the data's own, by name and by examples, are treated as `natural` ones. The order
+Clients that are the data's own, by name and by examples, are treated as `natural` ones. If the file
+only moves some examples between those, each keeps its test examples. The order
 of the clients and of their indices plays no part.
 """
 
@@ -77,7 +78,8 @@ def check_fits(listing: Listing, dataset: Dataset, name: str) -> None:
                 f"In {FIELD}={name!r}, the client {client!r} has the index "
                 f"{rows[rows >= count][0]}, but the training data has the examples 0 to "
                 f"{count - 1}. "
-                + ("Subtract 1 from every index." if from_one else "Name the data that it is for.")
+                + "Mend it, or name the data that the file is for."
+                + " If the file counts from 1, subtract 1 from every index." * bool(from_one)
             )
     kept = _rows(dataset.train)
     if np.array_equal(everything, np.arange(len(kept))) and kept.max() >= len(kept):

@@ -150,7 +150,10 @@ def divide(settings: Settings, dataset: data.Dataset) -> RunData:
     names, clients = list(by_name), list(by_name.values())
     listing = listed.listing if listed else {n: _rows(train)[own] for n, own in by_name.items()}
     size = settings.evaluation.examples_per_client
-    as_listed = listed and listed_clients.test_sets(listed, names, test)
+    as_listed = listed and (
+        listed_clients.test_sets(listed, names, test)
+        or listed_clients.namesakes_test_sets(listed, names, whole)
+    )
     own = as_listed or data.client_test_sets(
         grouped_train, clients, grouped_test, size=size, seed=settings.seed
     )

@@ -47,7 +47,11 @@ def clients(listed: Listed, train: data.Split, min_examples: int) -> dict[str, n
     if not any(map(len, found)):
         raise InputError("All that partition.file lists is held out. Give the clients more.")
     if fewer := sum(map(len, listed.listing.values())) - sum(map(len, found)):
-        logging.info("%d examples of partition.file are held out or left out of training.", fewer)
+        logging.info(
+            "Of partition.file's examples, %d do not train: they are held out for testing or "
+            "validation, belong to an unseen client, or have no label.",
+            fewer,
+        )
     names = list(listed.listing)
     return {names[i]: found[i] for i in large_enough(found, min_examples)}
 
@@ -56,6 +60,23 @@ def test_sets(listed: Listed, names: list[str], test: data.Split) -> list[np.nda
     """Each client's own examples in a test split that was held out, if the file lists any."""
     found = split_files.find({name: listed.listing[name] for name in names}, test)
     return found if test.client is None and any(map(len, found)) else None
+
+
+def namesakes_test_sets(
+    listed: Listed, names: list[str], dataset: data.Dataset
+) -> list[np.ndarray] | None:
+    """The data's own test sets, if the file only moves some examples between the data's clients."""
+    owners, tested = dataset.train.client, dataset.test.client
+    if listed.are_natural or owners is None or tested is None:
+        return None
+    known = dataset.client_names or map(str, range(owners.max() + 1))
+    codes = {name: code for code, name in enumerate(known)}
+    found = split_files.find({name: listed.listing[name] for name in names}, dataset.train)
+    for name, own in zip(names, found, strict=True):
+        if name not in codes or 2 * np.sum(owners[own] == codes[name]) < len(own):
+            return None
+    sets = [np.flatnonzero(tested == codes[name]) for name in names]
+    return sets if any(map(len, sets)) else None
 
 
 def unseen_are_listed(part: Partition) -> bool:

@@ -23,6 +23,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from absl import logging
 from jaxtyping import Array, Bool, Float, Shaped
 from scipy import special
 
@@ -149,7 +150,7 @@ class Adapter:
         """The variables after some steps on the client's examples.
 
         The model is in inference mode, so its statistics stay as they are, and steps are bounded as
-        under the policy `freeze`. Steps that raise the first batch's loss are taken again at a
+        under the policy `freeze`. Steps that raise the loss over their batches are taken again at a
         tenth of the rate.
         """
         if not len(client.x) or not tuning.steps:
@@ -159,16 +160,22 @@ class Adapter:
         while len(batches) < tuning.steps:
             order = rng.permutation(len(client.x))[: tuning.steps * width]
             batches += _batches(client, order, width)
+        judged = min(tuning.steps, math.ceil(len(client.x) / width))  # At most one epoch.
         placed, start = jax.device_put(variables), widen(pick(variables, self._trainable))
         for rate in tuning.learning_rate, tuning.learning_rate / 10, tuning.learning_rate / 100:
             step = functools.partial(self._step, tuning.optimizer, rate, tuning.momentum, placed)
-            params, losses = jax.device_put(start), []
+            params = first = jax.device_put(start)
             state = _optimizer(tuning.optimizer, rate, tuning.momentum).init(params)
             for batch in batches[: tuning.steps]:
-                params, state, loss = step(params, state, batch)
-                losses.append(loss)
-            if step(params, state, batches[0])[2] <= losses[0]:
+                params, state, _ = step(params, state, batch)
+            # One batch would not tell: where a class is rare, most batches have none of it.
+            before, after = (
+                sum(float(step(each, state, batch)[2]) for batch in batches[:judged])
+                for each in (first, params)
+            )
+            if after <= before:
                 return variables | jax.device_get(cast_like(params, variables))
+        logging.info("The steps raise the client's loss even at a small rate, and are not kept.")
         return variables
 
     def _see(

@@ -92,11 +92,14 @@ def _verdict(runs: pd.DataFrame, table: pd.DataFrame) -> tuple[str, str]:
             f"No layer stands out. The best is {printable(best.replaced.label)}, which as {norm} "
             f"{best.gain.as_change(metric)}.{kept}{missing}"
         )
-        if best.lead > least:
+        if best.lead > 2 * least:
             more = "--sweep=seed=" + ",".join(map(str, range(2 * best.seeds)))
             text += f" That may be chance: add {more} to the same command."
         everywhere: Fields = {"model.norm_overrides": _overrides(runs, table)}
-        text += " To see whether these norms matter together, replace them all:"
+        text += (
+            " Where each norm alone can do the whole damage, only replacing them all helps. Try "
+            "that next:"
+        )
         return text, commands.compare(runs, [original], {"all": everywhere})
 
     best, others = helps.iloc[0], table[~matters]

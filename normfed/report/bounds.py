@@ -66,6 +66,7 @@ def _paid(runs: pd.DataFrame, row: pd.Series, floor: pd.Series) -> str:
     counted = counted.mask(counted.abs() <= 1e-6 * theirs.abs().mean(), 0)
     whom = "client" + "s" * (len(counted) > 1) + ("" if are_same else f" of {seeds} seeds")
     text = f"With {row.label}, federating paid for {(counted > 0).sum()} of {len(counted)} {whom}"
+    text += f", against training alone with the norm {floor.norm}" * (floor.norm != row.norm)
     others = []
     for chosen, verbs in (counted < 0, "did better alone"), (counted == 0, "did the same"):
         if count := int(chosen.sum()):

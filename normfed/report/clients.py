@@ -12,7 +12,7 @@ from normfed.report import tables
 from normfed.report.words import listed, printable, score_text
 
 MOST_NAMED = 12  # More clients than these are shown by their spread alone.
-_MOST_METHODS, _MOST_LISTED = 2, 6
+_MOST_METHODS, _MOST_LISTED, _FEW_EXAMPLES = 2, 6, 20
 KEEP_THEIR_IDS = "natural", "file"  # Any other partition makes new clients for each seed.
 _SUMMARIES = {"mean": "mean", "std": "spread", "worst_tenth": "worst tenth"}
 
@@ -123,7 +123,7 @@ def sentences(runs: pd.DataFrame) -> str:
     is_cut = len(order) > _MOST_METHODS
     clauses = " and ".join(map(clause, order[[0, -1]] if is_cut else order))
     text = f"After the last round, the clients' worst tenth has a mean {metric.label} of {clauses}."
-    return text + " The other methods lie between." * is_cut + _without_score(found)
+    return text + " The other methods lie between." * is_cut + _without_score(found) + _few(found)
 
 
 def worst_first(found: ByClient, row: pd.Series) -> pd.Series:
@@ -148,6 +148,17 @@ def _without_score(found: ByClient) -> str:
     why = ", whose test examples are of one class" * (headline.name in ("auroc", "auprc"))
     seed = "" if row.run.config["partition.kind"] in KEEP_THEIR_IDS else f" of seed {row.seed}"
     return f" There is no {headline.label} for {who}{seed}{why}."
+
+
+def _few(found: ByClient) -> str:
+    """Names the clients of the first run whose score rests on a handful of examples."""
+    counts = _tested(found.runs.iloc[0]).examples
+    if (few := counts[counts < _FEW_EXAMPLES]).empty:
+        return ""
+    who = f"{len(few)} of {len(counts)} clients have fewer than {_FEW_EXAMPLES}"
+    if len(few) <= _MOST_LISTED:
+        who = listed(f"client {name} has {count}" for name, count in few.items())
+    return f" Some clients' scores are uncertain, for want of test examples: {who}."
 
 
 def _tested(row: pd.Series) -> pd.DataFrame:

@@ -131,7 +131,12 @@ def _ablation(runs: pd.DataFrame) -> Iterator[Drawing]:
         indent = 0.07 * max(min(max(map(len, names)), 30) - 3, 0)
         title = _title(f"Each norm in turn replaced by {printable(norm)}", shorten(setting, 36))
         unit = " (points)" if metric.is_fraction else ""
-        axes = sheet.panel(title, f"lead in {metric.label}{unit}", "depth, from the input", indent)
+        axes = sheet.panel(
+            title,
+            f"lead in {metric.label}{unit}, with 95% interval",
+            "depth, from the input",
+            indent,
+        )
         leads, errors = metric.scale * own.lead, metric.scale * (own.lead_high - own.lead)
         for row, (label, lead, error) in enumerate(zip(own.label, leads, errors, strict=True)):
             colour = runs.colour[runs.label == label].iloc[0]
@@ -327,6 +332,7 @@ def _partitions(runs: pd.DataFrame) -> Iterator[Drawing]:
     for _, row in runs.drop_duplicates("label").iterrows():
         run = row.run
         fields = {k: v for k, v in run.config.items() if k.startswith("partition.")}
+        fields.pop("partition.local", None)  # Clients that train alone hold the same examples.
         key = json.dumps([row.fingerprint, fields], sort_keys=True)
         if key not in distinct and (partition := run.partition()):
             distinct.add(key)
@@ -344,6 +350,7 @@ def _partitions(runs: pd.DataFrame) -> Iterator[Drawing]:
             clients = f"client ({len(ids)} of {count:,})"
         counts = partition_file.class_counts(partition, ids)
         own = {k: v for k, v in row.fields.items() if k.startswith(("partition.", "data."))}
+        own.pop("partition.local", None)
         title = [f"Examples held, seed {row.seed}", shorten(describe(own), 36)]
         heading, names = "\n".join(filter(None, title)), partition["class_names"]
         if len(names) > 1:

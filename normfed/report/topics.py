@@ -8,7 +8,7 @@ from normfed.report.words import axis, capitalized
 
 X_LABELS = {
     "metrics": "round",
-    "by_class": "in the scored rounds",
+    "by_class": "class (mean over the scored rounds)",
     "by_round": "round (mean over layers)",
     "by_layer": "layer, as last measured",
 }

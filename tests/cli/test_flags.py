@@ -48,7 +48,7 @@ def launch(monkeypatch, tmp_path):
         ("--config.client.learning_rate=nan", "is not a number"),
         ("--config.client.epochs=0", "at least 1"),
         ("--config.data.flip=maybe", "true or false"),
-        ("--config=paper", "not one of: best_cnn, default,"),
+        ("--config=paper", "not one of: activity, best_cnn, default,"),
         ("--sweep=statistics.policy=average,polled", "not one of: average, pooled,"),
         ("--sweep=seed", "must look like"),
         ("--sweep_index=5", "runs 0 to 4"),
@@ -118,6 +118,7 @@ def test_without_a_config_a_stored_run_goes_on(launch, monkeypatch, tmp_path):
 
 
 PRESETS = {  # The rounds, data, model, local epochs and learning rate of the published protocols.
+    "activity": (20, "har.npz", "cnn1d", 1, 0.05),
     "best_cnn": (5000, "cifar10", "cnn", 10, 0.01),
     "default": (40, "digits", "small_cnn", 1, 0.05),
     "hospitals": (20, "heart-disease.csv", "mlp", 1, 0.01),

@@ -133,6 +133,20 @@ def test_a_files_unseen_client_leaves_the_test_split(dataset, tmp_path):
         assert places(test, tested) == sorted(held & {*listing[name]})
 
 
+def test_moving_an_example_leaves_the_datas_clients_their_test_sets(tmp_path):
+    found = divided({}, NATURAL)
+    listing = {name: rows.tolist() for name, rows in found.listing.items()}
+    listing["bo"].append(listing["ann"].pop())
+    moved = divided({"partition.file": save(tmp_path, listing)}, NATURAL)
+    assert moved.roster.sizes != found.roster.sizes
+    assert list(map(list, moved.roster.test_sets)) == list(map(list, found.roster.test_sets))
+
+    # Clients that only share the data's names have nothing to do with its test examples.
+    listing["ann"], listing["cy"] = listing["cy"], listing["ann"]
+    others = divided({"partition.file": save(tmp_path, listing)}, NATURAL)
+    assert [len(each) for each in others.roster.test_sets] == [100] * 3
+
+
 def test_the_labels_of_a_files_unseen_client_do_not_choose_the_headline(tmp_path):
     path = save(tmp_path, {"a": list(range(20)), "b": list(range(20, 60))})
     config = with_changes({}, {"partition.file": path, "partition.unseen": "b"})
@@ -145,7 +159,7 @@ def test_the_labels_of_a_files_unseen_client_do_not_choose_the_headline(tmp_path
     ("content", "message"),
     [
         ({"a": [0], "b": [1, 61, 99]}, "'b' has the index 61, .* 0 to 59"),
-        ({"a": [1], "b": [60]}, "'b' has the index 60, .* Subtract 1"),
+        ({"a": [1], "b": [60]}, "'b' has the index 60, .* from 1, subtract 1"),
         ({"a": [0, -1]}, "'a' has -1 as an index"),
         ({"a": [0, 1.5]}, "'a' has 1.5 as an index"),
         ({"a": [True]}, "'a' has true as an index"),

@@ -88,6 +88,14 @@ def test_tuning_is_sgd_on_the_trainable_parameters(adapter_and_variables):
     assert all((tuned[key] == variables[key]).all() for key in variables.keys() - {KERNEL, BIAS})
 
 
+def test_steps_are_kept_although_they_harm_the_first_batch(adapter_and_variables):
+    adapter, variables = adapter_and_variables
+    x, y = examples([0] * 6)
+    y[np.random.default_rng(0).permutation(6)[1:]] = 1  # Only the first keeps its class.
+    tuned = adapter.tuned(variables, NewClient(x, y), Tuning(6, 1, "sgd", 0.1, 0.0))
+    assert tuned[BIAS][1] > 0.1 > -0.1 > tuned[BIAS][0]
+
+
 def test_steps_that_overflow_are_not_kept(adapter_and_variables):
     adapter, variables = adapter_and_variables
     client = NewClient(*examples([0, 1, 2]))

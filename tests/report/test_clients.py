@@ -13,14 +13,14 @@ from tests.report.workdirs import format_2, tidy, write_run
 NATURAL = {"partition.kind": "natural"}
 
 
-def write(folder, scores, fields=NATURAL, seed=0, error=0.1, unseen=(), headline=AUROC):
+def write(folder, scores, fields=NATURAL, seed=0, error=0.1, unseen=(), headline=AUROC, examples=50):
     """`scores` has each client's headline by its id."""
     metrics = dict.fromkeys([headline, ACCURACY, CALIBRATION_ERROR])
     record = format_2() | {"format_version": 3, "metrics": [each._asdict() for each in metrics]}
     extra = {"test/auroc": 0.8, "test/calibration_error": error}
     write_run(folder, fields=fields | {"seed": seed}, extra=extra, record=record)
     count = len(scores)
-    columns = {"client": list(scores), "examples": [9] * count, "train_examples": [30] * count}
+    columns = {"client": list(scores), "examples": [examples] * count, "train_examples": [30] * count}
     columns |= {"unseen": [name in unseen for name in scores], "accuracy": [0.25] * count}
     content = {"round": 1, "columns": columns | {headline.name: list(scores.values())}}
     (folder / "client_scores.json").write_text(json.dumps(content))
@@ -90,3 +90,8 @@ def test_load_clients_keeps_the_ids_as_they_are_spelled(tmp_path):
     table = report.load_clients(tmp_path, "model.norm")
     assert table.client.tolist() == ["007", 7, "NA"] and set(table["model.norm"]) == {"layer"}
     assert table.auroc.tolist() == pytest.approx([0.5, np.nan, 1], nan_ok=True)
+
+
+def test_a_score_from_a_handful_of_examples_is_called_uncertain(tmp_path):
+    write(tmp_path / "run", {"north": 0.5, "south": 0.9}, examples=4)
+    assert "client north has 4 and client south has 4" in clients.sentences(tidy(tmp_path))
