@@ -23,36 +23,36 @@ class CompilingAhead:
         self._materials = materials
         self._waiting: dict[str, Settings] = {}
         self._begun: dict[str, concurrent.futures.Future] = {}
-        self._threads = concurrent.futures.ThreadPoolExecutor(2)
+        self._thread = concurrent.futures.ThreadPoolExecutor(1)
         # On an accelerator the compiler times kernels, and processes must compile in step.
         if jax.default_backend() == "cpu" and jax.process_count() == 1:
             for settings in runs:
                 self._waiting.setdefault(build.program_key(settings), settings)
 
     def before(self, setup: build.Setup) -> None:
-        """Returns when this run's round is compiled, if that has begun, and begins the next."""
+        """Returns when this run's round is compiled, and the next one has its turn.
+
+        The two take turns, since compiling them at once would take half as much memory again.
+        """
         key = build.program_key(setup.recorded)
-        is_new = self._waiting.pop(key, None) is not None
+        if self._waiting.pop(key, None) is not None and self._waiting:
+            self._begin(key, setup)
+        if key not in self._begun:
+            return
         following = next(iter(self._waiting), None)
         if (
-            (is_new or key in self._begun)
-            and following
+            following
             and not build.has_too_many_programs()
             # Other data would push this run's out of the memory.
             and source(self._waiting[following]) == source(setup.settings)
         ):
             logging.info("Meanwhile, the next method compiles.")
-            next_setup = build.set_up(self._waiting.pop(following), self._materials)
-            if is_new:
-                self._begin(key, setup)
-            self._begin(following, next_setup)
-        if key in self._begun:
-            setup.first_variables()  # This has a program of its own, which need not wait.
-            self._begun.pop(key).result()
+            self._begin(following, build.set_up(self._waiting.pop(following), self._materials))
+        self._begun.pop(key).result()
 
     def _begin(self, key: str, setup: build.Setup) -> None:
         federation = setup.programs.federation
         zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), dict(federation.model.shapes))
         state = federation.init(federation.model.unflatten(zeros))
         lowered = federation.lower(state, rounds.populate(setup))
-        self._begun[key] = self._threads.submit(lowered.compile)
+        self._begun[key] = self._thread.submit(lowered.compile)

@@ -33,12 +33,14 @@ from normfed.experiment.model import Module
 from normfed.federated.adaptation import Adapter
 from normfed.federated.algorithm import Tunable
 from normfed.federated.inputs import InputTransform
+from normfed.federated.parallel.devices import on_accelerator
 from normfed.models import catalogue
 from normfed.tasks.checks import check_headline_is_defined
 from normfed.workdir.fingerprints import Code, Fingerprints
 from normfed.workdir.record import Traits
 
-MOST_PROGRAMS = 30  # About those of five runs.
+MOST_PROGRAMS = 20  # About those of three runs.
+_SMALL_MODEL = 10**6  # weights
 T = TypeVar("T")
 
 
@@ -323,7 +325,7 @@ def build_programs(settings: Settings, run_data: RunData, materials: Materials) 
         is_nnx=built.is_nnx,
     )
     return Programs(
-        initialize=initialize,
+        initialize=initialize if built.is_nnx else _quickly_compiled(initialize, model),
         federation=federation,
         evaluator=federated.Evaluator(
             federation, settings.evaluation.batch_size, run_data.task, settings.client.last_batch
@@ -334,6 +336,15 @@ def build_programs(settings: Settings, run_data: RunData, materials: Materials) 
         code=functools.cache(code),
         preprocessing=fitted,
     )
+
+
+def _quickly_compiled(
+    initialize: Callable[[int], object], model: federated.Model
+) -> Callable[[int], object]:
+    """It runs once a seed, so for a small model optimizing it takes longer than it saves."""
+    if on_accelerator() or sum(x.size for x in model.shapes.values()) > _SMALL_MODEL:
+        return initialize
+    return jax.jit(initialize, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def has_too_many_programs() -> bool:
