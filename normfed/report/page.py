@@ -8,7 +8,7 @@ import pandas as pd
 
 from normfed.plotting.sheet import outline
 from normfed.plotting.style import styled
-from normfed.report import clients, commands, figures, findings, scores, tables
+from normfed.report import clients, commands, figures, findings, latex, scores, tables
 from normfed.report.grouping import data_name, effective_fields
 from normfed.report.words import describe, printable
 from normfed.workdir.runs import Run
@@ -42,7 +42,7 @@ def render(runs: pd.DataFrame) -> dict[str, bytes]:
                 }
         sections.append(_section(own) | {"suffix": suffix, "pictures": pictures})
     contents["table.csv"] = tables.as_csv(runs).encode()
-    contents["table.tex"] = tables.as_latex(runs).encode()
+    contents["table.tex"] = latex.as_latex(runs).encode()
 
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True

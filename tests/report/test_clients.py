@@ -13,14 +13,20 @@ from tests.report.workdirs import format_2, tidy, write_run
 NATURAL = {"partition.kind": "natural"}
 
 
-def write(folder, scores, fields=NATURAL, seed=0, error=0.1, unseen=(), headline=AUROC, examples=50):
+def write(
+    folder, scores, fields=NATURAL, seed=0, error=0.1, unseen=(), headline=AUROC, examples=50
+):
     """`scores` has each client's headline by its id."""
     metrics = dict.fromkeys([headline, ACCURACY, CALIBRATION_ERROR])
     record = format_2() | {"format_version": 3, "metrics": [each._asdict() for each in metrics]}
     extra = {"test/auroc": 0.8, "test/calibration_error": error}
     write_run(folder, fields=fields | {"seed": seed}, extra=extra, record=record)
     count = len(scores)
-    columns = {"client": list(scores), "examples": [examples] * count, "train_examples": [30] * count}
+    columns = {
+        "client": list(scores),
+        "examples": [examples] * count,
+        "train_examples": [30] * count,
+    }
     columns |= {"unseen": [name in unseen for name in scores], "accuracy": [0.25] * count}
     content = {"round": 1, "columns": columns | {headline.name: list(scores.values())}}
     (folder / "client_scores.json").write_text(json.dumps(content))

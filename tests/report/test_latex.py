@@ -6,7 +6,7 @@ import subprocess
 import pandas as pd
 import pytest
 
-from normfed.report import tables
+from normfed.report.latex import as_latex
 from tests.report.workdirs import tidy, write_run
 
 SYMBOLS = r"[a]*--\x{y}_50%&$#~^<>|"
@@ -19,7 +19,7 @@ def latex(folder, *names):
         for seed in range(2):
             fields = {"data.directory": name, "seed": seed, "statistics.policy": "fedbn"}
             write_run(folder / f"{i}-{seed}", [0.5 + seed / 10], fields, extra=extra)
-    return tables.as_latex(tidy(folder))
+    return as_latex(tidy(folder))
 
 
 def output_of(*command, folder=None):
@@ -79,7 +79,7 @@ def test_the_headings_are_words_also_with_one_setting_and_several_sections(tmp_p
             fields = {"model.norm": norm, "data.name": name}
             record = {"trivial": {"accuracy": 0.1}}
             write_run(tmp_path / "runs" / name / norm, [score], fields, record=record)
-    table = tables.as_latex(tidy(tmp_path / "runs"))
+    table = as_latex(tidy(tmp_path / "runs"))
     assert r"method & test accuracy & lead over batch & rounds to 45\% \\" in table
     assert r"trivial score & 10.00 &" in table and "('" not in table
     text = typeset("pdflatex", r"\usepackage{booktabs,adjustbox}", table, tmp_path)

@@ -6,7 +6,8 @@ from scipy import stats
 
 from normfed import report
 from normfed.errors import InputError
-from normfed.report import findings, tables
+from normfed.report import findings
+from normfed.report.latex import as_latex
 from tests.report import workdirs
 from tests.report.workdirs import overview, tidy, write_run, write_seeds
 
@@ -35,7 +36,7 @@ def test_pairing_finds_a_lead_that_the_spread_over_seeds_would_hide(tmp_path):
     norms(tmp_path, batch=[0.3, 0.6, 0.9], layer=[0.32, 0.621, 0.919])
     table = tidy(tmp_path)
     assert findings.headlines(table)[0].startswith("layer wins, with a test accuracy of 62.00%")
-    latex = tables.as_latex(table)
+    latex = as_latex(table)
     assert r"\textbf{62.00" in latex and latex.count("textbf") == 1
 
 
@@ -45,7 +46,7 @@ def test_methods_are_level_if_the_interval_holds_zero(tmp_path):
     (line,) = findings.headlines(table)
     assert line.startswith("No clear winner: layer and group are level, as far as these seeds")
     assert "layer leads none by 56.67" in line
-    assert "textbf" not in tables.as_latex(table)
+    assert "textbf" not in as_latex(table)
 
 
 def test_one_seed_names_no_winner(tmp_path):
@@ -113,8 +114,8 @@ def test_methods_are_compared_within_each_setting(tmp_path):
         ("local epochs 5", "lead over batch"),
     ]
     assert [text[:6] for text in rows.loc["layer"].iloc[1::2]] == ["-29.95", "+29.95"]
-    assert "client.epochs" not in tables.as_latex(table) + report.format_table(tmp_path)
-    assert "$-$29.95 {[}$-$30.59, $-$29.31{]}" in tables.as_latex(table)
+    assert "client.epochs" not in as_latex(table) + report.format_table(tmp_path)
+    assert "$-$29.95 {[}$-$30.59, $-$29.31{]}" in as_latex(table)
 
 
 def test_the_metrics_have_the_settings_as_columns(tmp_path):

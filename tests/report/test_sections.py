@@ -9,7 +9,8 @@ from scipy import stats
 
 from normfed import report, tasks
 from normfed.plotting.style import styled
-from normfed.report import commands, figures, findings, tables
+from normfed.report import commands, figures, findings
+from normfed.report.latex import as_latex
 from normfed.tasks.trivial import trivial_score
 from tests.report.workdirs import csv, overview, tidy, write_run, write_seeds
 
@@ -39,7 +40,7 @@ def test_a_method_that_predicts_one_class_is_no_success(tmp_path):
     write_seeds(tmp_path, "b", [0.5, 0.5], {"model.norm": "group"})
     runs = tidy(tmp_path)
     verdict, trivial = findings.headlines(runs)
-    assert verdict.startswith("No clear winner") and "textbf" not in tables.as_latex(runs)
+    assert verdict.startswith("No clear winner") and "textbf" not in as_latex(runs)
     assert trivial.startswith("layer and group do not beat the trivial score of 90.00%")
     assert overview(runs).iloc[-1, 0] == "90.00" and set(csv(tmp_path).trivial) == {0.9}
     write_seeds(tmp_path, "c", [0.95, 0.95], {"model.norm": "rms"})

@@ -4,6 +4,7 @@ from normfed import report
 from normfed.errors import InputError
 from normfed.metric import scored_rounds
 from normfed.report import tables
+from normfed.report.latex import as_latex
 from tests.report.workdirs import csv, format_2, overview, tidy, write_run
 
 DIVERGED = {"state": "diverged", "round": 7, "client": 3}
@@ -197,5 +198,5 @@ def test_names_stay_text(tmp_path):
     write_run(tmp_path / "b", fields={"data.name": r"\input{x}_50%&$"})
     row = csv(tmp_path).iloc[0]
     assert (row["runs"], row["data.name"]) == ("'=1+1", r"'@SUM(A1);'=2\x1b[2J")
-    assert r"\textbackslash{}input\{x\}\_50\%\&\$" in tables.as_latex(tidy(tmp_path))
+    assert r"\textbackslash{}input\{x\}\_50\%\&\$" in as_latex(tidy(tmp_path))
     assert "\x1b" not in report.format_table(tmp_path)

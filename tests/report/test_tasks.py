@@ -7,6 +7,7 @@ import pytest
 from normfed import report
 from normfed.errors import InputError
 from normfed.report import figures, findings, tables
+from normfed.report.latex import as_latex
 from tests.report.workdirs import csv, format_2, tidy, write_run
 
 METRICS = [
@@ -45,7 +46,7 @@ def test_the_lowest_error_wins(errors):
         "layer wins, with a test <b>miss</b> of 200.0. It leads group by 10.00 (95% interval 10.00 "
         "to 10.00), and none by more."
     ]
-    assert r"\textbf{200.0 $\pm$ 14.1}" in tables.as_latex(table)
+    assert r"\textbf{200.0 $\pm$ 14.1}" in as_latex(table)
     first, second, _ = tables.notes(table)
     assert first.startswith("<b>miss</b> is in m. Hits is in percent. For <b>miss</b>, lower is")
     assert second.startswith("The target is 220 (a tenth above") and "at or below" in second
