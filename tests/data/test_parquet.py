@@ -195,3 +195,16 @@ def test_what_cannot_be_read_is_refused_by_name(files, options, message, tmp_pat
             write(path, **{"levels": range(4)} | content)
     with pytest.raises(InputError, match=message):
         data.load(tmp_path, **options)
+
+
+def test_an_unseen_clients_images_and_labels_change_nothing_of_the_others(tmp_path):
+    def loaded(name, theirs, labels):
+        columns = {"label": [i % 2 for i in range(30)] + labels, "site": [0] * 30 + [1] * 10}
+        path = write(tmp_path / f"{name}.parquet", [*range(30), *theirs], **columns)
+        return data.load(str(path), client_feature="site", unseen="east")
+
+    first = loaded("a", range(100, 110), [0, 1] * 5)
+    second = loaded("b", range(200, 210), [0] * 9 + [1])
+    assert sorted(levels(first.train) + levels(first.test)) == list(range(30))
+    assert (levels(first.train), levels(first.test)) == (levels(second.train), levels(second.test))
+    assert sorted(levels(second.unseen.examples)) == list(range(200, 210))
