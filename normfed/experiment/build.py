@@ -342,7 +342,7 @@ def _quickly_compiled(
     initialize: Callable[[int], object], model: federated.Model
 ) -> Callable[[int], object]:
     """It runs once a seed, so for a small model optimizing it takes longer than it saves."""
-    if on_accelerator() or sum(x.size for x in model.shapes.values()) > _SMALL_MODEL:
+    if on_accelerator() or sum(x.size for x in jax.tree.leaves(model.shapes)) > _SMALL_MODEL:
         return initialize
     return jax.jit(initialize, compiler_options={"xla_backend_optimization_level": 0})
 

@@ -1,5 +1,6 @@
 """`partition.local` and `partition.centralized`, as variants of a comparison."""
 
+import dataclasses
 import json
 
 import jax
@@ -123,8 +124,10 @@ def test_each_clients_model_is_validated_on_its_own_examples(alone):
     changes = VARIANTS["alone"] | {"data.validation_fraction": 0.1}
     found = experiment.data.divide(tiny.settings(tiny.config(changes)), data.load("digits"))
     x, y = found.held_out["validation"][:2]
+    assert 1 not in alone.client_variables  # No round has sampled it, so it has the initial model.
+    everyone = dataclasses.replace(alone, client_variables={1: {}, **alone.client_variables})
     own = [
-        (alone.predict(x[rows], client=i).argmax(-1) == y[rows]).mean()
+        (everyone.predict(x[rows], client=i).argmax(-1) == y[rows]).mean()
         for i, rows in found.validation_sets.items()
     ]
     assert len(own) == 6
