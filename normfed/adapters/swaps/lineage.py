@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax
+import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Jaxpr, JaxprEqn
 
@@ -108,9 +109,14 @@ def _next_step(
     scan: JaxprEqn, operands: Sequence[_Origins], results: Sequence[_Origins]
 ) -> list[_Origins]:
     """A later step of a loop also gets what the one before it has added to the carry."""
-    later = list(operands)
-    for i in range(scan.params["num_carry"]):
-        later[scan.params["num_consts"] + i] |= results[i]
+    # Versions of JAX record the carry differently. What is scanned over has one more axis outside.
+    body, later = scan.params["jaxpr"], list(operands)
+    unscanned, carried = (
+        sum(np.ndim(v.aval) == np.ndim(a) for v, a in zip(*pair, strict=True))
+        for pair in ((scan.invars, body.in_avals), (scan.outvars, body.out_avals))
+    )
+    for i in range(carried):
+        later[unscanned - carried + i] |= results[i]
     return later
 
 

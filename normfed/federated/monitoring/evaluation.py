@@ -157,7 +157,7 @@ class Evaluator:
             places = _shuffled_batches(len(indices), width, self._even)
             rows = np.empty((len(places), _HEAD + width), np.int32)
             rows[:, :_HEAD] = client, 0, np.uint32(seed).view(np.int32), batch_statistics
-            rows[:, 1], rows[:, _HEAD:] = range(len(rows)), np.append(indices, -1)[places]
+            rows[:, 1], rows[:, _HEAD:] = range(len(rows)), np.r_[indices, [-1]][places]
             own = {key: private.get(client, variables)[key] for key in keys}
             waiting.append(_TestSet(len(indices), rows, own))
             count += len(rows)
