@@ -1,6 +1,7 @@
 """Sets up devices and processes. Only the launcher does this, and before any array exists."""
 
 import collections
+import gc
 import os
 import re
 from typing import Any
@@ -34,6 +35,7 @@ _HEARTBEAT = flags.DEFINE_integer(
 
 
 def start() -> None:
+    _trace_quickly()
     timeouts.lift(may_use_cpu=not _REQUIRE_ACCELERATOR.value)
     platforms = jax.config.values["jax_platforms"]
     rules_out_cpu = bool(platforms) and "cpu" not in platforms.split(",")
@@ -51,6 +53,15 @@ def start() -> None:
         )
     if several:
         _check_equal_devices()
+
+
+def _trace_quickly() -> None:
+    # Tracing makes millions of objects, and Python would search them for cycles far too often.
+    gc.freeze()
+    gc.set_threshold(20_000)
+    # Only a profiler would show the Python lines that JAX attaches to each compiled operation.
+    if "JAX_TRACEBACK_IN_LOCATIONS_LIMIT" not in os.environ:
+        jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
 def _check_equal_devices() -> None:

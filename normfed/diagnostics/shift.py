@@ -1,11 +1,10 @@
 """How far one layer's per-channel statistics lie apart.
 
 Distances are root mean squares over the channels, in units of the reference's own deviation, so
-layers and norms of different scale can be compared.
+layers and norms of different scale can be compared. Given NumPy arrays, these functions compute in
+NumPy.
 """
 
-import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from normfed.ops import Moments
@@ -20,23 +19,22 @@ def covariate_shift(
       clients: the moments of one layer's output, with the clients on the first axis.
       weights: each client's weight; they sum to one.
     """
-    deviations = jnp.sqrt(clients.var)
+    means, variances = (x.reshape(len(weights), -1) for x in (clients.mean, clients.var))
+    deviations = variances**0.5
     mean, deviation, var = (
-        jnp.tensordot(weights, value, 1, precision="highest")
-        for value in (clients.mean, deviations, clients.var)
+        (weights[:, None] * x).sum(0, keepdims=True) for x in (means, deviations, variances)
     )
-    distance = jax.vmap(_distance, (0, None, None))
-    return distance(clients.mean, mean, var), distance(deviations, deviation, var)
+    return _distance(means - mean, var), _distance(deviations - deviation, var)
 
 
 def statistics_gap(aggregated: Moments, true: Moments) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """The distance of a batch norm's statistics from the true ones: in means, and in deviations."""
     return (
-        _distance(aggregated.mean, true.mean, true.var),
-        _distance(jnp.sqrt(aggregated.var), jnp.sqrt(true.var), true.var),
+        _distance((aggregated.mean - true.mean).ravel(), true.var),
+        _distance((aggregated.var**0.5 - true.var**0.5).ravel(), true.var),
     )
 
 
-def _distance(value: Array, reference: Array, var: Array) -> Array:
+def _distance(difference: Array, var: Array) -> Array:
     unit = var.mean()
-    return jnp.sqrt(jnp.square(value - reference).mean() / jnp.where(unit > 0, unit, 1))
+    return ((difference**2).mean(-1) / (unit + (unit == 0))) ** 0.5

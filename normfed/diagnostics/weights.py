@@ -51,7 +51,7 @@ def share(
     """
     parts = weights * norms
     total = parts.sum()
-    return parts / jnp.where(total > 0, total, 1)
+    return parts / (total + (total == 0))  # NumPy arrays stay so, which `jnp.where` would undo.
 
 
 def _square(arrays: Iterable[Array]) -> Array:

@@ -16,8 +16,8 @@ from normfed.errors import DivergedError
 from normfed.experiment import algorithm, new_clients, own_models, preprocessing
 from normfed.experiment.algorithm import checks_batches
 from normfed.experiment.build import Setup
+from normfed.federated.monitoring.evaluation import HeldOut
 from normfed.federated.parallel import processes
-from normfed.federated.parallel.feed import Examples
 from normfed.metric import ACCURACY, Metric, over_clients, scored_rounds
 from normfed.tasks.base import Task, named_scores
 from normfed.tasks.probabilities import RANKED
@@ -196,7 +196,7 @@ def evaluate(
     setup: Setup,
     population: federated.Population,
     state: federated.State,
-    held_out: Mapping[str, Examples],
+    held_out: Mapping[str, HeldOut],
 ) -> dict[str, float | None]:
     """Scores the global model on each `held_out` split, and the clients on their own data."""
     federation, evaluator = setup.programs.federation, setup.programs.evaluator
@@ -223,7 +223,7 @@ def evaluate(
 def _on_splits(
     setup: Setup,
     population: federated.Population,
-    held_out: Mapping[str, Examples],
+    held_out: Mapping[str, HeldOut],
     state: federated.State,
 ) -> dict[str, float]:
     federation, evaluator = setup.programs.federation, setup.programs.evaluator
@@ -270,7 +270,7 @@ def _other_models(
     return models
 
 
-def watch_divergence(setup: Setup, population: federated.Population, test: Examples) -> Check:
+def watch_divergence(setup: Setup, population: federated.Population, test: HeldOut) -> Check:
     """Returns a function that raises `DivergedError` after the round in which the run diverges."""
     federation, evaluator = setup.programs.federation, setup.programs.evaluator
     aggregator = federation.algorithm.aggregator

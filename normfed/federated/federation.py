@@ -3,7 +3,7 @@
 import copy
 import functools
 import weakref
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 
 import jax
 import numpy as np
@@ -42,7 +42,7 @@ from normfed.federated.population import (
     make_population,
     plan_round,
 )
-from normfed.federated.roles import assign_roles
+from normfed.federated.roles import Roles, assign_roles
 from normfed.federated.round import measure_statistics, run_round
 from normfed.federated.state import ClientState, ServerState, State
 from normfed.federated.uploads import faults
@@ -86,13 +86,16 @@ class Federation:
             weakref.WeakKeyDictionary()
         )
         # One compilation, where running it eagerly would take one for each shape of zeros.
-        self._initial_states = jax.jit(self._make_initial_states)
+        self._initial_states = jax.jit(
+            functools.partial(_initial_states, model, tunable.make, self.roles)
+        )
         self._run_round = self.devices.pmap(
             functools.partial(run_round, model, tunable.make, self.roles), static=(0,)
         )
         self._measure_statistics = self.devices.pmap(
             functools.partial(measure_statistics, model, algorithm, self.roles), static=(0, 1)
         )
+        self._constant = functools.cache(self.devices.full)
         self._fits_in_one_pass = functools.cache(functools.partial(fits_in_one_pass, model))
 
     def with_numbers(self, numbers: Mapping[str, float]) -> "Federation":
@@ -100,14 +103,14 @@ class Federation:
         if numbers == self.tunable.numbers:
             return self
         other = copy.copy(self)
-        other._initial_states = jax.jit(other._make_initial_states)
         other.tunable = self.tunable._replace(numbers=numbers)
         other.algorithm = self.tunable.make(numbers)
         return other
 
     def init(self, variables: PyTree[Array]) -> State:
         """The state before the first round, from what `module.init` or `nnx.state` gives."""
-        server, initial_client = jax.device_get(self._initial_states(self.model.flatten(variables)))
+        states = self._initial_states(self.model.flatten(variables), self.tunable.numbers)
+        server, initial_client = jax.device_get(states)
         return State(0, self.devices.replicate(server), {}, initial_client)
 
     def populate(
@@ -214,7 +217,8 @@ class Federation:
         # The calls above return at once, so the host plans the next round while the devices work.
         self._next_plans[population] = state.round + 2, self._plan(population, state.round + 2)
         jax.block_until_ready(server)
-        clients, report = state.clients, make_report(one_copy(measurements), assignment, diagnose)
+        report = make_report(one_copy(measurements).unpack(), assignment, diagnose)
+        clients = state.clients
         if jax.tree.leaves(client_states):
             if self.algorithm.aggregator.outlives_faults:  # Or the client would never recover.
                 assignment = assignment._replace(sizes=assignment.sizes * report.finite)
@@ -311,10 +315,6 @@ class Federation:
         fits = is_faster and is_exact and self._fits_in_one_pass(layout.slots * rows * width)
         return rows if fits else 0
 
-    def _make_initial_states(self, variables: Variables) -> tuple[ServerState, ClientState]:
-        given = self.model, self.algorithm, self.roles, variables
-        return server_side.init(*given), client_side.init(*given)
-
     def _plan(self, population: Population, round: int) -> _Planned:
         return plan_round(population, self.algorithm, self.devices, round=round)
 
@@ -334,13 +334,21 @@ class Federation:
         stacked = jax.tree.map(
             lambda *x: np.reshape(x, (layout.devices, layout.slots, *x[0].shape)), *states
         )
-        numbers = {
-            k: np.full(layout.devices, v, np.float32) for k, v in self.tunable.numbers.items()
-        }
-        flags = np.full(layout.devices, diagnose)
-        stacked, numbers, flags = self.devices.scatter((stacked, numbers, flags))
-        plan = plan._replace(diagnose=flags)
+        stacked = self.devices.scatter(stacked)
+        numbers = {name: self._constant(x, np.float32) for name, x in self.tunable.numbers.items()}
+        plan = plan._replace(diagnose=self._constant(diagnose, bool))
         return assignment, (layout, state.server, stacked, examples, plan, numbers)
+
+
+def _initial_states(
+    model: Model,
+    make_algorithm: Callable[[Mapping[str, Array]], Algorithm],
+    roles: Roles,
+    variables: Variables,
+    numbers: Mapping[str, Array],
+) -> tuple[ServerState, ClientState]:
+    given = model, make_algorithm(numbers), roles, variables
+    return server_side.init(*given), client_side.init(*given)
 
 
 def _without_numbers(algorithm: Algorithm) -> Tunable:

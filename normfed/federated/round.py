@@ -14,6 +14,7 @@ from normfed.federated.inputs import Batches, Client, RoundInputs
 from normfed.federated.monitoring import monitor
 from normfed.federated.parallel.cohort import ClientOutput, for_each_client
 from normfed.federated.parallel.feed import Examples
+from normfed.federated.parallel.packing import Packed
 from normfed.federated.parallel.plan import Layout, Plan
 from normfed.federated.roles import Roles
 from normfed.federated.state import ClientState, ServerState
@@ -31,7 +32,7 @@ def run_round(
     examples: Examples,
     plan: Plan[jax.Array],
     numbers: Mapping[str, jax.Array],
-) -> tuple[ServerState, ClientState, monitor.Measurements]:
+) -> tuple[ServerState, ClientState, Packed[monitor.Measurements]]:
     """Returns the server's new state, the new states of this device's clients, and measurements."""
     algorithm = make_algorithm(numbers)
     batches = Batches(examples, plan, algorithm.transform)

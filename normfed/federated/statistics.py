@@ -26,6 +26,7 @@ their kind. Counts of different kinds must not be pooled, since their units diff
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,9 +48,27 @@ from normfed.federated import contracts
 from normfed.federated.inputs import Client, RoundInputs, received_variables
 from normfed.federated.parallel.cohort import gather_slots
 from normfed.federated.parallel.devices import DEVICE_AXIS
+from normfed.federated.parallel.packing import Packed, pack
 from normfed.federated.parallel.plan import Slot
 from normfed.federated.policies import Cohort, Policy, Step, weighted_means
 from normfed.ops import Moments
+
+
+class Joined(NamedTuple):
+    """The moments of several layers, end to end. Pooling them all at once compiles faster."""
+
+    count: Packed[dict[Path, Array]]  # type: ignore[assignment]  # hides tuple.count
+    mean: Packed[dict[Path, Array]]
+    var: Packed[dict[Path, Array]]
+
+    def by_layer(self) -> Statistics:
+        count, mean, var = (field.unpack() for field in self)
+        return {path: Moments(count[path], mean[path], var[path]) for path in mean}
+
+    def pooled(self) -> "Joined":
+        """Pools over the first axis."""
+        moments = ops.pool_moments(Moments(*(field.values for field in self)))
+        return jax.tree.unflatten(jax.tree.structure(self), moments)
 
 
 def chooser(
@@ -165,12 +184,12 @@ def true_statistics(
     batches = inputs.layout.fixed_steps[1] if inputs.layout.fixed_steps else None
 
     def one_pass(_: Array, variables: Variables) -> Variables:
-        def of_client(slot: Slot[Array]) -> Statistics:
+        def of_client(slot: Slot[Array]) -> Joined:
             rows = slot.client, slot.start, slot.epoch_stop
             return over_rows(inputs, "inputs", variables, rows, most_rows=batches)
 
         by_client = gather_slots(lax.map(of_client, inputs.plan.slots))
-        return write_statistics(variables, _pool(by_client))
+        return write_statistics(variables, by_client.pooled().by_layer())
 
     calls = sum(layers.stacked.get(path, 1) * layers.reused.get(path, 1) for path in paths)
     passes = calls if wanted is True else jnp.where(wanted, calls, 0)
@@ -204,7 +223,7 @@ def over_rows(
     variables: Variables,
     rows: tuple[Array, Array, Array],
     most_rows: int | None = None,
-) -> Statistics:
+) -> Joined:
     """The moments that the model records in inference mode, pooled over rows of the plan's table.
 
     `side` is "inputs" for those of each batch norm's input, or "outputs" for each layer's output.
@@ -214,13 +233,14 @@ def over_rows(
     client, start, stop = rows
 
     @jax.jit  # So the model is traced once, although both its shapes and its values are needed.
-    def of_row(row: Array) -> Statistics:
+    def of_row(row: Array) -> Joined:
         batch, _ = inputs.batches.read(client, start, row, None, train=False)
         mask = inputs.algorithm.real_positions(batch.mask & (row < stop), batch.y)
-        return getattr(inputs.model.apply(variables, batch.x, mask, record=True), side)
+        found = getattr(inputs.model.apply(variables, batch.x, mask, record=True), side)
+        return Joined(*(pack({path: found[path][i] for path in found}) for i in range(3)))
 
-    def add(i: Array, total: Statistics) -> Statistics:
-        return _pool(jax.tree.map(lambda a, b: jnp.stack([a, b]), total, of_row(start + i)))
+    def add(i: Array, total: Joined) -> Joined:
+        return jax.tree.map(lambda a, b: jnp.stack([a, b]), total, of_row(start + i)).pooled()
 
     empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_row, start))
     return lax.fori_loop(0, most_rows or stop - start, add, empty)
@@ -244,19 +264,3 @@ def _policy_step(
         momentum=inputs.model.layers.momentum[path],
         learned=of_layer(variables, LEARNED, path),
     )
-
-
-def _pool(stacked: Statistics) -> Statistics:
-    """Pools over the first axis. Joining all layers into one array makes this compile faster."""
-    if not stacked:
-        return {}
-    layers = [jax.tree.map(lambda x: x.reshape(len(x), -1), each) for each in stacked.values()]
-    pooled = ops.pool_moments(jax.tree.map(lambda *x: jnp.concatenate(x, 1), *layers))
-    channels = [layer.mean.shape[1] for layer in layers]
-    parts = zip(*(lax.split(x, channels) for x in pooled), strict=True)
-    return {
-        path: jax.tree.map(
-            lambda x, like: x.reshape(like.shape[1:]).astype(like.dtype), Moments(*part), each
-        )
-        for (path, each), part in zip(stacked.items(), parts, strict=True)
-    }

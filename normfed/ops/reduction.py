@@ -2,8 +2,8 @@
 
 The usual formula `mean(x^2) - mean(x)^2` subtracts two nearly equal numbers if the mean is large.
 So a first pass over the data takes a rough mean, called the pivot, and a second pass takes the
-moments of `x - pivot`, which lies around zero. On CPU the second pass is skipped where the usual
-formula is accurate enough.
+moments of `x - pivot`, which lies around zero. For a large array on CPU, the second pass is skipped
+where the usual formula is accurate enough.
 """
 
 import dataclasses
@@ -145,8 +145,10 @@ def _spread(axes: Shape, x: jax.Array, mask: jax.Array | None) -> Spread:
         shifted = x - pivot
         return about_pivot(pivot, over.local_mean(shifted), over.local_mean(square(shifted)))
 
-    def one_pass_if_safe() -> Spread:
+    def on_cpu() -> Spread:
         pivot = as_pivot(over.local_mean(x))
+        if rows.is_small(x.shape):
+            return two_pass(pivot)
         one_pass = Spread(pivot, jnp.zeros_like(pivot), over.local_mean(square(x)) - square(pivot))
         safe = jnp.isfinite(one_pass.var) & (square(pivot) <= _ONE_PASS_LIMIT * one_pass.var)
 
@@ -165,7 +167,7 @@ def _spread(axes: Shape, x: jax.Array, mask: jax.Array | None) -> Spread:
 
     # On a CPU the second pass is costly, because it writes `shifted` to memory, while a branch is
     # nearly free. An accelerator fuses the subtraction into the sums, but stalls at a branch.
-    return lax.platform_dependent(cpu=one_pass_if_safe, default=always_two_passes)
+    return lax.platform_dependent(cpu=on_cpu, default=always_two_passes)
 
 
 @_spread.defjvp

@@ -15,11 +15,17 @@ from normfed.ops.arguments import Shape
 
 _ROW = 128  # The fewest values in a row.
 _REUSE = 8  # The fewest times that a repeated row must be used to be worth writing to memory.
+_LARGE = 2**15  # With fewer values, a faster form saves less time than it takes to compile.
 
 
 def on_cpu() -> bool:
     """Returns whether to arrange the work for a CPU. A wrong answer costs only speed."""
     return jax.default_backend() == "cpu"
+
+
+def is_small(shape: Shape) -> bool:
+    """Returns whether an array is too small for a CPU to gain from the forms for large ones."""
+    return not any(map(jax.export.is_symbolic_dim, shape)) and math.prod(shape) < _LARGE
 
 
 def first_axis(shape: Shape) -> int:
@@ -35,7 +41,7 @@ def repeat(small: jax.Array, shape: Shape) -> jax.Array:
     The backward pass then first adds up whole rows, and only then the values within a row.
     """
     start = first_axis(shape)
-    if not on_cpu() or start == 0:
+    if not on_cpu() or start == 0 or is_small(shape):
         return small
     rows = (*small.shape[:start], *shape[start:])
     already_fast = math.prod(small.shape[start:]) in (1, math.prod(shape[start:]))

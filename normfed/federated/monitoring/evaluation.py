@@ -38,6 +38,15 @@ _CALLS_AT_ONCE = 2
 # the owner's batches; the run's seed; and whether batch norm uses this batch's own moments. Its
 # examples follow, padded with -1. One array reaches a device faster than five.
 _HEAD = 4
+# Smaller test data is padded to this size, so that all the splits share one compiled program.
+_LEAST_BYTES = 2**20
+
+
+class HeldOut(NamedTuple):
+    """Examples that `Evaluator.place` has made available. All but the first `size` are padding."""
+
+    examples: Examples
+    size: int
 
 
 class _Measured(NamedTuple):
@@ -90,14 +99,19 @@ class Evaluator:
         y: Shaped[np.ndarray, "examples ..."],
         *,
         stream: bool | None = None,
-    ) -> Examples:
+    ) -> HeldOut:
         """Makes test examples available to the devices. `stream` is as in `Federation.populate`."""
-        return feed.place(self._devices, as_examples(x, y), stream)
+        examples = as_examples(x, y)
+        size = len(examples.y)
+        room = size * _LEAST_BYTES // max(feed.size(examples), 1)
+        if room > size and not stream:
+            examples = jax.tree.map(lambda a: np.resize(a, (room, *a.shape[1:])), examples)
+        return HeldOut(feed.place(self._devices, examples, stream), size)
 
     def metrics(
         self,
         variables: Mapping[str, PyTree[Array]],
-        examples: Examples,
+        examples: HeldOut,
         *,
         batch_statistics: bool = False,
         ranks: bool = True,
@@ -106,7 +120,7 @@ class Evaluator:
 
         Without `ranks` the predictions are not sorted, and AUROC and average precision are NaN.
         """
-        everything = {-1: np.arange(feed.count(examples))}
+        everything = {-1: np.arange(examples.size)}
         flat = self._flatten(variables)
         return self._metrics(flat, examples, everything, {}, 0, batch_statistics, ranks)[0]
 
@@ -114,7 +128,7 @@ class Evaluator:
         self,
         variables: Mapping[str, PyTree[Array]],
         state: State,
-        examples: Examples,
+        examples: HeldOut,
         test_sets: Mapping[int, Integer[np.ndarray, " _own"]],
         seed: int = 0,
         *,
@@ -132,7 +146,7 @@ class Evaluator:
     def _metrics(
         self,
         variables: Variables,
-        examples: Examples,
+        held_out: HeldOut,
         test_sets: Mapping[int, Integer[np.ndarray, " _own"]],
         private: Mapping[int, Variables],
         seed: int,
@@ -140,12 +154,12 @@ class Evaluator:
         ranks: bool,
     ) -> list[Scores]:
         keys = variables.keys() & next(iter(private.values()), {}).keys()
+        examples, size = held_out
         # A batch wider than all the data would hold nothing but more padding.
-        size = feed.count(examples)
         width = min(self._batch_size, max([size, *map(np.size, test_sets.values())]))
         row_bytes = width * self._output_bytes + sum(variables[key].nbytes for key in keys)
         if isinstance(examples, feed.HostExamples):
-            row_bytes += width * feed.size(examples) // size
+            row_bytes += width * feed.size(examples) // len(examples.y)
         depth = min(max(_BYTES_IN_A_CALL // max(row_bytes, 1), _LEAST_ROWS), _MOST_ROWS)
         replicated, room = self._devices.replicate(variables), len(self._devices) * depth
 

@@ -1,4 +1,4 @@
-"""Takes a round's measurements, first on each client and then across the cohort.
+"""Takes a round's measurements on the devices. `report.py` compares the clients' on the host.
 
 It is the simulator's view, so it also reads what a real server could not, such as a client's
 private variables.
@@ -16,7 +16,6 @@ from jaxtyping import Array, Bool, Float
 from normfed import diagnostics
 from normfed.adapters.variables import (
     Path,
-    Statistics,
     Variables,
     cast_like,
     of_layer,
@@ -30,15 +29,17 @@ from normfed.federated.inputs import Client, RoundInputs, received_variables
 from normfed.federated.monitoring import step_monitor
 from normfed.federated.parallel.cohort import CohortOutput
 from normfed.federated.parallel.devices import DEVICE_AXIS
+from normfed.federated.parallel.packing import Packed, pack
 from normfed.federated.state import ServerState
-from normfed.federated.statistics import over_rows, true_statistics, used_in_inference
+from normfed.federated.statistics import Joined, over_rows, true_statistics, used_in_inference
 from normfed.federated.uploads import faults
+from normfed.ops import Moments
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ByLayer:
-    """One value for each layer, on the last axis. One array leaves a device faster than many."""
+    """One value for each layer, on the last axis."""
 
     layers: tuple[Path, ...] = dataclasses.field(metadata={"static": True})
     values: Float[Array, "*slots layers"]
@@ -62,25 +63,26 @@ class Observation(NamedTuple):
     finite: Bool[Array, ""]
     weights: Diagnostics
     steps: Diagnostics
-    outputs: Statistics
+    outputs: Joined | None
 
 
 class Measurements(NamedTuple):
     """A round's measurements. Those of clients have a first axis over all the devices' slots.
 
     Attributes:
-      losses: each client's mean training loss.
-      finite: whether that and its model are finite.
-      server_finite: whether the new global model is.
-      every_round: the diagnostics that every round takes.
-      periodic: those that are valid only if the plan asked for them.
+      clients: what was measured on each. `steps` and `outputs` are valid only if the plan asked for
+        the periodic diagnostics.
+      weights: the weight of each.
+      uploads: how far each one's upload lies from the honest ones, if there is an attack.
+      server_finite: whether the new global model is finite.
+      statistics: each batch norm's global and true statistics, which are periodic too.
     """
 
-    losses: Float[Array, " slots"]
-    finite: Bool[Array, " slots"]
+    clients: Packed[Observation]
+    weights: Float[Array, " slots"]
+    uploads: Diagnostics
     server_finite: Bool[Array, ""]
-    every_round: Diagnostics
-    periodic: Diagnostics
+    statistics: dict[Path, tuple[Moments, Moments]]
 
 
 def observe_client(inputs: RoundInputs, client: Client, trained: Progress) -> Observation:
@@ -91,25 +93,19 @@ def observe_client(inputs: RoundInputs, client: Client, trained: Progress) -> Ob
         finite=finite | (client.slot.weight == 0),
         weights=_weight_norms(inputs, client, trained),
         steps=_by_metric(step_monitor.results(trained.step_sums)),
-        outputs=_output_moments(inputs, client, trained) if _can_probe(inputs) else {},
+        outputs=_output_moments(inputs, client, trained) if _can_probe(inputs) else None,
     )
 
 
 def observe_cohort(
     inputs: RoundInputs, cohort: CohortOutput[Observation], server: ServerState
-) -> Measurements:
-    clients = cohort.observations
-    gaps = _statistics_gaps(inputs, cohort, server) if _can_probe(inputs) else {}
-    every_round = clients.weights | _shares(clients.weights, cohort.weights)
-    for of_uploads in faults.distances(inputs, cohort):
-        every_round |= _by_metric(of_uploads)
-    return Measurements(
-        losses=clients.loss,
-        finite=clients.finite,
-        server_finite=_all_finite(inputs, server.variables),
-        every_round=every_round,
-        periodic=clients.steps | _covariate_shifts(clients.outputs, cohort.weights) | gaps,
-    )
+) -> Packed[Measurements]:
+    uploads: Diagnostics = {}
+    for distances in faults.distances(inputs, cohort):
+        uploads |= _by_metric(distances)
+    finite = _all_finite(inputs, server.variables)
+    statistics = _global_and_true(inputs, cohort, server) if _can_probe(inputs) else {}
+    return pack(Measurements(cohort.observations, cohort.weights, uploads, finite, statistics))
 
 
 def _can_probe(inputs: RoundInputs) -> bool:
@@ -132,7 +128,7 @@ def _weight_norms(inputs: RoundInputs, client: Client, trained: Progress) -> Dia
     return _by_metric(norms)
 
 
-def _output_moments(inputs: RoundInputs, client: Client, trained: Progress) -> Statistics:
+def _output_moments(inputs: RoundInputs, client: Client, trained: Progress) -> Joined:
     slot, variables = client.slot, whole_model(inputs, client, trained.variables)
     used = used_in_inference(inputs, client, variables, trained.examples)
     variables = write_statistics(variables, used)
@@ -147,32 +143,9 @@ def _output_moments(inputs: RoundInputs, client: Client, trained: Progress) -> S
     )
 
 
-def _shares(norms: Diagnostics, weights: Array) -> Diagnostics:
-    if not norms:
-        return {}
-    share = jax.vmap(diagnostics.share, (1, None), 1)
-    return {
-        f"{name}_share": jax.tree.map(lambda x: share(x, weights), norms[f"{name}_norm"])
-        for name in ("weight", "update")
-    }
-
-
-def _covariate_shifts(outputs: Statistics, weights: Array) -> Diagnostics:
-    shifts = {}
-    for path, both in outputs.items():
-        means, deviations = jax.vmap(diagnostics.covariate_shift, (1, None))(both, weights)
-        shifts[path] = {
-            "probe_mean_shift": means[0],
-            "probe_std_shift": deviations[0],
-            "own_mean_shift": means[1],
-            "own_std_shift": deviations[1],
-        }
-    return _by_metric(shifts)
-
-
-def _statistics_gaps(
+def _global_and_true(
     inputs: RoundInputs, cohort: CohortOutput[Observation], server: ServerState
-) -> Diagnostics:
+) -> dict[Path, tuple[Moments, Moments]]:
     """Private variables have no global value, so the cohort's weighted mean stands in for them."""
     roles, paths = inputs.roles, inputs.model.layers.momentum
     if not paths:
@@ -184,11 +157,9 @@ def _statistics_gaps(
     )
     variables = server.variables | cast_like(lax.psum(sums, DEVICE_AXIS), server.variables)
 
-    aggregated, gaps = read_statistics(variables, paths), {}
-    for path, true in true_statistics(inputs, variables, inputs.plan.diagnose).items():
-        mean, deviation = diagnostics.statistics_gap(aggregated[path], true)
-        gaps[path] = {"statistics_mean_gap": mean, "statistics_std_gap": deviation}
-    return _by_metric(gaps)
+    aggregated = read_statistics(variables, paths)
+    true = true_statistics(inputs, variables, inputs.plan.diagnose)
+    return {path: (aggregated[path], true[path]) for path in paths}
 
 
 def _all_finite(inputs: RoundInputs, variables: Variables) -> Array:

@@ -1,13 +1,18 @@
-"""What the host learns of a round."""
+"""What the host learns of a round. NumPy compares the clients, as it has nothing to compile."""
 
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from normfed.adapters.variables import layer_name
-from normfed.federated.monitoring.monitor import Measurements
+from normfed import diagnostics
+from normfed.adapters.variables import Path, layer_name
+from normfed.federated.monitoring.monitor import Diagnostics, Measurements
 from normfed.federated.parallel.plan import Assignment
+from normfed.federated.statistics import Joined
+from normfed.ops import Moments
+
+_Table = dict[str, dict[Path, Array]]  # By metric and layer.
 
 
 class Report(NamedTuple):
@@ -36,15 +41,44 @@ class Report(NamedTuple):
         return float(np.average(self.losses, weights=self.sizes)) if self.sizes.any() else None
 
 
+@np.errstate(all="ignore")  # A client that has diverged is reported as not finite.
 def make_report(measured: Measurements, assignment: Assignment, diagnose: bool) -> Report:
     clients, slots, sizes = assignment
-    taken = measured.every_round | (measured.periodic if diagnose else {})
-    diagnostics = {
+    observed, weights = measured.clients.unpack(), measured.weights
+    taken = _table(observed.weights | measured.uploads | (observed.steps if diagnose else {}))
+    for name in ("weight", "update") if observed.weights else ():
+        norms = taken[f"{name}_norm"]
+        taken[f"{name}_share"] = {path: diagnostics.share(norms[path], weights) for path in norms}
+    if diagnose and observed.outputs:
+        taken |= _covariate_shifts(observed.outputs, weights) | _gaps(measured.statistics)
+    named = {
         metric: {
-            layer_name(path): values[slots] if values.ndim else values
-            for path, values in zip(by_layer.layers, np.transpose(by_layer.values), strict=True)
+            layer_name(path): np.take(x, slots) if x.ndim else np.asarray(x)[()]
+            for path, x in by_layer.items()
         }
-        for metric, by_layer in taken.items()
+        for metric, by_layer in sorted(taken.items())
     }
-    losses, finite = np.take(measured.losses, slots), np.take(measured.finite, slots)
-    return Report(clients, sizes, losses, finite, bool(measured.server_finite), diagnostics)
+    losses, finite = np.take(observed.loss, slots), np.take(observed.finite, slots)
+    return Report(clients, sizes, losses, finite, bool(measured.server_finite), named)
+
+
+def _table(taken: Diagnostics) -> _Table:
+    return {name: dict(zip(x.layers, x.values.T, strict=True)) for name, x in taken.items()}
+
+
+def _covariate_shifts(outputs: Joined, weights: Array) -> _Table:
+    table: _Table = {}
+    for path, both in outputs.by_layer().items():
+        for i, batch in enumerate(("probe", "own")):
+            shifts = diagnostics.covariate_shift(Moments(*(x[:, i] for x in both)), weights)
+            for moment, shift in zip(("mean", "std"), shifts, strict=True):
+                table.setdefault(f"{batch}_{moment}_shift", {})[path] = shift
+    return table
+
+
+def _gaps(statistics: dict[Path, tuple[Moments, Moments]]) -> _Table:
+    table: _Table = {}
+    for path, pair in statistics.items():
+        for moment, gap in zip(("mean", "std"), diagnostics.statistics_gap(*pair), strict=True):
+            table.setdefault(f"statistics_{moment}_gap", {})[path] = gap
+    return table

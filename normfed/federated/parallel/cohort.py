@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax import lax
 from jaxtyping import Array, Float
 
 from normfed.adapters.variables import Tree, Variables
 from normfed.federated.parallel.devices import DEVICE_AXIS
+from normfed.federated.parallel.packing import Packed, pack
 from normfed.federated.parallel.plan import Layout, Slot
 from normfed.federated.state import ClientState
 from normfed.federated.uploads.upload import Upload
@@ -54,7 +54,7 @@ class CohortOutput(NamedTuple, Generic[Observed]):
     uploads: Upload
     weights: Float[Array, " slots"]
     states: ClientState
-    observations: Observed
+    observations: Packed[Observed]
 
 
 def for_each_client(
@@ -69,36 +69,26 @@ def for_each_client(
     so that memory does not grow with the cohort.
     """
 
-    def turn(client: Client) -> tuple[_Summed, ClientOutput[Observed]]:
-        output = function(client)
+    def turn(client: Client) -> tuple[_Summed, tuple[_Summed, Packed, ClientState]]:
+        upload, state, observation = function(client)
+        large, weight = (upload.update, upload.control), client.slot.weight
+        small = pack((weight, upload.statistics, pack(observation)))
         if stack_uploads:
-            return ({}, {}), output
-        upload = output.upload
-        weighted = optax.tree.scale(client.slot.weight, (upload.update, upload.control))
-        return weighted, output._replace(upload=upload._replace(update={}, control={}))
+            return ({}, {}), (large, small, state)
+        return optax.tree.scale(weight, large), (({}, {}), small, state)
 
-    sums, outputs = _sum_and_stack(turn, clients, layout)
-    small_parts = clients.slot.weight, outputs.upload.statistics, outputs.observation
-    weights, statistics, observations = gather_slots(small_parts)
+    sums, (large, small, states) = _sum_and_stack(turn, clients, layout)
+    weights, statistics, observations = lax.all_gather(small, DEVICE_AXIS, tiled=True).unpack()
     if stack_uploads:
-        large_parts = outputs.upload.update, outputs.upload.control
-        update, control = lax.all_gather(large_parts, DEVICE_AXIS, tiled=True)
+        update, control = lax.all_gather(large, DEVICE_AXIS, tiled=True)
     else:
         update, control = lax.psum(sums, DEVICE_AXIS)
-    return CohortOutput(Upload(update, statistics, control), weights, outputs.state, observations)
+    return CohortOutput(Upload(update, statistics, control), weights, states, observations)
 
 
 def gather_slots(tree: Tree) -> Tree:
     """Joins every device's slots on the first axis. The small leaves travel as one array."""
-    leaves, structure = jax.tree.flatten(tree)
-    dtype = jnp.result_type(jnp.float32, *leaves)
-    flat = [leaf.reshape(len(leaf), -1).astype(dtype) for leaf in leaves]
-    joined = lax.all_gather(jnp.concatenate(flat, 1), DEVICE_AXIS, tiled=True)
-    parts = lax.split(joined, [each.shape[1] for each in flat], 1)
-    pairs = zip(parts, leaves, strict=True)
-    return jax.tree.unflatten(
-        structure, [part.reshape(-1, *leaf.shape[1:]).astype(leaf.dtype) for part, leaf in pairs]
-    )
+    return lax.all_gather(jax.vmap(pack)(tree), DEVICE_AXIS, tiled=True).unpack()
 
 
 def _sum_and_stack(

@@ -44,6 +44,10 @@ class Devices:
         """Likewise, for arrays that have entries only for this process's devices."""
         return jax.device_put(tree, self._sharding)
 
+    def full(self, value: float, dtype: type) -> Array:
+        """Gives each device this number."""
+        return self.scatter(np.full(len(self), value, dtype))
+
     def replicate(self, tree: PyTree[ArrayLike]) -> PyTree[Array]:
         """Gives each device the same values. CPU devices share one copy of them."""
 

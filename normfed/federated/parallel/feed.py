@@ -43,11 +43,6 @@ def size(examples: Examples) -> int:
     return sum(array.nbytes for array in jax.tree.leaves(examples))
 
 
-def count(placed: Examples) -> int:
-    """The number of examples that `place` was given."""
-    return placed.y.shape[0 if isinstance(placed, HostExamples) else 1]
-
-
 def for_table(
     devices: Devices, placed: Examples, table: np.ndarray, capacity: int
 ) -> tuple[Examples, np.ndarray]:

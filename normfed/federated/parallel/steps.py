@@ -9,12 +9,13 @@ import optax
 from jax import lax
 from jaxtyping import Array, Int
 
+from normfed.federated.parallel.packing import Packed, pack
 from normfed.federated.parallel.plan import Layout, Slot
 
 Carry = TypeVar("Carry")
 _Step = Callable[[Carry, Array, int], Carry]  # From the carry, a row and its width.
 _Position = tuple[Array, Carry]  # The next row, and the carry.
-_Packed = tuple[Array, dict[int, Array]]  # The small arrays as one, and the others.
+_Parts = tuple[Packed[dict[int, Array]], dict[int, Array]]  # The small arrays, and the others.
 _SMALL = 4096  # The most values of an array that is packed with others.
 
 
@@ -32,39 +33,29 @@ def for_each_batch(
     """
     if layout.fixed_steps is None:
         return _while_rows_remain(step, carry, table, slot.start + skip, slot.stop, layout.widths)
-    pack, unpack = _packing(carry)
+    structure = jax.tree.structure(carry)
 
-    def packed_step(packed: _Packed, row: Array, width: int) -> _Packed:
-        return pack(step(unpack(packed), row, width))
+    def whole(parts: _Parts) -> Carry:
+        arrays = parts[0].unpack() | parts[1]
+        return jax.tree.unflatten(structure, [arrays[i] for i in sorted(arrays)])
+
+    def packed_step(parts: _Parts, row: Array, width: int) -> _Parts:
+        return _pack_small(step(whole(parts), row, width))
 
     steps = slot.start, skip, layout.fixed_steps, layout.widths
-    trained = unpack(_fixed_steps(packed_step, pack(carry), *steps))
+    trained = whole(_fixed_steps(packed_step, _pack_small(carry), *steps))
     # A slot without a client has taken the steps too, on nothing but padding.
     return optax.tree.where(slot.stop > slot.start, trained, carry)
 
 
-def _packing(like: Carry) -> tuple[Callable[[Carry], _Packed], Callable[[_Packed], Carry]]:
-    """Returns functions that join a tree's small arrays into one, and split them again.
+def _pack_small(carry: object) -> _Parts:
+    """A GPU launches a kernel for each array that a step updates.
 
-    A GPU launches a kernel for each array that a step updates. Most of them are biases, scales and
-    their momenta, for which the launch takes longer than the arithmetic.
+    Most are biases, scales and their momenta, whose arithmetic takes less time than the launch.
     """
-    leaves, structure = jax.tree.flatten(like)
-    small = [i for i, x in enumerate(leaves) if x.dtype == jnp.float32 and x.size <= _SMALL]
-
-    def pack(tree: Carry) -> _Packed:
-        arrays = dict(enumerate(jax.tree.leaves(tree)))
-        return jnp.concatenate(
-            [jnp.zeros(0, jnp.float32), *(arrays.pop(i).ravel() for i in small)]
-        ), arrays
-
-    def unpack(packed: _Packed) -> Carry:
-        joined, arrays = packed
-        parts = lax.split(joined, [leaves[i].size for i in small]) if small else []
-        arrays = arrays | {i: x.reshape(leaves[i].shape) for i, x in zip(small, parts, strict=True)}
-        return jax.tree.unflatten(structure, [arrays[i] for i in range(len(leaves))])
-
-    return pack, unpack
+    arrays = dict(enumerate(jax.tree.leaves(carry)))
+    small = [i for i, x in arrays.items() if x.dtype == jnp.float32 and x.size <= _SMALL]
+    return pack({i: arrays.pop(i) for i in small}), arrays
 
 
 def _fixed_steps(
