@@ -9,6 +9,17 @@ source results/common.sh
 
 validated=(--config=paper_cnn --config.rounds=500 --config.data.validation_fraction=0.1)
 case "${1-}" in
+  headline)  # Seed 0 is left out, because whitened was chosen on it.
+    flags=("${validated[@]}" --config.diagnostics.every=0 --config.evaluation.clients=0
+      --config.server.average_decay=0.9 --sweep=seed=1,2,3 --variant=layer:model.norm=layer
+      --variant=whitened:model.norm=whitened --variant=batch:model.norm=batch
+      --variant=dense-layer:model.norm=batch,model.norm_overrides=dense:layer
+      --variant=freeze:model.norm=batch,statistics.policy=freeze) ;;
+  ceiling)  # A round is one epoch over all the clients' images.
+    flags=("${validated[@]}" --config.diagnostics.every=0 --config.evaluation.clients=0
+      --config.partition.centralized=true --config.client.epochs=1 --config.rounds=30
+      --config.eval_every=1 --sweep=seed=1,2,3 --variant=layer:model.norm=layer
+      --variant=whitened:model.norm=whitened --variant=batch:model.norm=batch) ;;
   mcmahan_iid | mcmahan_shards)
     flags=(--config="$1" --sweep=client.learning_rate=0.0464,0.1,0.215) ;;
   niid_dirichlet | niid_classes)
@@ -46,7 +57,7 @@ case "${1-}" in
   failure_map)
     flags=(--config=results/failure_map.py) ;;
   *)
-    echo "NAME is one of: mcmahan_iid mcmahan_shards niid_dirichlet niid_classes" \
+    echo "NAME is one of: headline ceiling mcmahan_iid mcmahan_shards niid_dirichlet niid_classes" \
       "cnn policies hybrid_rate other_norms parts rivals full_length failure_map" >&2
     exit 2 ;;
 esac

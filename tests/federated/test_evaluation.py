@@ -73,3 +73,11 @@ def test_a_batch_size_above_the_number_of_examples_costs_nothing(caplog):
         score = evaluator.metrics(toy.initial(), evaluator.place(toy.X, toy.Y))
     assert score == expected(toy.initial(), np.arange(52))
     assert "int32[2,32,56]" in caplog.text  # Two devices, with 32 rows of a head and 52 examples.
+
+
+def test_small_splits_share_one_shape_and_their_padding_is_not_scored():
+    evaluator = federated.Evaluator(toy.federation(), 8)
+    placed = {size: evaluator.place(toy.X[:size], toy.Y[:size]) for size in (3, 20, 52)}
+    assert len({held.examples.x.shape for held in placed.values()}) == 1
+    for size, held in placed.items():
+        assert evaluator.metrics(toy.initial(), held) == expected(toy.initial(), np.arange(size))

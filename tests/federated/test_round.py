@@ -160,5 +160,5 @@ def test_streamed_examples_give_the_same_round_and_the_same_scores(monkeypatch):
     # Each of the two devices gets room for the largest client, and not for all 52 examples.
     assert "tensor<2x13x5xf32>" in federation.lower(state, population).as_text()
     on_the_host = evaluator.place(toy.X, toy.Y)
-    assert isinstance(on_the_host.x, np.ndarray)
+    assert isinstance(on_the_host.examples.x, np.ndarray)
     assert evaluator.metrics(variables, on_the_host) == expected_score
