@@ -1,6 +1,6 @@
 """What normfed's own features cost, as ratios of rounds that alternate within one run.
 
-python benchmarks/scaling.py [population_size paper_cnn uploads fine_tuning own_model]
+python benchmarks/scaling.py [population_size norms paper_cnn uploads fine_tuning own_model]
 """
 
 import functools
@@ -91,6 +91,18 @@ def population_size() -> None:
     compare("one of 100 clients 100 times larger: 1.99 times the examples", ragged, few, 21)
     tenth = Rounds(*built, [32] * 100, cohort_size=10, batch_size=16)
     compare("cohort 100 against 10", few, tenth, 21)
+
+
+def norms() -> None:
+    momentum = functools.partial(federated.client_optimizer, momentum=0.5)
+
+    def rounds(norm: str) -> Rounds:
+        built = build(models.CNN(10, models.Norm(norm)), (32, 32, 3), client_optimizer=momentum)
+        return Rounds(*built, [200] * 10, batch_size=64, epochs=10, last_batch="short")
+
+    plain = rounds("none")
+    for norm in "layer", "batch":
+        compare(f"CNN round with {norm} norm against none", rounds(norm), plain)
 
 
 def paper_cnn() -> None:
@@ -216,6 +228,6 @@ def own_model() -> None:
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", len(os.sched_getaffinity(0)))
     print("| A against B | A | B | A / B |\n|---|--:|--:|--:|")
-    for part in population_size, paper_cnn, uploads, fine_tuning, own_model:
+    for part in population_size, norms, paper_cnn, uploads, fine_tuning, own_model:
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part()
