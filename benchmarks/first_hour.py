@@ -8,7 +8,8 @@ every statistics policy against the CPU's result. The deep models, the other for
 and bfloat16 follow while there is time. Both libraries compute in their default precision.
 
 Each part is a process with a time limit, and has the accelerator to itself. Its row is added to
-`results.md` at once, beside its log. If it fails, the next one starts.
+`results.md` at once, and its log goes to a new folder beside that. If it fails, the next one
+starts. The exit status is 0 if at least one part finished and none failed.
 """
 
 import concurrent.futures
@@ -16,11 +17,12 @@ import functools
 import importlib.util
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,12 +39,15 @@ from normfed.federated import policies
 PRESETS = {"cnn": "paper_cnn", "resnet18": "paper_resnet18", "vgg11": "paper_vgg11"}
 MODELS = flags.DEFINE_list("models", list(PRESETS), "The models to time, in this order.")
 MINUTES = flags.DEFINE_float("minutes", 60, "The time limit of all parts together.", 0)
-PART_MINUTES = flags.DEFINE_float("part_minutes", 5, "The time limit of one part.", 0)
+PART_MINUTES = flags.DEFINE_float("part_minutes", None, "That of one part; by default a third.", 0)
 OUT = flags.DEFINE_string("out", "runs/first_hour", "The folder for the results and logs.")
 TORCH = flags.DEFINE_string("torch_python", None, "A Python that has PyTorch, if this one has not.")
 REHEARSE = flags.DEFINE_bool("rehearse", False, "Two policies, and two clients with one batch.")
 SAVE = flags.DEFINE_string("save_policies", None, "Only write each policy's result to this .npz.")
-flags.register_validator(MODELS, lambda names: names and {*names} <= {*PRESETS}, f"{[*PRESETS]}")
+flags.register_validator(
+    MODELS, lambda names: names and {*names} <= {*PRESETS}, f"Choose among {', '.join(PRESETS)}."
+)
+flags.register_validator(TORCH, lambda path: not path or shutil.which(path), "It is no program.")
 flags.FLAGS.set_default("repeats", 3)
 
 FORMS = ("batched products", "clients in turn", "grouped convolutions")
@@ -118,7 +123,7 @@ def check_policies(folder: Path, run: Run) -> Result:
         here, cpu = pool.map(trained, ["here", "cpu"], [{}, ON_CPU | {"JAX_NUM_CPU_DEVICES": "1"}])
     errors = {k: np.linalg.norm(v - cpu[k]) / np.linalg.norm(cpu[k]) for k, v in here.items()}
     listed = ", ".join(f"`{name}` {error:.0e}" for name, error in errors.items())
-    note = f"distance from the CPU's result, over the update's length: {listed}"
+    note = f"distance from the CPU's update, which must be under {TOLERANCE:g} of it: {listed}"
     return Result([], note, all(error < TOLERANCE for error in errors.values()))
 
 
@@ -134,9 +139,9 @@ def time_job(folder: Path, model: str, dtype: str, environment: dict[str, str], 
     command = [sys.executable, HERE.parent / "launch.py", f"--config={PRESETS[model]}"]
     command += [f"--workdir={workdir}", "--num_processes=1", "--nocompilation_cache"]
     run([*command, *(f"--config.{name}={value}" for name, value in changes.items())], environment)
-    *ordinary, _ = experiment.load(workdir).metrics  # The last round has the periodic diagnostics.
-    losses = f"{ordinary[0]['train/loss']:.3g} to {ordinary[-1]['train/loss']:.3g}"
-    return Result([row["seconds"] for row in ordinary], f"the loss goes from {losses}")
+    *ordinary, last = experiment.load(workdir).metrics  # The last has the periodic diagnostics.
+    losses = f"{ordinary[0]['train/loss']:.3g} to {last['train/loss']:.3g}"
+    return Result([row["seconds"] for row in ordinary], f"the loss, unchecked, goes from {losses}")
 
 
 def time_contender(
@@ -198,7 +203,7 @@ def plan(folder: Path, platform: str, devices: int, torch: str | None) -> Iterat
 
 def runner(log: Path, deadline: float) -> Run:
     """Returns a `Run` that kills its commands at the deadline, or when a part's time is over."""
-    deadline = min(deadline, time.monotonic() + 60 * PART_MINUTES.value)
+    deadline = min(deadline, time.monotonic() + 60 * (PART_MINUTES.value or MINUTES.value / 3))
     log.write_text("")
 
     def run(command: list, environment: dict[str, str] | None = None, stdin: str = "") -> str:
@@ -223,18 +228,20 @@ def write(out: Path, line: str) -> None:
         print(line, file=file)
 
 
-def measure_all(parts: Iterable[Part], out: Path, deadline: float) -> bool:
-    """Writes a row for each part that there is time for, and returns whether none went wrong."""
-    write(out, "| Model | Part | Round, s | Over the job's | First round, s | Note |")
+def measure_all(parts: Sequence[Part], out: Path, logs: Path, deadline: float) -> bool:
+    """Writes a row for each part that there is time for. Returns whether any ended, all well."""
+    write(out, "| Model | Part | Round, s | Over the float32 job's | First round, s | Note |")
     write(out, "|---|---|--:|--:|--:|---|")
-    all_right, jobs = True, {}
-    for number, (model, name, measure) in enumerate(parts, 1):
-        log = out / f"{number}.log"
+    all_right, finished, jobs = True, 0, {}
+    for number, (model, name, measure) in enumerate(parts):
+        if time.monotonic() >= deadline:
+            write(out, f"\nNo time was left for {len(parts) - number} of the {len(parts)} parts.")
+            break
+        print(f"Running {model}: {name}", file=sys.stderr)
+        log = logs / f"{model}-{name.replace(',', '').replace(' ', '-')}.log"
         try:
-            if time.monotonic() < deadline:
-                result = measure(runner(log, deadline))
-            else:
-                result = Result([], "no time was left")
+            result = measure(runner(log, deadline))
+            finished += 1
         except subprocess.TimeoutExpired:
             result = Result(
                 [], f"stopped at its time limit; see {log}", time.monotonic() > deadline
@@ -251,7 +258,7 @@ def measure_all(parts: Iterable[Part], out: Path, deadline: float) -> bool:
         note = result.note if result.is_right else f"**Failed:** {result.note}"
         write(out, f"| `{model}` | {name} | {' | '.join(cells)} | {note} |")
         all_right &= result.is_right
-    return all_right
+    return all_right and finished > 0
 
 
 def main(_: list[str]) -> None:
@@ -263,23 +270,27 @@ def main(_: list[str]) -> None:
         flags.FLAGS.cohort = 2
         os.environ.update(ON_CPU)
     deadline, out = time.monotonic() + 60 * MINUTES.value, Path(OUT.value)
-    out.mkdir(parents=True, exist_ok=True)
+    logs = out / time.strftime("%F-%H%M%S")
+    logs.mkdir(parents=True, exist_ok=True)
     try:
-        found = runner(out / "0.log", deadline)([sys.executable, "-c", DESCRIBE])
+        found = runner(logs / "devices.log", deadline)([sys.executable, "-c", DESCRIBE])
     except subprocess.SubprocessError:
-        sys.exit(f"JAX did not start, or not in time. See {out / '0.log'}.")
+        sys.exit(f"JAX did not start, or not in time. See {logs / 'devices.log'}.")
     platform, devices, kind = found.splitlines()[-1].split(maxsplit=2)
     if platform == "cpu" and not REHEARSE.value:
         sys.exit("JAX found no accelerator. Pass --rehearse to try the parts on the CPU.")
-    write(out, f"\n## {devices} x {kind}, JAX {jax.__version__}, {time.strftime('%F %R')}\n")
+    machine = "A rehearsal, with very little work" if REHEARSE.value else f"{devices} x {kind}"
+    write(out, f"\n## {machine}, JAX {jax.__version__}, {time.strftime('%F %R')}\n")
     torch = TORCH.value or (sys.executable if importlib.util.find_spec("torch") else None)
     if platform == "tpu":
         torch = None
     elif not torch:
         write(out, "PyTorch is left out. Install it, or pass --torch_python.\n")
     with tempfile.TemporaryDirectory() as folder:
-        if not measure_all(plan(Path(folder), platform, int(devices), torch), out, deadline):
-            sys.exit(f"A part failed, or differs from its reference. See {out / 'results.md'}.")
+        parts = list(plan(Path(folder), platform, int(devices), torch))
+        if not measure_all(parts, out, logs, deadline):
+            sys.exit(f"A part failed, or none finished. See {out / 'results.md'}.")
+    print(f"No part failed. The table is in {out / 'results.md'}.")
 
 
 if __name__ == "__main__":

@@ -26,8 +26,9 @@ parts = [
     part("babbles", "print('words')"),
     part("counts the lines so far", f"print(0, len(open('{out}/results.md').readlines()))"),
 ]
-assert not first_hour.measure_all(parts, out, time.monotonic() + 600)
-assert first_hour.measure_all(parts[:1], out, time.monotonic())
+assert not first_hour.measure_all(parts, out, out, time.monotonic() + 600)
+assert not first_hour.measure_all(parts, out, out, time.monotonic()), "nothing was checked"
+assert first_hour.measure_all([parts[0], parts[2], parts[1]], out, out, time.monotonic() + 2)
 """
 
 
@@ -35,13 +36,14 @@ assert first_hour.measure_all(parts[:1], out, time.monotonic())
 def test_each_row_is_written_at_once_and_no_failure_ends_the_rest(tmp_path):
     benchmarks = Path(__file__).parents[1] / "benchmarks"
     subprocess.run([sys.executable, "-c", PROGRAM, tmp_path], cwd=benchmarks, check=True)
-    _, _, job, crashes, hangs, babbles, counts, _, _, late = (
+    _, _, job, crashes, hangs, babbles, counts, _, _, _, late, *_, later = (
         (tmp_path / "results.md").read_text().splitlines()
     )
     assert "| 2 | 1.00 | 9.0 |" in job
     assert "**Failed:** exit status 3" in crashes
-    assert (tmp_path / "2.log").read_text() == "the cause"
+    assert (tmp_path / "cnn-crashes.log").read_text() == "the cause"
     assert "**Failed:** stopped at its time limit" in hangs
     assert "**Failed:** ValueError" in babbles
     assert "| 6 | 3.00 |" in counts
-    assert "no time was left" in late
+    assert late == "No time was left for 5 of the 5 parts."
+    assert later == "No time was left for 1 of the 3 parts."

@@ -46,7 +46,7 @@ class CompilingAhead:
             # Other data would push this run's out of the memory.
             and source(self._waiting[following]) == source(setup.settings)
         ):
-            logging.info("Meanwhile, the next method compiles.")
+            logging.info("This method and the next are being compiled, or read from the cache.")
             self._begin(following, build.set_up(self._waiting.pop(following), self._materials))
         self._begun.pop(key).result()
 

@@ -12,6 +12,7 @@ import textwrap
 from collections.abc import Sequence
 
 import pandas as pd
+from absl import logging
 from etils import epath
 
 from normfed.report import clients, findings, scores, tables
@@ -52,6 +53,7 @@ def update(folder: files.PathLike) -> None:
     root = files.as_path(folder)
     found = find_runs(root)
     if not _is_current(root, runs_hash := _hash_runs(found)):
+        logging.info("Writing the report.")
         _remove_report(root)  # It is out of date even if the build fails.
         _write(root, with_diagnostics(scores.tidy(found)), runs_hash)
 
