@@ -40,6 +40,11 @@ def test_the_same_program_resumes_it_and_adds_a_seed_to_its_row(case):
         if case == "private" and run.name == "seed=1":
             # That commit gave a later seed a schedule of its own, and so a row of its own.
             found, expected = found[:6], expected[:6]
+        if case == "swapped" and run.name == "seed=1":
+            # Rounding decides this run's third round: on that commit itself, a learning rate that
+            # is larger by a millionth moves it by 4e-3, and the rounds before by under 1e-4.
+            assert len(found) == len(expected)
+            found, expected = found[:4], expected[:4]
         if case == "text":
             # A bias before a batch norm has no gradient but its rounding, which Adam turns into
             # whole steps. So the test loss depends on the devices, and the training loss does not.
