@@ -18,8 +18,9 @@ case "${1-}" in
   ceiling)  # A round is one epoch over all the clients' images.
     flags=("${validated[@]}" --config.diagnostics.every=0 --config.evaluation.clients=0
       --config.partition.centralized=true --config.client.epochs=1 --config.rounds=30
-      --config.eval_every=1 --sweep=seed=1,2,3 --variant=layer:model.norm=layer
-      --variant=whitened:model.norm=whitened --variant=batch:model.norm=batch) ;;
+      --config.eval_every=3 --config.server.average_decay=0.8 --sweep=seed=1,2,3
+      --variant=layer:model.norm=layer --variant=whitened:model.norm=whitened
+      --variant=batch:model.norm=batch) ;;
   mcmahan_iid | mcmahan_shards)
     flags=(--config="$1" --sweep=client.learning_rate=0.0464,0.1,0.215) ;;
   niid_dirichlet | niid_classes)
