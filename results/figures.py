@@ -27,12 +27,12 @@ def draw(
     title: str,
     runs: pd.DataFrame,
     styles: dict[str, Line],
-    seeds: str = "one seed",
+    data: str = "JPEG re-encoded CIFAR-10, one seed",
 ) -> None:
     with styled():
         sheet = Sheet(1, 1, styles, (7.5, 3.8))
         axes = sheet.panel(
-            f"{title}\nJPEG re-encoded CIFAR-10, {seeds}; means of five evaluations",
+            f"{title}\n{data}; means of five evaluations",
             "round",
             "test accuracy (%)",
         )
@@ -66,11 +66,17 @@ def draw_policies() -> None:
     draw("policies", "Batch norm's policies, beside layer norm", runs, styles)
 
 
-def draw_rivals() -> None:
-    table = load("rivals")
+def draw_headline() -> None:
+    table = load("headline")
     table["run"] = table["run"].str.extract("variant=(.*),", expand=False)
     means = table.groupby(["run", "round"], as_index=False).mean()
-    draw("rivals", "whitened beside layer norm", *_with_and_without_averaging(means), "three seeds")
+    lines = _with_and_without_averaging(means)
+    draw(
+        "headline",
+        "The CNN of Du et al., with two classes a client",
+        *lines,
+        "CIFAR-10, three seeds",
+    )
 
 
 def draw_full_length() -> None:
@@ -83,9 +89,9 @@ def draw_full_length() -> None:
 def _with_and_without_averaging(
     table: pd.DataFrame,
 ) -> tuple[pd.DataFrame, dict[str, Line]]:
-    """Returns the curves of layer norm and whitened, as far as the table has them, and styles."""
+    """Returns the curves of three norms, as far as the table has them, and their styles."""
     runs, styles = {}, {}
-    for norm, colour in palette(["layer", "whitened"]).items():
+    for norm, colour in palette(["layer", "whitened", "batch"]).items():
         if norm in table["run"].values:
             for label, suffix, line in (f"{norm}, averaged", "_averaged", "-"), (norm, "", ":"):
                 runs[label] = curves(table, ACCURACY + suffix)[norm]

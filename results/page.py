@@ -27,6 +27,6 @@ if __name__ == "__main__":
         path.write_text(fill(path.read_text("utf-8")), "utf-8")
     figures.draw_norms()
     figures.draw_policies()
-    figures.draw_rivals()
+    figures.draw_headline()
     figures.draw_full_length()
     figures.draw_failure_map()

@@ -43,6 +43,13 @@ PARTS = {
     "forward-mean": "batch norm, with the mean moved to the global one",
     "forward-both": "batch norm, with both moments moved to the global ones",
 }
+HEADLINE = {
+    "layer": "`layer`",
+    "whitened": "`whitened` (`best_cnn`)",
+    "batch": "`batch`",
+    "dense-layer": "`batch`, with `dense:layer`",
+    "freeze": "`batch`, with `freeze`",
+}
 EARLY_FREEZE = "freeze, from round 101"
 RIVALS = {name: name for name in ("layer", "whitened", "fedwon")}
 RIVALS |= {"hybrid": FAST_HYBRID, "freeze": EARLY_FREEZE, "hbn": "hbn"}
@@ -201,14 +208,31 @@ def _beside_layer_norm(table: pd.DataFrame, labels: dict[str, str]) -> list[list
 _BESIDE_LAYER_NORM = ["Seeds", "Test", "Lead", "Averaged", "Averaged lead"]
 
 
-def rivals(last_round: int = 500) -> str:
-    table = load("rivals").query(f"round <= {last_round}")
+def headline() -> str:
+    return markdown(["Norm", *_BESIDE_LAYER_NORM], _beside_layer_norm(load("headline"), HEADLINE))
+
+
+def ceiling() -> str:
+    table = load("ceiling")
+    norms = table["run"].str.extract("variant=(.*),", expand=False)
+    rows = []
+    for norm in [name for name in HEADLINE if name in norms.values]:
+        own = table[norms == norm]
+        figures = [_at_best_epoch(own, metric) for metric in ("accuracy", "accuracy_averaged")]
+        rows.append([row_name(norm), str(own["run"].nunique()), *figures])
+    return markdown(["Norm", "Seeds", "Test (epoch)", "Averaged (epoch)"], rows)
+
+
+def _at_best_epoch(runs: pd.DataFrame, metric: str) -> str:
+    """The seeds' test scores in the epoch in which their mean validation score is best."""
+    epoch = runs.groupby("round")[f"validation/{metric}"].mean().idxmax()
+    seeds = 100 * runs.loc[runs["round"] == epoch, f"test/{metric}"]
+    return f"{seeds.mean():.1f} ± {seeds.std():.1f} ({epoch})"
+
+
+def rivals() -> str:
     labels = {variant: row_name(run) for variant, run in RIVALS.items()}
-    return markdown(["Method", *_BESIDE_LAYER_NORM], _beside_layer_norm(table, labels))
-
-
-def early_rivals() -> str:
-    return rivals(200)
+    return markdown(["Method", *_BESIDE_LAYER_NORM], _beside_layer_norm(load("rivals"), labels))
 
 
 def full_length() -> str:
@@ -277,6 +301,6 @@ def compressed() -> str:
     return markdown(["Upload", "MB", "Test accuracy", "Lead, with its 95% interval"], rows)
 
 
-_TABLES = [mcmahan, niid_bench, cnn, policies, other_norms, causes, parts, rivals, early_rivals]
-_TABLES += [full_length, federations, personal, private, faulty, compressed]
-BY_NAME = {table.__name__: table for table in _TABLES} | {"headline": rivals}
+_TABLES = [headline, ceiling, mcmahan, niid_bench, cnn, policies, other_norms, causes, parts]
+_TABLES += [rivals, full_length, federations, personal, private, faulty, compressed]
+BY_NAME = {table.__name__: table for table in _TABLES}

@@ -106,6 +106,24 @@ def test_a_lead_pairs_the_seeds_that_both_have():
     assert leads.tolist() == ["", "2.0 [-0.5, 4.5]", "-3.0"]
 
 
+def test_the_ceiling_is_the_test_score_of_the_epoch_that_validates_best(tmp_path, monkeypatch):
+    # Epoch 2 has the best mean on validation. The first seed, and the test set, prefer others.
+    runs = {0: [(0.6, 0.1), (0.5, 0.4), (0.1, 0.9)], 1: [(0.2, 0.1), (0.5, 0.6), (0.1, 0.9)]}
+    # The averaged model validates best in epoch 1.
+    rows = [
+        (f"variant=layer,seed={seed}", epoch, *pair, 1 / epoch, epoch / 10)
+        for seed in runs
+        for epoch, pair in enumerate(runs[seed], 1)
+    ]
+    names = ["validation/accuracy", "test/accuracy"]
+    columns = ["run", "round", *names, *(f"{name}_averaged" for name in names)]
+    pd.DataFrame(rows, columns=columns).to_csv(tmp_path / "ceiling.csv")
+    monkeypatch.setattr(summaries, "HERE", tmp_path)
+    assert tables.ceiling().splitlines()[2:] == [
+        "| `layer` | 2 | 50.0 ± 14.1 (2) | 10.0 ± 0.0 (1) |"
+    ]
+
+
 def test_the_clients_scores_come_from_the_runs_that_the_table_names(tmp_path, monkeypatch):
     runs = {(1, 0): [1, 1, 1], (2, 0): [0, 0.2, 0.4], (2, 1): [0, 0, 1]}
     name = "variant=a,rate={},seed={}".format
