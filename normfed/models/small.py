@@ -1,6 +1,10 @@
 """The models that train in seconds on a CPU."""
 
+from typing import Annotated
+
 import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from normfed.config import methods
@@ -43,10 +47,16 @@ class SmallCNN(nn.Module):
 
 
 class CNN(nn.Module):
-    """The LeNet-like network of Du et al. 2022: 62,006 parameters on CIFAR-10 without norms."""
+    """The LeNet-like network of Du et al. 2022: 62,006 parameters on CIFAR-10 without norms.
+
+    Attributes:
+      cnn_smoothing: the correlation that cnn gives to neighbouring positions of its last feature
+        map, by a fixed blur before the dense layer. The paper has none.
+    """
 
     num_classes: int
     norm: Norm = Norm()
+    cnn_smoothing: Annotated[float, methods.Range(0, below=1)] = 0.0
 
     @nn.compact
     def __call__(
@@ -57,11 +67,32 @@ class CNN(nn.Module):
             init = torch_default(25 * x.shape[-1])
             x = self.norm.conv(channels, (5, 5), padding="VALID", name=f"conv{i}", **init)(x)
             x = self.norm.with_relu(x, train, groups=groups, name=f"norm{i}", pool=max_pool_2x2)
+        if self.cnn_smoothing:
+            x = _smooth(x, self.cnn_smoothing)
         x = x.reshape(len(x), -1)
         x = self.norm.dense(120, name="dense1", **torch_default(x.shape[-1]))(x)
         x = self.norm.with_relu(x, train, groups=4, name="norm3")
         x = nn.relu(nn.Dense(84, name="dense2", **torch_default(120))(x))
         return classify(x, self.num_classes, self.norm, train)
+
+
+def _smooth(
+    x: Float[Array, "batch height width channels"], correlation: float
+) -> Float[Array, "batch height width channels"]:
+    """The reverse of whitening: gives white noise the correlation `correlation^(dx + dy)`.
+
+    The next layer then learns what holds across a region before it learns single positions, which
+    is how it overfits. The blur can be undone, so the network can still express the same functions.
+    """
+    rows, columns = (_root(side, correlation).astype(x.dtype) for side in x.shape[1:3])
+    return jnp.einsum("bhwc,hi,wj->bijc", x, rows, columns)
+
+
+def _root(side: int, correlation: float) -> np.ndarray:
+    """The symmetric square root of the correlations between the positions along one side."""
+    distance = np.abs(np.subtract.outer(np.arange(side), np.arange(side)))
+    variances, directions = np.linalg.eigh(correlation**distance)
+    return directions * np.sqrt(variances) @ directions.T
 
 
 methods.register("model.name", "mlp", MLP)

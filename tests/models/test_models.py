@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+import scipy.linalg
 from flax import traverse_util
 
 from normfed import data, federated, models
@@ -78,6 +79,22 @@ def test_one_seed_gives_every_norm_the_same_kernels(norm):
     plain, other = (initial("small_cnn", each, (4, 4, 1)) for each in ("none", norm))
     for name, layer in plain.items():
         jax.tree.map(np.testing.assert_array_equal, layer, {key: other[name][key] for key in layer})
+
+
+def test_smoothing_equals_a_dense_kernel_times_the_root_of_the_positions_correlations():
+    x = np.random.default_rng(0).normal(size=(3, 20, 24, 1)).astype("f4")
+    params = initial("cnn", image=x.shape[1:])
+    # The last map has 2 x 3 positions, of 16 channels each.
+    places = [(row, column) for row in range(2) for column in range(3)]
+    correlations = [[0.6 ** (abs(a - c) + abs(b - d)) for a, b in places] for c, d in places]
+    kernel = np.kron(scipy.linalg.sqrtm(correlations), np.eye(16)) @ params["dense1"]["kernel"]
+    folded = params | {"dense1": params["dense1"] | {"kernel": kernel}}
+
+    def logits(params, **options):
+        return models.create("cnn", 10, models.Norm(), **options).apply({"params": params}, x, True)
+
+    np.testing.assert_allclose(logits(params, cnn_smoothing=0.6), logits(folded), atol=1e-6)
+    assert np.abs(logits(params) - logits(folded)).max() > 1e-3
 
 
 def test_the_cnn_starts_as_in_pytorch():
