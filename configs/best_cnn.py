@@ -1,9 +1,10 @@
-"""The protocol of Du et al. 2022 for their CNN, with the best norm that we measured on it.
+"""The protocol of Du et al. 2022 for their CNN, with the best method that we measured on it.
 
     python launch.py --config=best_cnn --config.rounds=500 --workdir=runs/best
 
-It differs from paper_cnn only in the norm, and in that the server also keeps a moving average of
-the model. Use that one: it is scored as test/accuracy_averaged, and saved as averaged.msgpack.
+It differs from paper_cnn in the norm, in a fixed blur before the dense layer, and in that the
+server also keeps a moving average of the model. Use that one: it is scored as
+test/accuracy_averaged, and saved as averaged.msgpack.
 
 TFDS downloads the data; --config.data.name=PATH reads your own copy. docs/results.md has the
 results.
@@ -30,6 +31,7 @@ def get_config() -> ConfigDict:
 
     config.model.name = "cnn"
     config.model.norm = "whitened"
+    config.model.cnn_smoothing = 0.65
 
     config.client.epochs = 10
     config.client.batch_size = 64

@@ -43,11 +43,12 @@ def test_clients_have_the_published_size_and_classes(preset, examples, clients, 
     assert np.count_nonzero(counts, axis=1).max() == classes
 
 
-def test_best_cnn_changes_only_the_norm_and_the_averaging_of_the_papers_protocol():
+def test_best_cnn_changes_only_the_norm_the_smoothing_and_the_averaging_of_the_protocol():
     best, paper = (
         runpy.run_path(CONFIGS / f"{name}_cnn.py")["get_config"]() for name in ("best", "paper")
     )
     paper.model.norm, paper.server.average_decay = "whitened", 0.9
+    paper.model.cnn_smoothing = 0.65
     assert best.to_dict() == paper.to_dict()
 
 
