@@ -4,20 +4,17 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import MultipleLocator
 
-from normfed.plotting.colours import NORM_COLOURS, palette
+from normfed.plotting.colours import palette
 from normfed.plotting.sheet import Sheet
 from normfed.plotting.style import Line, styled
 from results.summaries import (
     ACCURACY,
-    FAST_HYBRID,
     HERE,
     PUBLISHED,
-    cnn_curves,
     curves,
     load,
     over_seeds,
     read,
-    read_policies,
     smoothed,
 )
 
@@ -42,35 +39,14 @@ def draw(
         sheet.figure.savefig(HERE.parent / f"docs/figures/results-{name}.png")
 
 
-def draw_norms() -> None:
-    styles: dict[str, Line] = {n: {"color": NORM_COLOURS[n]} for n in PUBLISHED}
-    styles["batch, test-batch statistics"] = styles["batch"] | {"linestyle": "--"}
-    draw("cnn", "Six norms in the CNN of Du et al.", cnn_curves(), styles)
-
-
-def draw_policies() -> None:
-    # A colour stands for a norm, so the policies are told apart by their markers.
-    marks = {
-        "average": "",
-        "recompute": "x",
-        "sync": "^",
-        "freeze": "o",
-        "shared": "v",
-        "hybrid": "s",
-    }
-    styles: dict[str, Line] = {"layer": {"color": NORM_COLOURS["layer"]}}
-    for policy, mark in marks.items():
-        styles[policy] = {"color": NORM_COLOURS["batch"], "marker": mark, "markevery": 3}
-    styles[FAST_HYBRID] = styles["hybrid"] | {"linestyle": "--"}
-    runs = curves(read_policies()).assign(layer=curves(read("other_norms"))["layer"])
-    draw("policies", "Batch norm's policies, beside layer norm", runs, styles)
-
-
 def draw_headline() -> None:
     table = load("headline")
     table["run"] = table["run"].str.extract("variant=(.*),", expand=False)
     means = table.groupby(["run", "round"], as_index=False).mean()
-    lines = _with_and_without_averaging(means)
+    names = {"layer": "layer", "whitened-smoothed": "whitened", "batch": "batch"}
+    lines = _with_and_without_averaging(
+        means.assign(run=means["run"].map(names)).dropna(subset="run"), {"whitened": "best_cnn"}
+    )
     draw(
         "headline",
         "The CNN of Du et al., with two classes a client",
@@ -80,20 +56,21 @@ def draw_headline() -> None:
 
 
 def draw_full_length() -> None:
-    runs, styles = _with_and_without_averaging(read("full_length"))
+    runs, styles = _with_and_without_averaging(read("full_length"), {})
     runs["layer, published after 5,000 rounds"] = float(PUBLISHED["layer"].partition(" ")[0])
     styles[runs.columns[-1]] = {"color": "grey", "linestyle": "--"}
     draw("full-length", "The protocol of Du et al. at full length", runs, styles)
 
 
 def _with_and_without_averaging(
-    table: pd.DataFrame,
+    table: pd.DataFrame, labels: dict[str, str]
 ) -> tuple[pd.DataFrame, dict[str, Line]]:
     """Returns the curves of three norms, as far as the table has them, and their styles."""
     runs, styles = {}, {}
     for norm, colour in palette(["layer", "whitened", "batch"]).items():
         if norm in table["run"].values:
-            for label, suffix, line in (f"{norm}, averaged", "_averaged", "-"), (norm, "", ":"):
+            name = labels.get(norm, norm)
+            for label, suffix, line in (f"{name}, averaged", "_averaged", "-"), (name, "", ":"):
                 runs[label] = curves(table, ACCURACY + suffix)[norm]
                 styles[label] = {"color": colour, "linestyle": line}
     return pd.DataFrame(runs), styles

@@ -25,8 +25,6 @@ def fill(page: str) -> str:
 if __name__ == "__main__":
     for path in PAGES:
         path.write_text(fill(path.read_text("utf-8")), "utf-8")
-    figures.draw_norms()
-    figures.draw_policies()
     figures.draw_headline()
     figures.draw_full_length()
     figures.draw_failure_map()

@@ -9,10 +9,12 @@ source results/common.sh
 
 validated=(--config=paper_cnn --config.rounds=500 --config.data.validation_fraction=0.1)
 case "${1-}" in
-  headline)  # Seed 0 is left out, because whitened was chosen on it.
+  headline)  # Seed 0 is left out, because whitened and the smoothing were chosen on it.
     flags=("${validated[@]}" --config.diagnostics.every=0 --config.evaluation.clients=0
       --config.server.average_decay=0.9 --sweep=seed=1,2,3 --variant=layer:model.norm=layer
       --variant=whitened:model.norm=whitened --variant=batch:model.norm=batch
+      --variant=layer-smoothed:model.norm=layer,model.cnn_smoothing=0.65
+      --variant=whitened-smoothed:model.norm=whitened,model.cnn_smoothing=0.65
       --variant=dense-layer:model.norm=batch,model.norm_overrides=dense:layer
       --variant=freeze:model.norm=batch,statistics.policy=freeze) ;;
   ceiling)  # A round is one epoch over all the clients' images.
@@ -35,7 +37,7 @@ case "${1-}" in
     flags=("${validated[@]}" --config.model.norm=batch --config.statistics.policy=hybrid
       --sweep=statistics.hybrid_rate=0.1) ;;
   other_norms)
-    flags=("${validated[@]}" --sweep=model.norm=layer,fedwon,feature,fedws,none) ;;
+    flags=("${validated[@]}" --sweep=model.norm=layer,none) ;;
   parts)
     batch=statistics.policy
     flags=("${validated[@]}" --plugin=results/cause_plugins.py --config.rounds=200
@@ -54,7 +56,7 @@ case "${1-}" in
       --variant=hbn:$batch=hbn,client.clip_norm=10) ;;
   full_length)
     flags=(--config=best_cnn --config.eval_every=50 --config.evaluation.clients=0
-      --config.diagnostics.every=0 --sweep=model.norm=layer,whitened) ;;
+      --config.diagnostics.every=0 --config.model.cnn_smoothing=0 --sweep=model.norm=layer,whitened) ;;
   failure_map)
     flags=(--config=results/failure_map.py) ;;
   *)

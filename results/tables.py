@@ -45,7 +45,9 @@ PARTS = {
 }
 HEADLINE = {
     "layer": "`layer`",
-    "whitened": "`whitened` (`best_cnn`)",
+    "layer-smoothed": "`layer`, smoothed",
+    "whitened": "`whitened`",
+    "whitened-smoothed": "`whitened`, smoothed (`best_cnn`)",
     "batch": "`batch`",
     "dense-layer": "`batch`, with `dense:layer`",
     "freeze": "`batch`, with `freeze`",
@@ -60,7 +62,7 @@ FEDERATIONS = {
     "office_pretrained": "Office-Caltech, pretrained",
     "shakespeare": "Shakespeare",
 }
-OTHER_NORMS = ["layer", "none", "feature", "fedwon", "fedws"]
+UNSEEN = {"activity": "A person", "hospitals": "A hospital"}
 
 # Markdown without padding, like the docs' other tables. Labels align left and numbers right.
 _ROW = DataRow("| ", " | ", " |")
@@ -142,24 +144,16 @@ def cnn() -> str:
     return markdown(header, rows)
 
 
-def _one_seed(kind: str, table: pd.DataFrame, names: list[str]) -> str:
-    """Compares the runs `names` with the first of them."""
+def policies() -> str:
+    table = read_policies()
     validation = curves(table, "validation/accuracy")
     test, own_classes = curves(table), curves(table, "clients/accuracy_mean")
     rows = []
-    for name in names:
-        gain = difference(validation[name], validation[names[0]])
+    for name in POLICIES:
+        gain = difference(validation[name], validation["average"])
         rows.append([row_name(name), gain, score(test[name]), score(own_classes[name])])
-    header = [kind, f"Validation lead over `{names[0]}`", "Test", "Test, own classes"]
+    header = ["Policy", "Validation lead over `average`", "Test", "Test, own classes"]
     return markdown(header, rows)
-
-
-def policies() -> str:
-    return _one_seed("Policy", read_policies(), POLICIES)
-
-
-def other_norms() -> str:
-    return _one_seed("Norm", read("other_norms"), OTHER_NORMS)
 
 
 def causes() -> str:
@@ -259,8 +253,8 @@ def _federation(row: pd.Series) -> str:
     if row.finished < row.seeds:
         return with_spread(row)
     text = f"{100 * row.accuracy:.1f} ({100 * row.accuracy_averaged:.1f})"
-    mark = "**" if row.lead_low > 0 or row.lead_high < 0 else ""
-    return text if pd.isna(row.lead) else f"{text}<br>{mark}{lead_in(row)}{mark}"
+    gain = scores.Lead(row.lead, row.lead_low, row.lead_high)
+    return text if pd.isna(row.lead) else f"{text}<br>{_marked(gain)}"
 
 
 def personal() -> str:
@@ -272,6 +266,43 @@ def personal() -> str:
         rows.append([FEDERATIONS[name], *means, lead(*gain[:3])])
     header = [*map(row_name, variants[:-1]), "`batch`, private head", "`fedbn`'s lead over that"]
     return markdown(["Federation", *header], rows)
+
+
+def new_clients() -> str:
+    columns = {label: _on_unseen(load(f"new_clients_{name}")) for name, label in UNSEEN.items()}
+    wide = pd.DataFrame(columns).fillna("")
+    return markdown(["Method", *wide], wide.reset_index().values.tolist())
+
+
+def _on_unseen(runs: pd.DataFrame) -> dict[str, str]:
+    """Each method's score, and its lead over layer norm with or without labels, like the row."""
+    # A seed counts only if it has finished with every client left out.
+    by_seed = {
+        form: runs.pivot(
+            index="seed", columns=["variant", "partition.unseen"], values=f"unseen_accuracy{form}"
+        )
+        for form in scores.UNSEEN_FORMS
+    }
+
+    def means(variant: str, form: str) -> pd.Series:
+        own = by_seed[form][variant].reindex(columns=runs["partition.unseen"].unique())
+        return own.mean(axis=1, skipna=False)
+
+    cells = {}
+    for form in scores.UNSEEN_FORMS:
+        baseline = means("layer", form if form == "_tuned" else "")
+        for variant in "alone", "layer", "fedwon", "batch", "fedbn":
+            if variant in runs.variant.values and (own := means(variant, form)).count():
+                gain = "" if variant == "layer" else _marked(scores.interval(own - baseline))
+                name = row_name(variant + form.replace("_", ", "))
+                cells[name] = f"{100 * own.mean():.1f}" + f"<br>{gain}" * bool(gain)
+    return cells
+
+
+def _marked(gain: scores.Lead) -> str:
+    """A lead, in bold if its interval excludes zero."""
+    mark = "**" if gain.low > 0 or gain.high < 0 else ""
+    return f"{mark}{lead(*gain[:3])}{mark}"
 
 
 def _by_variant(table: pd.DataFrame, field: str, remark: pd.Series | str = "") -> pd.DataFrame:
@@ -301,6 +332,6 @@ def compressed() -> str:
     return markdown(["Upload", "MB", "Test accuracy", "Lead, with its 95% interval"], rows)
 
 
-_TABLES = [headline, ceiling, mcmahan, niid_bench, cnn, policies, other_norms, causes, parts]
-_TABLES += [rivals, full_length, federations, personal, private, faulty, compressed]
+_TABLES = [headline, ceiling, mcmahan, niid_bench, cnn, policies, causes, parts]
+_TABLES += [rivals, full_length, federations, personal, new_clients, private, faulty, compressed]
 BY_NAME = {table.__name__: table for table in _TABLES}

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from normfed.report import scores
-from results import page, summaries, summarize, tables
+from results import page, summaries, summarize, summarize_unseen, tables
 from tests.report.workdirs import write_diagnostics, write_run
 
 
@@ -136,12 +136,45 @@ def test_the_clients_scores_come_from_the_runs_that_the_table_names(tmp_path, mo
     assert by_seed["a"].to_dict() == pytest.approx({0: 0.3, 1: 0.5})
 
 
+def test_unseen_scores_are_means_over_the_clients_and_tuned_ones_lead_tuned_layer_norm():
+    # Layer norm has 0.3 and 0.5 in every seed, and 0.2 more when it is tuned.
+    rows = [
+        row
+        for seed in range(3)
+        for client, x in (("a", 0.3), ("b", 0.5))
+        for row in (
+            ("layer", seed, client, x, None, x + 0.2),
+            ("batch", seed, client, x - 0.01 * (seed + 1), x + 0.1, x + 0.25),
+        )
+    ]
+    rows.append(("batch", 3, "a", 0.9, 0.9, 0.9))  # This seed lacks a client.
+    forms = ["unseen_accuracy", "unseen_accuracy_adapted", "unseen_accuracy_tuned"]
+    runs = pd.DataFrame(rows, columns=["variant", "seed", "partition.unseen", *forms])
+    assert tables._on_unseen(runs) == {
+        "`layer`": "40.0",
+        "`batch`": "38.0<br>-2.0 [-4.5, 0.5]",
+        "`batch`, adapted": "50.0<br>**10.0 [10.0, 10.0]**",
+        "`layer`, tuned": "60.0",
+        "`batch`, tuned": "65.0<br>**5.0 [5.0, 5.0]**",
+    }
+
+
+def test_the_unseen_summary_has_the_finished_runs_scores(tmp_path):
+    fields = {"partition.unseen": "north", "client.learning_rate": 0.1}
+    extra = {"unseen/accuracy": 0.25, "unseen/accuracy_tuned": 0.75}
+    write_run(tmp_path / "runs/a", fields=fields, extra=extra)
+    write_run(tmp_path / "runs/b", fields=fields | {"seed": 1}, extra=extra, status="unfinished")
+    summarize_unseen.summarize(tmp_path / "runs", tmp_path / "out.csv")
+    assert (tmp_path / "out.csv").read_text().splitlines()[1:] == [",0,0.2500,,0.7500,north,0.1000"]
+
+
 @pytest.mark.parametrize(
     "script, name, summary",
     [
         ("run.sh", "failure_map", "failure_map.csv"),
         ("run.sh", "cnn", "cnn.csv"),
         ("federations.sh", "office", "federations_office.csv"),
+        ("new_clients.sh", "pacs", "new_clients_pacs.csv"),
         ("uploads.sh", "faulty", "uploads_faulty.csv"),
     ],
 )
