@@ -23,6 +23,10 @@ case "${1-}" in
       --config.eval_every=3 --config.server.average_decay=0.8 --sweep=seed=1,2,3
       --variant=layer:model.norm=layer --variant=whitened:model.norm=whitened
       --variant=batch:model.norm=batch) ;;
+  authors_scripts)  # The released code's clients and batches, which are not the paper's.
+    flags=("${validated[@]}" --config.diagnostics.every=0 --config.evaluation.clients=0
+      --config.server.average_decay=0.9 --sweep=seed=1 --config.model.norm=layer
+      --config.partition.examples_per_class=200 --config.client.batch_size=32) ;;
   mcmahan_iid | mcmahan_shards)
     flags=(--config="$1" --sweep=client.learning_rate=0.0464,0.1,0.215) ;;
   niid_dirichlet | niid_classes)
@@ -60,8 +64,9 @@ case "${1-}" in
   failure_map)
     flags=(--config=results/failure_map.py) ;;
   *)
-    echo "NAME is one of: headline ceiling mcmahan_iid mcmahan_shards niid_dirichlet niid_classes" \
-      "cnn policies hybrid_rate other_norms parts rivals full_length failure_map" >&2
+    echo "NAME is one of: headline ceiling authors_scripts mcmahan_iid mcmahan_shards" \
+      "niid_dirichlet niid_classes cnn policies hybrid_rate other_norms parts rivals" \
+      "full_length failure_map" >&2
     exit 2 ;;
 esac
 

@@ -62,7 +62,7 @@ FEDERATIONS = {
     "office_pretrained": "Office-Caltech, pretrained",
     "shakespeare": "Shakespeare",
 }
-UNSEEN = {"activity": "A person", "hospitals": "A hospital"}
+UNSEEN = {"pacs": "A PACS domain", "activity": "A person", "hospitals": "A hospital"}
 
 # Markdown without padding, like the docs' other tables. Labels align left and numbers right.
 _ROW = DataRow("| ", " | ", " |")
@@ -224,6 +224,18 @@ def _at_best_epoch(runs: pd.DataFrame, metric: str) -> str:
     return f"{seeds.mean():.1f} ± {seeds.std():.1f} ({epoch})"
 
 
+def authors_scripts() -> str:
+    runs = {
+        "the paper's text: 200 images, batch 64": (load("headline"), "variant=layer,seed=1"),
+        "the scripts: 400 images, batch 32": (load("authors_scripts"), "seed=1"),
+    }
+    rows = [
+        [label, *(score(curves(table, ACCURACY + form)[run]) for form in ("", "_averaged"))]
+        for label, (table, run) in runs.items()
+    ]
+    return markdown(["A client's work, by", "Test", "Averaged"], rows)
+
+
 def rivals() -> str:
     labels = {variant: row_name(run) for variant, run in RIVALS.items()}
     return markdown(["Method", *_BESIDE_LAYER_NORM], _beside_layer_norm(load("rivals"), labels))
@@ -333,5 +345,6 @@ def compressed() -> str:
 
 
 _TABLES = [headline, ceiling, mcmahan, niid_bench, cnn, policies, causes, parts]
-_TABLES += [rivals, full_length, federations, personal, new_clients, private, faulty, compressed]
+_TABLES += [authors_scripts, rivals, full_length, federations, personal, new_clients]
+_TABLES += [private, faulty, compressed]
 BY_NAME = {table.__name__: table for table in _TABLES}
