@@ -11,6 +11,7 @@ from normfed.config import methods
 from normfed.convolution import max_pool_2x2
 from normfed.models.norms.base import Norm
 from normfed.models.parts import check_images, classify, torch_default
+from normfed.ops.whitening import correlations_along
 
 
 class MLP(nn.Module):
@@ -90,8 +91,7 @@ def _smooth(
 
 def _root(side: int, correlation: float) -> np.ndarray:
     """The symmetric square root of the correlations between the positions along one side."""
-    distance = np.abs(np.subtract.outer(np.arange(side), np.arange(side)))
-    variances, directions = np.linalg.eigh(correlation**distance)
+    variances, directions = np.linalg.eigh(correlations_along(side, correlation))
     return directions * np.sqrt(variances) @ directions.T
 
 

@@ -60,13 +60,17 @@ def patch_whitening(
     return jnp.matmul(matrix, filters, precision="highest").reshape(kernel.shape)
 
 
+def correlations_along(side: int, correlation: float) -> np.ndarray:
+    """Those between the positions along one side: `correlation^d` for two that are `d` apart."""
+    return correlation ** np.abs(np.subtract.outer(np.arange(side), np.arange(side)))
+
+
 @functools.lru_cache(maxsize=8)
 def _whitening_matrix(patch: Shape) -> np.ndarray:
     """The ZCA matrix of flattened patches. `patch` is their shape, with the colours last."""
     *sides, colours = patch
     covariance: np.ndarray = _CORRELATION + (1 - _CORRELATION) * np.eye(colours)
     for side in reversed(sides):
-        distance = np.abs(np.subtract.outer(np.arange(side), np.arange(side)))
-        covariance = np.kron(_CORRELATION**distance, covariance)
+        covariance = np.kron(correlations_along(side, _CORRELATION), covariance)
     variances, directions = np.linalg.eigh(covariance)
     return directions / np.sqrt(variances + _RIDGE) @ directions.T
