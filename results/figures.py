@@ -43,10 +43,8 @@ def draw_headline() -> None:
     table = load("headline")
     table["run"] = table["run"].str.extract("variant=(.*),", expand=False)
     means = table.groupby(["run", "round"], as_index=False).mean()
-    names = {"layer": "layer", "whitened-smoothed": "whitened", "batch": "batch"}
-    lines = _with_and_without_averaging(
-        means.assign(run=means["run"].map(names)).dropna(subset="run"), {"whitened": "best_cnn"}
-    )
+    names = {"layer": "layer", "whitened": "best_cnn", "batch": "batch"}
+    lines = _with_and_without_averaging(means.replace({"whitened-smoothed": "best_cnn"}), names)
     draw(
         "headline",
         "The CNN of Du et al., with two classes a client",
@@ -56,23 +54,23 @@ def draw_headline() -> None:
 
 
 def draw_full_length() -> None:
-    runs, styles = _with_and_without_averaging(read("full_length"), {})
+    names = {"layer": "layer", "whitened": "whitened"}
+    runs, styles = _with_and_without_averaging(read("full_length"), names)
     runs["layer, published after 5,000 rounds"] = float(PUBLISHED["layer"].partition(" ")[0])
     styles[runs.columns[-1]] = {"color": "grey", "linestyle": "--"}
     draw("full-length", "The protocol of Du et al. at full length", runs, styles)
 
 
 def _with_and_without_averaging(
-    table: pd.DataFrame, labels: dict[str, str]
+    table: pd.DataFrame, names: dict[str, str]
 ) -> tuple[pd.DataFrame, dict[str, Line]]:
-    """Returns the curves of three norms, as far as the table has them, and their styles."""
+    """Returns curves and their styles. `names` gives the run to draw in each norm's colour."""
     runs, styles = {}, {}
-    for norm, colour in palette(["layer", "whitened", "batch"]).items():
-        if norm in table["run"].values:
-            name = labels.get(norm, norm)
-            for label, suffix, line in (f"{name}, averaged", "_averaged", "-"), (name, "", ":"):
-                runs[label] = curves(table, ACCURACY + suffix)[norm]
-                styles[label] = {"color": colour, "linestyle": line}
+    for norm, colour in palette(list(names)).items():
+        name = names[norm]
+        for label, suffix, line in (f"{name}, averaged", "_averaged", "-"), (name, "", ":"):
+            runs[label] = curves(table, ACCURACY + suffix)[name]
+            styles[label] = {"color": colour, "linestyle": line}
     return pd.DataFrame(runs), styles
 
 

@@ -288,26 +288,19 @@ def new_clients() -> str:
 
 def _on_unseen(runs: pd.DataFrame) -> dict[str, str]:
     """Each method's score, and its lead over layer norm with or without labels, like the row."""
+    by_client = runs.set_index(["seed", "variant", "partition.unseen"]).unstack()
     # A seed counts only if it has finished with every client left out.
-    by_seed = {
-        form: runs.pivot(
-            index="seed", columns=["variant", "partition.unseen"], values=f"unseen_accuracy{form}"
-        )
+    means = {
+        form: by_client[f"unseen_accuracy{form}"].mean(axis=1, skipna=False).unstack()
         for form in scores.UNSEEN_FORMS
     }
-
-    def means(variant: str, form: str) -> pd.Series:
-        own = by_seed[form][variant].reindex(columns=runs["partition.unseen"].unique())
-        return own.mean(axis=1, skipna=False)
-
     cells = {}
-    for form in scores.UNSEEN_FORMS:
-        baseline = means("layer", form if form == "_tuned" else "")
-        for variant in "alone", "layer", "fedwon", "batch", "fedbn":
-            if variant in runs.variant.values and (own := means(variant, form)).count():
-                gain = "" if variant == "layer" else _marked(scores.interval(own - baseline))
-                name = row_name(variant + form.replace("_", ", "))
-                cells[name] = f"{100 * own.mean():.1f}" + f"<br>{gain}" * bool(gain)
+    for form, by_seed in means.items():
+        baseline = means[form if form == "_tuned" else ""]["layer"]
+        ordered = by_seed.reindex(columns=["alone", "layer", "fedwon", "batch", "fedbn"])
+        for variant, own in ordered.dropna(axis=1, how="all").items():
+            gain = "" if variant == "layer" else f"<br>{_marked(scores.interval(own - baseline))}"
+            cells[row_name(variant + form.replace("_", ", "))] = f"{100 * own.mean():.1f}{gain}"
     return cells
 
 
