@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from normfed.config import methods
 from normfed.convolution import max_pool_2x2
+from normfed.errors import InputError
 from normfed.models.norms.base import Norm
 from normfed.models.parts import check_images, classify, torch_default
 from normfed.ops.whitening import correlations_along
@@ -69,6 +70,11 @@ class CNN(nn.Module):
             x = self.norm.conv(channels, (5, 5), padding="VALID", name=f"conv{i}", **init)(x)
             x = self.norm.with_relu(x, train, groups=groups, name=f"norm{i}", pool=max_pool_2x2)
         if self.cnn_smoothing:
+            if x.shape[1:3] == (1, 1):
+                raise InputError(
+                    "model.cnn_smoothing has nothing to blur: on images under 20x20, the last "
+                    "feature map of cnn has one position. Set it to 0, or raise data.resize."
+                )
             x = _smooth(x, self.cnn_smoothing)
         x = x.reshape(len(x), -1)
         x = self.norm.dense(120, name="dense1", **torch_default(x.shape[-1]))(x)

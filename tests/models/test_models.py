@@ -97,6 +97,18 @@ def test_smoothing_equals_a_dense_kernel_times_the_root_of_the_positions_correla
     assert np.abs(logits(params) - logits(folded)).max() > 1e-3
 
 
+def test_smoothing_is_refused_where_the_last_map_has_one_position():
+    model = models.create("cnn", 10, models.Norm(), cnn_smoothing=0.6)
+
+    def output(*size):
+        x = np.zeros((2, *size, 1), "f4")
+        return jax.eval_shape(lambda: model.init_with_output(jax.random.key(0), x, True)[0])
+
+    assert output(19, 20).shape == (2, 10)
+    with pytest.raises(InputError, match=r"cnn_smoothing has nothing to blur"):
+        output(19, 19)
+
+
 def test_the_cnn_starts_as_in_pytorch():
     layer = initial("cnn")["dense1"]
     for values in layer.values():
