@@ -9,7 +9,7 @@ import pytest
 
 from normfed.report import scores
 from results import page, summaries, summarize, summarize_unseen, tables
-from tests.report.workdirs import write_diagnostics, write_run
+from tests.report.workdirs import write_diagnostics, write_run, write_variant
 
 
 @pytest.mark.parametrize("path", page.PAGES, ids=lambda path: path.name)
@@ -166,6 +166,14 @@ def test_the_unseen_summary_has_the_finished_runs_scores(tmp_path):
     write_run(tmp_path / "runs/b", fields=fields | {"seed": 1}, extra=extra, status="unfinished")
     summarize_unseen.summarize(tmp_path / "runs", tmp_path / "out.csv")
     assert (tmp_path / "out.csv").read_text().splitlines()[1:] == [",0,0.2500,,0.7500,north,0.1000"]
+
+
+def test_the_unseen_summary_leaves_out_the_rates_that_lost_in_tuning(tmp_path):
+    for rate, chosen in (0.1, False), (0.2, True), (0.3, False):
+        fields = {"partition.unseen": "north", "client.learning_rate": rate}
+        write_variant(tmp_path / "runs", "layer", [0], fields, tuned=rate, chosen=chosen)
+    summarize_unseen.summarize(tmp_path / "runs", tmp_path / "out.csv")
+    assert pd.read_csv(tmp_path / "out.csv")["client.learning_rate"].tolist() == [0.2]
 
 
 @pytest.mark.parametrize(

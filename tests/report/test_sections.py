@@ -12,9 +12,9 @@ from normfed.plotting.style import styled
 from normfed.report import commands, figures, findings
 from normfed.report.latex import as_latex
 from normfed.tasks.trivial import trivial_score
-from tests.report.workdirs import csv, overview, tidy, write_run, write_seeds
+from tests.report.workdirs import RATE, csv, overview, tidy, write_run, write_seeds, write_variant
 
-RATE, ALPHA = "client.learning_rate", "partition.alpha"
+ALPHA = "partition.alpha"
 
 
 def test_the_trivial_scores_by_hand():
@@ -64,17 +64,6 @@ def test_each_data_set_and_model_has_a_section_with_short_labels(tmp_path):
     assert (tmp_path / "figures/accuracy-section3.png").exists()
     report.build(tmp_path / "a", tmp_path)
     assert {path.stem for path in (tmp_path / "figures").iterdir()} == {"accuracy"}
-
-
-def write_variant(root, name, seeds, fields, tuned=None, chosen=True, tag="", **others):
-    for seed in seeds:
-        values = {RATE: tuned} if tuned else {}
-        folder = root / f"{name}{tuned}{tag}-{seed}"
-        write_run(folder, [0.5], fields | values | {"seed": seed}, **others)
-        part = {"variant": name, "position": 0, "fields": list(fields), "baseline": "a"}
-        part |= {"contest": name, "candidates": {RATE: [0.1, 0.2, 0.3]} if tuned else {}}
-        part |= {"values": values, "tuning_seed": 0, "chosen": chosen}
-        (folder / "comparison.json").write_text(json.dumps(part))
 
 
 def test_variants_that_differ_in_their_model_share_a_section(tmp_path):

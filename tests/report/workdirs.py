@@ -19,7 +19,7 @@ DEFAULTS = {
     "statistics.policy": "average",
 }
 
-
+RATE = "client.learning_rate"
 TRAITS = {
     "has_global_model": True,
     "tests_with_batch_statistics": False,
@@ -66,6 +66,17 @@ def write_seeds(root, name, scores, fields=None, **others):
     for seed, score in enumerate(scores):
         extra = {sources.get(k, f"test/accuracy_{k}"): v[seed] for k, v in others.items()}
         write_run(root / f"{name}{seed}", [score], (fields or {}) | {"seed": seed}, extra=extra)
+
+
+def write_variant(root, name, seeds, fields, tuned=None, chosen=True, tag="", **others):
+    for seed in seeds:
+        values = {RATE: tuned} if tuned else {}
+        folder = root / f"{name}{tuned}{tag}-{seed}"
+        write_run(folder, [0.5], fields | values | {"seed": seed}, **others)
+        part = {"variant": name, "position": 0, "fields": list(fields), "baseline": "a"}
+        part |= {"contest": name, "candidates": {RATE: [0.1, 0.2, 0.3]} if tuned else {}}
+        part |= {"values": values, "tuning_seed": 0, "chosen": chosen}
+        (folder / "comparison.json").write_text(json.dumps(part))
 
 
 def format_2(defaults=None, planned_rounds=4, **traits):
