@@ -14,6 +14,9 @@ build.MOST_PROGRAMS = math.inf  # Tests share programs; `room_for_programs` rele
 
 os.environ["NO_GCE_CHECK"] = "true"  # or TFDS asks the network whether this is a cloud machine
 
+# Tests run on CPU devices even beside a GPU. With JAX_PLATFORMS=cuda,cpu, the workers share that.
+jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
