@@ -70,14 +70,16 @@ def read_config_file(name: str) -> tuple[ConfigDict, Design]:
     return choices.from_file(chosen, idle), Design(**given)
 
 
-def merge(of_file: Design, of_flags: Design, fixed: Collection[str]) -> Design:
+def merge(of_file: Design, of_flags: Design, fixed: Collection[str], is_ablation: bool) -> Design:
     """The flags replace the file's variants, and its values of each field that they name.
 
     `fixed` are the fields that `--config.FIELD` sets, which the file then does not vary.
     """
     variants = of_flags.variants or of_file.variants
     for field in fixed:
-        if field in of_flags.tune or (variants and all(field in v for v in variants.values())):
+        is_replaced = bool(variants) and all(field in variant for variant in variants.values())
+        # An ablation adds the model as it is, which takes every field from the flags.
+        if field in of_flags.tune or (is_replaced and not is_ablation):
             raise InputError(f"--config.{field} has no effect: --tune or every variant sets it.")
     named = {*fixed, *of_flags.tune, *of_flags.sweep}
     tune, sweep = (

@@ -120,7 +120,7 @@ def _main(argv: list[str], overrides: dict[str, str]) -> None:
     else:
         if _ABLATE.value is not None:  # Its variants take the place of the file's.
             of_file = of_file._replace(variants={}, baseline=None)
-        comparison = arguments.merge(of_file, of_flags, changes)
+        comparison = arguments.merge(of_file, of_flags, changes, _ABLATE.present > 0)
         takes_norm = "model.norm" in chosen_methods(preview, given_model=False)
         holds_a_run = _WORKDIR.value and _holds_a_run(_WORKDIR.value)
         is_varied = comparison.sweep or comparison.variants or _ABLATE.present

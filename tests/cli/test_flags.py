@@ -189,6 +189,14 @@ def test_flags_replace_the_parts_of_a_files_comparison_that_they_name(launch, mo
     assert "no effect with --report" in launch("--report=x", "--variant=a")
 
 
+def test_an_ablation_takes_a_field_that_all_the_further_variants_replace(launch, monkeypatch):
+    calls = []
+    monkeypatch.setattr(experiment, "ablate", lambda c, *_, **k: calls.append((c, k)) or sys.exit())
+    launch("--config.model.norm=group", "--ablate=layer", "--variant=all:model.norm=layer")
+    ((config, design),) = calls
+    assert (config.model.norm, design["variants"]) == ("group", {"all": {"model.norm": "layer"}})
+
+
 @pytest.mark.slow
 def test_the_command_that_a_report_proposes_runs(launch, capsys, tmp_path):
     words = ["--config.model.name=mlp", "--config.rounds=1", "--config.diagnostics.every=0"]
