@@ -51,6 +51,12 @@ case "${1-}" in
       --variant=backward-variance:$batch=constant_backward,statistics.constant_moment=var
       --variant=forward-mean:$batch=global_forward
       --variant=forward-both:$batch=global_forward,statistics.forward_variance=true) ;;
+  resnet_parts)
+    flags=(--config=paper_cnn --config.model.name=resnet20 --config.data.resize=16
+      --config.rounds=120 --config.eval_every=12 --config.client.epochs=1
+      --config.client.batch_size=20 --config.client.learning_rate=0.05 --config.diagnostics.every=0
+      --config.evaluation.clients=0 --config.server.average_decay=0.9 --sweep=seed=1
+      --config.model.norm=batch --ablate=layer --variant=layer:model.norm=layer) ;;
   rivals)
     batch=model.norm=batch,statistics.policy
     flags=("${validated[@]}" --config.diagnostics.every=0 --config.server.average_decay=0.9
@@ -61,12 +67,15 @@ case "${1-}" in
   full_length)
     flags=(--config=best_cnn --config.eval_every=50 --config.evaluation.clients=0
       --config.diagnostics.every=0 --config.model.cnn_smoothing=0 --sweep=model.norm=layer,whitened) ;;
+  half_length)
+    flags=(--config=best_cnn --config.eval_every=50 --config.evaluation.clients=0
+      --config.diagnostics.every=0 --config.rounds=2500 --variant=best_cnn) ;;
   failure_map)
     flags=(--config=results/failure_map.py) ;;
   *)
     echo "NAME is one of: headline ceiling authors_scripts mcmahan_iid mcmahan_shards" \
-      "niid_dirichlet niid_classes cnn policies hybrid_rate other_norms parts rivals" \
-      "full_length failure_map" >&2
+      "niid_dirichlet niid_classes cnn policies hybrid_rate other_norms parts" \
+      "resnet_parts rivals full_length half_length failure_map" >&2
     exit 2 ;;
 esac
 
