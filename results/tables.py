@@ -43,6 +43,13 @@ PARTS = {
     "forward-mean": "batch norm, with the mean moved to the global one",
     "forward-both": "batch norm, with both moments moved to the global ones",
 }
+RESNET_PARTS = {
+    "original": "none",
+    "norm0 to norm3_2 as layer": "the first stage",
+    "norm4_1 to norm6_2 as layer": "the second stage",
+    "norm7_1 to norm9_2 as layer": "the last stage",
+    "layer": "all stages",
+}
 HEADLINE = {
     "layer": "`layer`",
     "layer-smoothed": "`layer`, smoothed",
@@ -185,6 +192,17 @@ def parts() -> str:
     is_baseline = rivals["run"].str.startswith("variant=layer,") & (rivals["round"] <= 200)
     rows = _beside_layer_norm(pd.concat([table, rivals[is_baseline]]), PARTS)
     return markdown(["Norms", *_BESIDE_LAYER_NORM], rows)
+
+
+def resnet_parts() -> str:
+    table = load("resnet_parts")
+    table["run"] = table["run"].str.extract("variant=(.*),", expand=False).str.replace("%20", " ")
+    rows = []
+    for name, label in RESNET_PARTS.items():
+        rows.append([label])
+        for runs in curves(table), curves(table, f"{ACCURACY}_averaged"):
+            rows[-1] += [score(runs[name]), difference(runs[name], runs["original"])]
+    return markdown(["Layer norm in", "Test", "Lead", "Averaged", "Averaged lead"], rows)
 
 
 def _beside_layer_norm(table: pd.DataFrame, labels: dict[str, str]) -> list[list[str]]:
@@ -346,7 +364,7 @@ def compressed() -> str:
     return markdown(["Upload", "MB", "Test accuracy", "Lead, with its 95% interval"], rows)
 
 
-_TABLES = [headline, ceiling, mcmahan, niid_bench, cnn, policies, causes, parts]
+_TABLES = [headline, ceiling, mcmahan, niid_bench, cnn, policies, causes, parts, resnet_parts]
 _TABLES += [authors_scripts, rivals, half_length, full_length, federations, personal, new_clients]
 _TABLES += [private, faulty, compressed]
 BY_NAME = {table.__name__: table for table in _TABLES}
