@@ -16,6 +16,7 @@ from results.summaries import (
     over_seeds,
     read,
     smoothed,
+    variants_of,
 )
 
 
@@ -41,7 +42,7 @@ def draw(
 
 def draw_headline() -> None:
     table = load("headline")
-    table["run"] = table["run"].str.extract("variant=(.*),", expand=False)
+    table["run"] = variants_of(table)
     means = table.groupby(["run", "round"], as_index=False).mean()
     names = {"layer": "layer", "whitened": "best_cnn", "batch": "batch"}
     lines = _with_and_without_averaging(means.replace({"whitened-smoothed": "best_cnn"}), names)

@@ -32,6 +32,11 @@ def read(summary: str) -> pd.DataFrame:
     return table.assign(run=table["run"].str.split("=").str[-1])
 
 
+def variants_of(table: pd.DataFrame) -> pd.Series:
+    """Returns each row's variant, from the name of its run in a comparison over seeds."""
+    return table["run"].str.extract("variant=(.*),", expand=False).str.replace("%20", " ")
+
+
 def read_policies(suffix: str = "") -> pd.DataFrame:
     fast = read(f"hybrid_rate{suffix}").query("run == '0.1'").assign(run=FAST_HYBRID)
     return pd.concat([read(f"policies{suffix}"), fast])

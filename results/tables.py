@@ -17,6 +17,7 @@ from results.summaries import (
     runs_of,
     smoothed,
     tidy,
+    variants_of,
 )
 
 POLICIES = [
@@ -196,7 +197,7 @@ def parts() -> str:
 
 def resnet_parts() -> str:
     table = load("resnet_parts")
-    table["run"] = table["run"].str.extract("variant=(.*),", expand=False).str.replace("%20", " ")
+    table["run"] = variants_of(table)
     rows = []
     for name, label in RESNET_PARTS.items():
         rows.append([label])
@@ -226,7 +227,7 @@ def headline() -> str:
 
 def ceiling() -> str:
     table = load("ceiling")
-    norms = table["run"].str.extract("variant=(.*),", expand=False)
+    norms = variants_of(table)
     rows = []
     for norm in [name for name in HEADLINE if name in norms.values]:
         own = table[norms == norm]
