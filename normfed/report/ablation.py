@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from normfed.report import commands, scores
-from normfed.report.grouping import Fields
+from normfed.report.grouping import Fields, other_differences
 from normfed.report.scores import Lead
 from normfed.report.words import listed, printable
 from normfed.workdir.comparison import ORIGINAL, Replaced
@@ -31,8 +31,7 @@ def leads(runs: pd.DataFrame) -> pd.DataFrame:
         for _, original in (
             originals[beside & (originals.setting == row.setting)].head(1).iterrows()
         ):
-            column = scores.headline(runs).name if original.has_global_model else "client_mean"
-            [gain] = scores.leads(runs, [(row.label, original.label)], column)
+            gain = _gain(runs, row, original)
             values = ",".join(replaced.layers), *gain, row.run.config["model.norm_overrides"]
             rows.append(
                 (*values, row.setting, row.variant, replaced, gain, row.label, original.label)
@@ -95,6 +94,8 @@ def _verdict(runs: pd.DataFrame, table: pd.DataFrame) -> tuple[str, str]:
         if best.lead > 2 * least:
             more = "--sweep=seed=" + ",".join(map(str, range(2 * best.seeds)))
             text += f" That may be chance: add {more} to the same command."
+        if together := _all_replaced(runs, table):
+            return f"{text} {together}", ""
         everywhere: Fields = {"model.norm_overrides": _overrides(runs, table)}
         text += (
             " Where each norm alone can do the whole damage, only replacing them all helps. Try "
@@ -130,6 +131,27 @@ def _verdict(runs: pd.DataFrame, table: pd.DataFrame) -> tuple[str, str]:
     text += f" Use model.norm_overrides={printable(overrides)}{together}:"
     run = runs.run[runs.label == best.label].iloc[0]
     return text, commands.single(run, {"model.norm_overrides": overrides}, "runs/mended")
+
+
+def _gain(runs: pd.DataFrame, row: pd.Series, original: pd.Series) -> Lead:
+    column = scores.headline(runs).name if original.has_global_model else "client_mean"
+    return scores.leads(runs, [(row.label, original.label)], column)[0]
+
+
+def _all_replaced(runs: pd.DataFrame, table: pd.DataFrame) -> str:
+    """A sentence on a further variant that has the new norm everywhere, if one has a score."""
+    firsts = runs.drop_duplicates("label").set_index("label", drop=False)
+    original, norm = firsts.loc[table.original.iloc[0]], printable(table.replaced.iloc[0].norm)
+    everywhere = set(_overrides(runs, table).split(","))
+    further = firsts[firsts.setting == original.setting].drop([original.label, *table.label])
+    for _, row in further.iterrows():
+        overrides = row.run.config.get("model.norm_overrides")
+        has_all = set(overrides.split(",")) == everywhere if overrides else row.norm == norm
+        is_alike = has_all and not other_differences(row.run, original.run)
+        if is_alike and (gain := _gain(runs, row, original)).seeds:
+            change = gain.as_change(scores.headline(runs))
+            return f"Replacing them all, as the variant {row.method} does, {change}."
+    return ""
 
 
 def _fewest(table: pd.DataFrame) -> pd.DataFrame:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from normfed.report import ablation, bounds, calibration, clients, commands, scores, unseen
-from normfed.report.grouping import OWN_MODEL, Fields, effective_fields
+from normfed.report.grouping import OWN_MODEL, Fields, other_differences
 from normfed.report.scores import Lead
 from normfed.report.words import amount, capitalized, field_text, listed, printable, score_text
 from normfed.workdir import partition
@@ -157,7 +157,7 @@ def _reference(runs: pd.DataFrame, row: pd.Series, others: pd.DataFrame) -> pd.S
     def rank(other: pd.Series) -> tuple[int, bool, float, bool]:
         validation = metric.sign * other[f"validation_{metric.name}"]
         by_validation = math.inf if math.isnan(validation) else -validation
-        differences = len(_other_differences(row.run, other.run))
+        differences = len(other_differences(row.run, other.run))
         return differences, other.norm == "none", by_validation, other.norm != "layer"
 
     ordered = sorted((other for _, other in others.iterrows()), key=rank)
@@ -189,7 +189,7 @@ def _explain(
         return
 
     loss = scores.lead(runs, reference.label, row.label)
-    differences = ", ".join(map(field_text, _other_differences(row.run, reference.run)))
+    differences = ", ".join(map(field_text, other_differences(row.run, reference.run)))
     caveat = f" The two also differ in: {differences}." * bool(differences)
     least = scores.least_difference(metric, reference.score)
     text = f"{name} trails {reference.method} by {loss.in_sentence(metric)}"
@@ -225,7 +225,7 @@ def _remedies(
     """The best other policy among these runs, and the next one to try."""
     table, config = scores.summarize(runs), row.run.config
     alike = table[(table.setting == row.setting) & (table.norm == row.norm)]
-    alike = alike[[not _other_differences(row.run, run) for run in alike.run]]
+    alike = alike[[not other_differences(row.run, run) for run in alike.run]]
     policies = alike.run.map(_policy)
     others = alike[alike.ranked & (policies != _policy(row.run))]
     gains = {o.method: scores.lead(runs, label, row.label) for label, o in others.iterrows()}
@@ -259,20 +259,6 @@ def _allows(run: Run, policy: str) -> bool:
 
 def _policy(run: Run) -> str:
     return run.config["statistics.policy"]
-
-
-def _other_differences(run: Run, other: Run) -> list[str]:
-    """The fields in which two methods differ, besides their norms and what each was tuned in."""
-    ours, theirs = effective_fields(run), effective_fields(other)
-    of_swaps = "model.replace_norms", "model.keep_statistics"
-    of_norms = "model.norm", "model.num_groups", *of_swaps, "statistics."
-    return [
-        name
-        for name in ours
-        if ours[name] != theirs.get(name, ours[name])
-        and not name.startswith((*of_norms, "server.average_decay", "privacy.statistics_"))
-        and not (name in run.tuned and name in other.tuned)
-    ]
 
 
 def _averaging(runs: pd.DataFrame) -> Iterator[Finding]:

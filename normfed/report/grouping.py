@@ -123,6 +123,20 @@ def effective_fields(run: Run) -> Fields:
     return fields
 
 
+def other_differences(run: Run, other: Run) -> list[str]:
+    """The fields in which two methods differ, besides their norms and what each was tuned in."""
+    ours, theirs = effective_fields(run), effective_fields(other)
+    of_swaps = "model.replace_norms", "model.keep_statistics"
+    of_norms = "model.norm", "model.num_groups", *of_swaps, "statistics."
+    return [
+        name
+        for name in ours
+        if ours[name] != theirs.get(name, ours[name])
+        and not name.startswith((*of_norms, "server.average_decay", "privacy.statistics_"))
+        and not (name in run.tuned and name in other.tuned)
+    ]
+
+
 def data_name(run: Run) -> str:
     """`data.name` says nothing about a data set that was passed in Python."""
     return "own data" if "dataset" in run.record["launch"]["given"] else run.config["data.name"]

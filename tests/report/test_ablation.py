@@ -7,7 +7,7 @@ import pytest
 
 from normfed import report
 from normfed.report import ablation, findings, loading
-from tests.report.workdirs import tidy, write_run
+from tests.report.workdirs import tidy, write_run, write_variant
 
 ORIGINAL = [0.50, 0.60, 0.55]
 
@@ -88,6 +88,25 @@ def test_a_lead_that_is_unsure_or_tiny_does_not_stand_out(tmp_path, gains, more_
     assert text.startswith("No layer stands out. The best is n2")
     assert ("--sweep=seed=0,1,2,3,4,5" in text) == more_seeds
     assert "--variant=all:model.norm_overrides=n1:layer,n2:layer" in command
+
+
+@pytest.mark.parametrize(
+    "fields, counts",
+    [
+        ({"model.norm": "layer"}, True),
+        ({"model.norm_overrides": "n2:layer,n1:layer"}, True),
+        ({"model.norm": "group"}, False),
+        ({"model.norm": "layer", "model.norm_overrides": "n1:batch"}, False),
+        ({"model.norm": "layer", "client.epochs": 7}, False),
+    ],
+)
+def test_replacing_them_all_is_reported_where_it_was_trained(tmp_path, fields, counts):
+    write(tmp_path, {"n1": [0.0, 0.001, -0.001], "n2": [0.0, -0.001, 0.001]})
+    # It scores 0.5 in each seed, which is 0, 10 and 5 points below the original.
+    write_variant(tmp_path, "further", [0, 1, 2], {"model.norm": "batch"} | fields)
+    text, command = said(tmp_path)
+    assert ("Replacing them all, as the variant further does, loses 5.00" in text) == counts
+    assert ("--variant=all:model.norm_overrides=n1:layer,n2:layer" in command) != counts
 
 
 def test_replacing_them_all_changes_nothing_else_of_the_model(tmp_path):
