@@ -20,17 +20,11 @@ from results.summaries import (
 )
 
 
-def draw(
-    name: str,
-    title: str,
-    runs: pd.DataFrame,
-    styles: dict[str, Line],
-    data: str = "JPEG re-encoded CIFAR-10, one seed",
-) -> None:
+def draw(name: str, title: str, runs: pd.DataFrame, styles: dict[str, Line], seeds: str) -> None:
     with styled():
         sheet = Sheet(1, 1, styles, (7.5, 3.8))
         axes = sheet.panel(
-            f"{title}\n{data}; means of five evaluations",
+            f"{title}\nCIFAR-10, {seeds}; means of five evaluations",
             "round",
             "test accuracy (%)",
         )
@@ -46,20 +40,15 @@ def draw_headline() -> None:
     means = table.groupby(["run", "round"], as_index=False).mean()
     names = {"layer": "layer", "whitened": "best_cnn", "batch": "batch"}
     lines = _with_and_without_averaging(means.replace({"whitened-smoothed": "best_cnn"}), names)
-    draw(
-        "headline",
-        "The CNN of Du et al., with two classes a client",
-        *lines,
-        "CIFAR-10, three seeds",
-    )
+    draw("headline", "The CNN of Du et al., with two classes a client", *lines, "three seeds")
 
 
 def draw_full_length() -> None:
-    names = {"layer": "layer", "whitened": "whitened"}
+    names = {"layer": "layer", "whitened": "best_cnn"}
     runs, styles = _with_and_without_averaging(read("full_length"), names)
     runs["layer, published after 5,000 rounds"] = float(PUBLISHED["layer"].partition(" ")[0])
     styles[runs.columns[-1]] = {"color": "grey", "linestyle": "--"}
-    draw("full-length", "The protocol of Du et al. at full length", runs, styles)
+    draw("full-length", "The protocol of Du et al. at full length", runs, styles, "one seed")
 
 
 def _with_and_without_averaging(

@@ -66,16 +66,14 @@ case "${1-}" in
       --variant=hbn:$batch=hbn,client.clip_norm=10) ;;
   full_length)
     flags=(--config=best_cnn --config.eval_every=50 --config.evaluation.clients=0
-      --config.diagnostics.every=0 --config.model.cnn_smoothing=0 --sweep=model.norm=layer,whitened) ;;
-  half_length)
-    flags=(--config=best_cnn --config.eval_every=50 --config.evaluation.clients=0
-      --config.diagnostics.every=0 --config.rounds=2500 --variant=best_cnn) ;;
+      --config.diagnostics.every=0 --variant=layer:model.norm=layer,model.cnn_smoothing=0
+      --variant=best_cnn) ;;
   failure_map)
     flags=(--config=results/failure_map.py) ;;
   *)
     echo "NAME is one of: headline ceiling authors_scripts mcmahan_iid mcmahan_shards" \
       "niid_dirichlet niid_classes cnn policies hybrid_rate other_norms parts" \
-      "resnet_parts rivals full_length half_length failure_map" >&2
+      "resnet_parts rivals full_length failure_map" >&2
     exit 2 ;;
 esac
 

@@ -261,20 +261,12 @@ def rivals() -> str:
 
 
 def full_length() -> str:
-    return _by_length("full_length", [1000, 2500, 5000])
-
-
-def half_length() -> str:
-    return _by_length("half_length", [500, 1000, 2500])
-
-
-def _by_length(summary: str, lengths: list[int]) -> str:
-    """Scores each run as if it had ended after each of these numbers of rounds."""
-    table = read(summary)
+    """Scores each run as if it had ended after each of some numbers of rounds."""
+    table = read("full_length")
     last, averaged = curves(table), curves(table, f"{ACCURACY}_averaged")
     rows = []
     for norm in last:
-        for end in last[norm].dropna().index.intersection(lengths):
+        for end in last[norm].dropna().index.intersection([1000, 2500, 5000]):
             texts = [score(runs[norm].loc[:end]) for runs in (last, averaged)]
             rows.append([row_name(norm), f"{end:,}", *texts])
     return markdown(["Norm", "Round", "Test", "Averaged"], rows)
@@ -366,6 +358,6 @@ def compressed() -> str:
 
 
 _TABLES = [headline, ceiling, mcmahan, niid_bench, cnn, policies, causes, parts, resnet_parts]
-_TABLES += [authors_scripts, rivals, half_length, full_length, federations, personal, new_clients]
+_TABLES += [authors_scripts, rivals, full_length, federations, personal, new_clients]
 _TABLES += [private, faulty, compressed]
 BY_NAME = {table.__name__: table for table in _TABLES}
