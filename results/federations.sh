@@ -27,8 +27,7 @@ case "${1-}" in
       --config.eval_every=2 --config.data.validation_fraction=0.15
       --tune=client.learning_rate=0.003,0.01,0.03) ;;
   office_pretrained)
-    flags=(--config=office_caltech "$freeze" --config.rounds=6 --config.eval_every=0
-      --config.model.keep_statistics=false) ;;
+    flags=(--config=office_caltech "$freeze" --config.rounds=6 --config.eval_every=0) ;;
   shakespeare)
     flags=(--config=shakespeare --variant=rms:model.norm=rms --variant=none:model.norm=none
       --config.rounds=100 --config.eval_every=0 --config.evaluation.clients=0) ;;

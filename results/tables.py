@@ -45,7 +45,7 @@ PARTS = {
     "forward-both": "batch norm, with both moments moved to the global ones",
 }
 RESNET_PARTS = {
-    "original": "none",
+    "original": "no stage",
     "norm0 to norm3_2 as layer": "the first stage",
     "norm4_1 to norm6_2 as layer": "the second stage",
     "norm7_1 to norm9_2 as layer": "the last stage",
