@@ -134,8 +134,7 @@ def _verdict(runs: pd.DataFrame, table: pd.DataFrame) -> tuple[str, str]:
 
 
 def _gain(runs: pd.DataFrame, row: pd.Series, original: pd.Series) -> Lead:
-    column = scores.headline(runs).name if original.has_global_model else "client_mean"
-    return scores.leads(runs, [(row.label, original.label)], column)[0]
+    return scores.leads(runs, [(row.label, original.label)], scores.judged_column(original))[0]
 
 
 def _all_replaced(runs: pd.DataFrame, table: pd.DataFrame) -> str:
@@ -150,7 +149,9 @@ def _all_replaced(runs: pd.DataFrame, table: pd.DataFrame) -> str:
         is_alike = has_all and not other_differences(row.run, original.run)
         if is_alike and (gain := _gain(runs, row, original)).seeds:
             change = gain.as_change(scores.headline(runs))
-            return f"Replacing them all, as the variant {row.method} does, {change}."
+            # `model.norm` also reaches the norms that `--ablate_layers` left out.
+            which = "them all" if overrides else "every norm of the model"
+            return f"Replacing {which}, as the variant {row.method} does, {change}."
     return ""
 
 

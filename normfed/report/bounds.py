@@ -101,7 +101,7 @@ def _standing(
 ) -> str:
     """The paired leads on the test split, or without a global model on the clients' own data."""
     metric = scores.headline(runs)
-    column = metric.name if row.has_global_model else "client_mean"
+    column = scores.judged_column(row)
     parts, leads = [], []
     for bound, name in (floor, "training alone"), (ceiling, "centralized training"):
         lead = scores.Lead()

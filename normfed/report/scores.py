@@ -176,6 +176,11 @@ def has_test_score(runs: pd.DataFrame) -> pd.Series:
     return runs.has_global_model | (runs.bound == FLOOR)
 
 
+def judged_column(row: pd.Series) -> str:
+    """The column of a method's `score`, in which any run that it is compared with is read too."""
+    return row.metrics[0].name if row.has_global_model else "client_mean"
+
+
 def by_seed(runs: pd.DataFrame, column: str) -> pd.DataFrame:
     """The finished runs' scores, with a row for each seed and a column for each label."""
     finished = runs.assign(value=runs[column].where(runs.state == "finished"))

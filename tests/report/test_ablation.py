@@ -91,21 +91,23 @@ def test_a_lead_that_is_unsure_or_tiny_does_not_stand_out(tmp_path, gains, more_
 
 
 @pytest.mark.parametrize(
-    "fields, counts",
+    "fields, replaced",
     [
-        ({"model.norm": "layer"}, True),
-        ({"model.norm_overrides": "n2:layer,n1:layer"}, True),
-        ({"model.norm": "group"}, False),
-        ({"model.norm": "layer", "model.norm_overrides": "n1:batch"}, False),
-        ({"model.norm": "layer", "client.epochs": 7}, False),
+        ({"model.norm": "layer"}, "every norm of the model"),
+        ({"model.norm_overrides": "n2:layer,n1:layer"}, "them all"),
+        ({"model.norm": "group"}, ""),
+        ({"model.norm": "layer", "model.norm_overrides": "n1:batch"}, ""),
+        ({"model.norm": "layer", "client.epochs": 7}, ""),
     ],
 )
-def test_replacing_them_all_is_reported_where_it_was_trained(tmp_path, fields, counts):
+def test_replacing_them_all_is_reported_where_it_was_trained(tmp_path, fields, replaced):
     write(tmp_path, {"n1": [0.0, 0.001, -0.001], "n2": [0.0, -0.001, 0.001]})
     # It scores 0.5 in each seed, which is 0, 10 and 5 points below the original.
     write_variant(tmp_path, "further", [0, 1, 2], {"model.norm": "batch"} | fields)
     text, command = said(tmp_path)
-    assert ("Replacing them all, as the variant further does, loses 5.00" in text) == counts
+    counts = bool(replaced)
+    assert ("Replacing" in text) == counts
+    assert (f"Replacing {replaced}, as the variant further does, loses 5.00" in text) == counts
     assert ("--variant=all:model.norm_overrides=n1:layer,n2:layer" in command) != counts
 
 
