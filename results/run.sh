@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Trains one experiment of docs/results.md, and writes its summary to results/NAME.csv:
+# Trains one experiment of docs/results.md, and writes its summary to runs/NAME/NAME.csv:
 #   results/run.sh NAME [more flags, such as --config.data.name=PATH]
-# With more flags the summary stays in the workdir, unless PUBLISH=1 is set.
+# With PUBLISH=1 it replaces results/NAME.csv.
 # Repeating the command resumes the experiment. A larger --config.rounds extends it.
 set -euo pipefail
 cd "$(dirname "$0")/.."

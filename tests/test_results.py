@@ -186,7 +186,7 @@ def test_the_unseen_summary_leaves_out_the_rates_that_lost_in_tuning(tmp_path):
         ("uploads.sh", "faulty", "uploads_faulty.csv"),
     ],
 )
-def test_other_flags_replace_a_published_summary_only_if_asked(tmp_path, script, name, summary):
+def test_a_script_replaces_a_published_summary_only_if_asked(tmp_path, script, name, summary):
     shutil.copytree(summaries.HERE, tmp_path / "results", ignore=shutil.ignore_patterns("*.csv"))
     # In Python's place, this writes the table of a launch, or the file that is to be summarized.
     (tmp_path / "python").write_text(
@@ -196,8 +196,8 @@ def test_other_flags_replace_a_published_summary_only_if_asked(tmp_path, script,
     )
     (tmp_path / "python").chmod(0o755)
 
-    def publishes(*flags, runs="runs", **variables):
-        variables |= {"PATH": f"{tmp_path}:{os.environ['PATH']}", "RUNS": runs}
+    def publishes(*flags, **variables):
+        variables |= {"PATH": f"{tmp_path}:{os.environ['PATH']}", "RUNS": "runs"}
         subprocess.run(
             ["bash", tmp_path / "results" / script, name, *flags], env=variables, check=True
         )
@@ -205,6 +205,7 @@ def test_other_flags_replace_a_published_summary_only_if_asked(tmp_path, script,
         (tmp_path / "results" / summary).unlink(missing_ok=True)
         return found
 
-    assert not publishes("--config.rounds=1") and list(tmp_path.glob(f"runs/*/{summary}"))
-    assert not publishes()  # The workdir still holds the other experiment.
-    assert publishes("--config.rounds=1", PUBLISH="1") and publishes(runs="fresh")
+    # Even the bare command may be another experiment, as where the published one ran on JPEG.
+    assert not publishes() and list(tmp_path.glob(f"runs/*/{summary}"))
+    assert not publishes("--config.rounds=1")
+    assert publishes(PUBLISH="1") and publishes("--config.rounds=1", PUBLISH="1")
