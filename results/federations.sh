@@ -25,7 +25,7 @@ case "${1-}" in
     flags=(--config=office_caltech "${from_scratch[@]}" "${personal[@]}" "$whitened"
       --config.model.pretrained= --config.model.name=cnn --config.data.resize=32 --config.rounds=40
       --config.eval_every=2 --config.data.validation_fraction=0.15
-      --tune=client.learning_rate=0.003,0.01,0.03) ;;
+      --tune=client.learning_rate=0.003,0.01,0.03,0.1) ;;
   office_pretrained)
     flags=(--config=office_caltech "$freeze" --config.rounds=6 --config.eval_every=0) ;;
   shakespeare)
