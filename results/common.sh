@@ -5,7 +5,6 @@
 # the docs say on which data and by which rules those were measured, and a new run may differ.
 train() {
   workdir="${RUNS:-runs}/$1"
-  mkdir -p "$workdir"
   python launch.py "${flags[@]}" --workdir="$workdir" "${@:2}"
   summaries=results
   if [ "${PUBLISH-}" != 1 ]; then

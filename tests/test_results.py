@@ -191,13 +191,14 @@ def test_a_script_replaces_a_published_summary_only_if_asked(tmp_path, script, n
     # In Python's place, this writes the table of a launch, or the file that is to be summarized.
     (tmp_path / "python").write_text(
         '#!/bin/sh\nif [ "$1" = launch.py ]\n'
-        'then for each in "$RUNS"/*; do touch "$each/table.csv"; done\n'
+        "then for flag; do case $flag in --workdir=*) workdir=${flag#*=};; esac; done\n"
+        'mkdir -p "$workdir" && touch "$workdir/table.csv"\n'
         'else touch "$3"; fi\n'
     )
     (tmp_path / "python").chmod(0o755)
 
     def publishes(*flags, **variables):
-        variables |= {"PATH": f"{tmp_path}:{os.environ['PATH']}", "RUNS": "runs"}
+        variables["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
         subprocess.run(
             ["bash", tmp_path / "results" / script, name, *flags], env=variables, check=True
         )
