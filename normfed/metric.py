@@ -6,9 +6,12 @@ ranks and labels the scores of any task, also a plug-in's, from the run's files 
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple, SupportsFloat
+from typing import TYPE_CHECKING, NamedTuple, SupportsFloat
 
 import numpy as np
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Metric(NamedTuple):
@@ -93,3 +96,8 @@ def scored_evaluations(evaluated: Iterable[int]) -> list[int]:
     latest_first = sorted(evaluated, reverse=True)
     wanted = scored_rounds(latest_first[0]) if latest_first else ()
     return [min(latest_first, key=lambda round: abs(round - each)) for each in wanted]
+
+
+def scored(curve: "pd.Series") -> "pd.Series":
+    """The values of a curve by round whose mean is its score."""
+    return curve.loc[scored_evaluations(curve.dropna().index)]

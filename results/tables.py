@@ -3,6 +3,7 @@
 import pandas as pd
 from tabulate import DataRow, Line, TableFormat, tabulate
 
+from normfed.metric import scored
 from normfed.report import scores
 from results.summaries import (
     ACCURACY,
@@ -90,7 +91,7 @@ def markdown(header: list[str], rows: list[list[str]]) -> str:
 
 def score(curve: pd.Series) -> str:
     """A run's score, and its standard deviation over the scored rounds."""
-    values = scores.scored(curve)
+    values = scored(curve)
     return f"{values.mean():z.1f} ± {values.std():.1f}"
 
 

@@ -330,11 +330,11 @@ def _grouped_by_program(runs: Sequence[Run]) -> list[Run]:
 
 def _choose(root: epath.Path, names: Sequence[str], part: comparison.Part) -> int | None:
     """The position of the values that are best on validation. Of equal ones, the first wins."""
-    from normfed.report import scores  # pandas is slow to import.
+    from normfed.report import tuning  # pandas is slow to import.
     from normfed.workdir.runs import find_runs
 
     trials = [find_runs(root / name)[0] for name in names]
-    merits = [trials[0].headline.sign * score for score in scores.validation_scores(trials)]
+    merits = [trials[0].headline.sign * score for score in tuning.validation_scores(trials)]
     finite = {i: merit for i, merit in enumerate(merits) if not math.isnan(merit)}
     prefix = f"{part.contest}: " if part.contest else ""
     if not finite:
@@ -343,6 +343,6 @@ def _choose(root: epath.Path, names: Sequence[str], part: comparison.Part) -> in
     best = max(finite, key=finite.__getitem__)
     values = ", ".join(f"{name}={trials[best].config[name]}" for name in part.candidates)
     logging.info("%s%s is best on validation.", prefix, values)
-    for warning in scores.edge_warnings(trials[best]):
+    for warning in tuning.edge_warnings(trials[best]):
         logging.warning("%s%s", prefix, warning)
     return best

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from normfed.metric import scored
 from normfed.plotting import colours, lines
 from normfed.plotting.colours import GREY
 from normfed.plotting.sheet import Sheet
@@ -277,7 +278,7 @@ def _values(panel: Panel, row: pd.Series) -> pd.Series:
     if panel.source == "by_class":
         prefix = f"{panel.column}/"
         curves = {n: row.run.metric(n) for n in row.run.metrics if n.startswith(prefix)}
-        by_class = {n.removeprefix(prefix): scores.scored(own).mean() for n, own in curves.items()}
+        by_class = {n.removeprefix(prefix): scored(own).mean() for n, own in curves.items()}
         return pd.Series(by_class, dtype=float) * panel.scale
     return getattr(row.means, panel.source).get(panel.column, pd.Series(dtype=float))
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from normfed.plotting.sheet import outline
 from normfed.plotting.style import styled
-from normfed.report import clients, commands, figures, findings, latex, scores, tables
+from normfed.report import clients, commands, figures, findings, latex, scores, tables, tuning
 from normfed.report.grouping import data_name, effective_fields
 from normfed.report.words import describe, printable
 from normfed.workdir.runs import Run
@@ -108,7 +108,7 @@ def _trials(row: pd.Series) -> list[str]:
         )
         return tables.Bold(text) if run.chosen and run.state == "finished" else text
 
-    return list(map(entry, row.trials, scores.validation_scores(row.trials)))
+    return list(map(entry, row.trials, tuning.validation_scores(row.trials)))
 
 
 def _progress(run: Run) -> str:

@@ -26,10 +26,9 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from normfed.config.fields import FIELDS
 from normfed.errors import InputError, look_up
-from normfed.metric import Metric, scored_evaluations
-from normfed.report import grouping
+from normfed.metric import Metric, scored
+from normfed.report import grouping, tuning
 from normfed.report.words import amount, printable
 from normfed.workdir.runs import Run
 
@@ -108,11 +107,6 @@ def columns(metrics: Sequence[Metric]) -> pd.DataFrame:
     rows |= {m.name: (f"test/{m.name}", GLOBAL, m.label, m) for m in others if not m.by_class}
     rows |= {f"unseen_{name}{e}": (f"unseen/{name}{e}", UNSEEN, label, first) for e in UNSEEN_FORMS}
     return pd.DataFrame(rows.values(), list(rows), ["source", "whose", "heading", "metric"])
-
-
-def scored(curve: pd.Series) -> pd.Series:
-    """The values of a curve by round whose mean is its score. See `metric.scored_rounds`."""
-    return curve.loc[scored_evaluations(curve.dropna().index)]
 
 
 def measure(curves: pd.DataFrame, metrics: Sequence[Metric]) -> dict[str, float]:
@@ -257,43 +251,6 @@ def winners(runs: pd.DataFrame) -> set[str]:
     }
 
 
-def validation_scores(trials: Sequence[Run]) -> list[float]:
-    """What tuning chooses by. It is NaN for a run that has not finished, which therefore loses."""
-    source = f"validation/{trials[0].headline.name}"
-    finished = [run for run in trials if run.state == "finished"]
-    # The decay of the server's average shows in no other score. Clients that keep layers use models
-    # of their own, by which all trials are judged if all have logged them.
-    tunes_decay = "server.average_decay" in trials[0].tuned
-    if not tunes_decay and all(f"{source}_clients" in run.metrics for run in finished):
-        source += "_clients"
-
-    def score(run: Run) -> float:
-        is_averaged = tunes_decay and f"{source}_averaged" in run.metrics
-        return float(scored(run.metric(source + "_averaged" * is_averaged)).mean())
-
-    return [score(run) if run.state == "finished" else math.nan for run in trials]
-
-
-def edge_warnings(winner: Run, rivals: Sequence[Run] = ()) -> list[str]:
-    """A sentence for each number that won as the lowest or the highest of those tried."""
-    if not winner.part or winner.state == "diverged":
-        return []
-    warnings = []
-    for field, value in winner.tuned.items():
-        values = [*winner.part.candidates[field], *(run.tuned.get(field) for run in rivals)]
-        tried = {each for each in values if isinstance(each, int | float)}
-        least = FIELDS[field].least if field in FIELDS else 0
-        is_edge = len(tried) > 1 and value in (min(tried), max(tried))
-        if is_edge and value != least and not isinstance(value, bool):
-            edge, beyond = ("lowest", "lower") if value == min(tried) else ("highest", "higher")
-            warnings.append(
-                f"{printable(field)}={value:g} is at the edge of its range: it is the {edge} value "
-                f"of --tune. Launch again with these values and a {beyond} one; finished runs are "
-                "not repeated."
-            )
-    return warnings
-
-
 def _section(found: Sequence[Run], target: float | None, baseline: str | None) -> pd.DataFrame:
     by_name = {metric.name: metric for run in found for metric in run.task_metrics}
     metrics = [
@@ -340,7 +297,7 @@ def _row(run: Run, metrics: Sequence[Metric], found: Sequence[Run]) -> dict[str,
         + CEILING * run.config["partition.centralized"],
         "undecided": bool(run.tuned) and run.chosen is None,
         "trials": trials,
-        "edges": edge_warnings(run, rivals) if trials else [],
+        "edges": tuning.edge_warnings(run, rivals) if trials else [],
         "metrics": metrics,
         **measure(run.metrics, metrics),
         "trivial": run.record.get("trivial", {}).get(run.headline.name, math.nan),

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from normfed.report import bounds, findings, tables
-from normfed.report.scores import validation_scores
+from normfed.report.tuning import validation_scores
 from normfed.workdir.runs import find_runs
 from tests.report import workdirs
 
