@@ -12,8 +12,7 @@ norms=(--variant=none:model.norm=none --variant=batch:model.norm=batch
   --variant=group:model.norm=group --variant=layer:model.norm=layer
   --config.server.clients_per_round=50 --config.rounds=60 --config.eval_every=5)
 case $name in
-  public) flags=("${norms[@]}"
-    "--variant=frozen and clipped:model.norm=batch,statistics.policy=freeze,client.clip_norm=1") ;;
+  public) flags=("${norms[@]}") ;;
   private) flags=("${norms[@]}" --config.privacy.delta=1e-3 --sweep=privacy.epsilon=1,3,10
     --tune=privacy.clip_norm=0.05,0.15,0.5,1.5) ;;
   faulty) flags=(--config.model.norm=batch --config.rounds=30 --config.eval_every=3
