@@ -291,10 +291,12 @@ def _federation(row: pd.Series) -> str:
 
 
 def personal() -> str:
-    rows, variants = [], ["layer", "batch", "hybrid", "fedwon", "fedbn", "private head"]
+    rows = []
+    variants = ["layer", "batch", "hybrid", "fedwon", "whitened", "fedbn", "private head"]
     for name in "hospitals", "office":
         runs = runs_of(f"federations_{name}")
-        means = [f"{100 * mean:.1f}" for mean in scores.summarize(runs).client_mean[variants]]
+        found = scores.summarize(runs).client_mean.reindex(variants)
+        means = ["" if pd.isna(mean) else f"{100 * mean:.1f}" for mean in found]
         (gain,) = scores.leads(runs, [("fedbn", "private head")], "client_mean")
         rows.append([FEDERATIONS[name], *means, lead(*gain[:3])])
     header = [*map(row_name, variants[:-1]), "`batch`, private head", "`fedbn`'s lead over that"]
